@@ -1,0 +1,22 @@
+"""A vLLM plugin for fast KV-cache writes and sliced prefill.
+
+Importing the package imports neither torch nor vLLM; `ops` and `sliced_attention` load on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm_kvslice import ops
+    from vllm_kvslice.slicing.attention import sliced_attention
+
+__version__ = "0.1.0"
+__all__ = ["__version__", "ops", "sliced_attention"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("vllm_kvslice.ops")
+    if name == "sliced_attention":
+        return import_module("vllm_kvslice.slicing.attention").sliced_attention
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from vllm_kvslice.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,54 @@
+"""Thin adapters to vLLM, one package a device. Nothing else imports vllm or vllm_gaudi."""
+
+from functools import partial
+from importlib import import_module
+from importlib.metadata import version
+
+from packaging.version import Version
+
+from vllm_kvslice import log, settings
+
+OLDEST_VLLM = (0, 26, 0)
+NEWEST_VLLM = (0, 35, 0)
+
+
+def vllm_release() -> tuple[int, ...]:
+    """The installed vLLM's version, such as (0, 35, 0), without importing it."""
+    found = Version(version("vllm"))
+    return found.major, found.minor, found.micro
+
+
+def install(chosen: settings.Settings) -> None:
+    """Attach the backend for vLLM's platform.
+
+    A backend's `install` looks up every hook before it changes the first, so an ImportError or
+    AttributeError from it means that vLLM is still as it was.
+    """
+    from vllm import envs
+    from vllm.platforms import current_platform
+
+    # A declared name draws no "unknown variable" warning, reaches Ray workers, and is part of
+    # vLLM's compile-cache key.
+    for name in settings.VARIABLES:
+        envs.environment_variables.setdefault(name, partial(settings.read, name))
+
+    supported = OLDEST_VLLM <= vllm_release() <= NEWEST_VLLM
+    if not supported:
+        oldest, newest = (".".join(map(str, end)) for end in (OLDEST_VLLM, NEWEST_VLLM))
+        log.warning_once(f"vLLM {version('vllm')} is outside the tested {oldest} to {newest}")
+
+    if chosen.cpu:
+        return  # The CPU platform plugin brings its own backend.
+    device = "cuda" if current_platform.is_cuda() else current_platform.device_name
+    if device not in ("cuda", "hpu"):
+        log.info_once(
+            f"inactive: there is no backend for {device or 'this machine'}; "
+            f"{settings.CPU}=1 serves on the CPU"
+        )
+        return
+    try:
+        import_module(f"{__name__}.{device}").install(chosen)
+    except (ImportError, AttributeError) as error:
+        if supported:
+            raise
+        log.warning_once(f"inactive: this vLLM lacks a hook that the plugin needs ({error})")

@@ -1,0 +1,211 @@
+"""The environment as one frozen, validated value. No other module reads `os.environ`."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from vllm_kvslice import log
+
+ENABLED = "VLLM_KVSLICE_ENABLED"
+LAYOUT = "VLLM_KVSLICE_LAYOUT"
+FUSE = "VLLM_KVSLICE_FUSE"
+CAUSAL_TILES = "VLLM_KVSLICE_CAUSAL_TILES"
+CPU = "VLLM_KVSLICE_CPU"
+SLICE_ENABLED = "VLLM_HPU_FSDPA_SLICE_ENABLED"
+SLICE_THRESHOLD = "VLLM_HPU_FSDPA_SLICE_SEQ_LEN_THLD"
+SLICE_CHUNK_SIZE = "VLLM_HPU_FSDPA_SLICE_CHUNK_SIZE"
+SLICE_GRAPH_BREAKS = "VLLM_HPU_FSDPA_SLICE_WITH_GRAPH_BREAKS"
+STRATEGY = "VLLM_BUCKETING_STRATEGY"
+
+_OUR_PREFIXES = ("VLLM_KVSLICE_", "VLLM_HPU_FSDPA_SLICE_")
+_CHUNK_MULTIPLE = 1024
+_MAX_DEFAULT_THRESHOLD = 8192
+
+_TRUE = ("1", "true", "t", "yes", "y", "on")
+_FALSE = ("0", "false", "f", "no", "n", "off")
+_NUMBER = re.compile(r"([+-]?[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?)([kKmM]?)")
+_SUFFIXES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+class SettingsError(ValueError):
+    """A variable holds a value that it cannot take."""
+
+
+@dataclass(frozen=True)
+class _Kind:
+    allowed: str
+    parse: Callable[[str], Any]  # None for a value that is not allowed
+
+
+def _parse_flag(text: str) -> bool | None:
+    return True if text.lower() in _TRUE else False if text.lower() in _FALSE else None
+
+
+def _choice(*names: str) -> _Kind:
+    return _Kind(" or ".join(names), lambda text: text.lower() if text.lower() in names else None)
+
+
+def _integer(low: int | None = None, high: int | None = None) -> _Kind:
+    def parse(text: str) -> int | None:
+        match = _NUMBER.fullmatch(text)
+        if not match:
+            return None
+        value = Fraction(match[1].replace("_", "")) * _SUFFIXES[match[2]]
+        too_far = (low is not None and value < low) or (high is not None and value > high)
+        return None if too_far or value.denominator != 1 else int(value)
+
+    if high is not None:
+        return _Kind(f"a whole number from {low} to {high}", parse)
+    bound = "" if low is None else f" of {low} or more"
+    return _Kind(f"a whole number{bound}, such as 4096, 8K (8192) or 8k (8000)", parse)
+
+
+_FLAG = _Kind("1, true, yes or on; 0, false, no or off", _parse_flag)
+_BUCKET_FIELDS = {
+    "min": _integer(0),
+    "step": _integer(1),
+    "max": _integer(0),
+    "pad_max": _integer(0),
+    "pad_percent": _integer(0, 50),
+}
+
+
+def _bucket_variable(dimension: str, name: str) -> str:
+    return f"VLLM_PROMPT_{dimension}_BUCKET_{name}".upper()
+
+
+_KINDS = {
+    ENABLED: _FLAG,
+    LAYOUT: _choice("flash", "paged"),
+    FUSE: _FLAG,
+    CAUSAL_TILES: _FLAG,
+    CPU: _FLAG,
+    SLICE_ENABLED: _FLAG,
+    SLICE_THRESHOLD: _integer(),
+    SLICE_CHUNK_SIZE: _integer(1),
+    SLICE_GRAPH_BREAKS: _FLAG,
+    STRATEGY: _choice("exp", "lin", "pad"),
+    **{
+        _bucket_variable(dimension, name): kind
+        for dimension in ("query", "ctx")
+        for name, kind in _BUCKET_FIELDS.items()
+    },
+}
+VARIABLES = tuple(_KINDS)
+
+
+@dataclass(frozen=True)
+class SliceSettings:
+    """The four slice variables with their defaults filled in."""
+
+    enabled: bool
+    threshold: int
+    chunk_size: int
+    graph_breaks: bool
+
+
+@dataclass(frozen=True)
+class BucketOverrides:
+    """One dimension's `VLLM_PROMPT_*_BUCKET_*` values; None where unset."""
+
+    min: int | None = None
+    step: int | None = None
+    max: int | None = None
+    pad_max: int | None = None
+    pad_percent: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user set. None marks a default that depends on the engine: see `slicing`."""
+
+    enabled: bool = True
+    layout: str = "flash"
+    fuse: bool = False
+    causal_tiles: bool = False
+    cpu: bool = False
+    strategy: str | None = None
+    slice_enabled: bool | None = None
+    slice_threshold: int | None = None
+    slice_chunk_size: int | None = None
+    slice_graph_breaks: bool | None = None
+    query_buckets: BucketOverrides = field(default_factory=BucketOverrides)
+    context_buckets: BucketOverrides = field(default_factory=BucketOverrides)
+
+    def slicing(
+        self,
+        max_num_batched_tokens: int,
+        *,
+        lazy_mode: bool = False,
+        default_chunk_size: int | None = None,
+    ) -> SliceSettings:
+        """Resolve the slice variables for an engine. A device may bring its own chunk default."""
+        threshold = self.slice_threshold
+        if threshold is None:
+            threshold = min(max_num_batched_tokens, _MAX_DEFAULT_THRESHOLD)
+        wanted = self.strategy == "pad" if self.slice_enabled is None else self.slice_enabled
+        chunk_size = self.slice_chunk_size or default_chunk_size or max(threshold // 2, 1)
+        if self.slice_graph_breaks and not lazy_mode:
+            log.warning_once(f"{SLICE_GRAPH_BREAKS} is ignored: it needs Gaudi's lazy mode")
+        return SliceSettings(
+            enabled=self.enabled and wanted and threshold > 0,
+            threshold=threshold,
+            chunk_size=-(-chunk_size // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE,
+            graph_breaks=lazy_mode and self.slice_graph_breaks is not False,
+        )
+
+
+def read(name: str, environ: Mapping[str, str] = os.environ) -> Any:
+    """The parsed value of one of `VARIABLES`, or None if it is unset or empty."""
+    raw = environ.get(name, "")
+    text = raw.strip()
+    while len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1].strip()
+    if not text:
+        return None
+    kind = _KINDS[name]
+    value = kind.parse(text)
+    if value is None:
+        raise SettingsError(f"{name}={raw!r} is not valid. Allowed: {kind.allowed}.")
+    return value
+
+
+def load(environ: Mapping[str, str] = os.environ) -> Settings:
+    """Read every variable. A plugin that is switched off judges no other value."""
+    if read(ENABLED, environ) is False:
+        return Settings(enabled=False)
+    _warn_of_misspellings(environ)
+
+    def buckets(dimension: str) -> BucketOverrides:
+        names = {name: _bucket_variable(dimension, name) for name in _BUCKET_FIELDS}
+        return BucketOverrides(**{name: read(full, environ) for name, full in names.items()})
+
+    return Settings(
+        layout=read(LAYOUT, environ) or "flash",
+        fuse=bool(read(FUSE, environ)),
+        causal_tiles=bool(read(CAUSAL_TILES, environ)),
+        cpu=bool(read(CPU, environ)),
+        strategy=read(STRATEGY, environ),
+        slice_enabled=read(SLICE_ENABLED, environ),
+        slice_threshold=read(SLICE_THRESHOLD, environ),
+        slice_chunk_size=read(SLICE_CHUNK_SIZE, environ),
+        slice_graph_breaks=read(SLICE_GRAPH_BREAKS, environ),
+        query_buckets=buckets("query"),
+        context_buckets=buckets("ctx"),
+    )
+
+
+def child_environment(overrides: Mapping[str, str]) -> dict[str, str]:
+    """This process's environment with `overrides` on top, for a program that we start."""
+    return {**os.environ, **overrides}
+
+
+def _warn_of_misspellings(environ: Mapping[str, str]) -> None:
+    for name in environ:
+        if name.upper().startswith(_OUR_PREFIXES) and name not in _KINDS:
+            (nearest,) = difflib.get_close_matches(name.upper(), VARIABLES, n=1, cutoff=0)
+            log.warning_once(f"{name} is not a setting and is ignored. Did you mean {nearest}?")
