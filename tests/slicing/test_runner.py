@@ -1,0 +1,97 @@
+import random
+
+import pytest
+import torch
+
+from tests.slicing.cases import random_qkv
+from vllm_kvslice.slicing.kernels.cpu import CpuKernel
+from vllm_kvslice.slicing.merge import Partial
+from vllm_kvslice.slicing.plan import Causal, plan_tiles
+from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
+from vllm_kvslice.slicing.runner import run_plan, tensor_source
+
+
+class Recorder(CpuKernel):
+    """Aligns its causal mode bottom-right, and answers `empty` for a row that sees no key."""
+
+    def __init__(self, empty=torch.nan):
+        self.empty, self.merges, self.masks, self.pointers = empty, [], [], []
+
+    def attend(self, query, key, value, *, scale, mask=None, causal=False, out=None):
+        self.pointers.append((query.data_ptr(), key.data_ptr()))
+        if mask is not None:
+            self.masks.append(mask)
+        if causal:
+            rows, columns = query.shape[2], key.shape[2]
+            mask = torch.full((1, 1, rows, columns), -torch.inf).triu(columns - rows + 1)
+        result, lse = super().attend(query, key, value, scale=scale, mask=mask)
+        if mask is not None:
+            empty = (mask < 0).all(-1)
+            result = result.masked_fill(empty[..., None], torch.nan)
+            lse = lse.masked_fill(empty, self.empty)
+        return Partial(result if out is None else out.copy_(result), lse)
+
+    def merge(self, total, part, out):
+        self.merges.append(out is not None)
+        return super().merge(total, part, out)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_any_plan_gives_the_definitions_result(seed):
+    rng = random.Random(seed)
+    query_len, context_len = rng.randint(1, 30), rng.choice([0, rng.randint(1, 50)])
+    proven = rng.choice([context_len, rng.randint(0, context_len)])
+    lens = [rng.randint(proven, context_len) for _ in range(rng.randint(1, 3))]
+    window = rng.choice([None, rng.randint(1, 60)])
+    sinks = rng.choice([None, torch.tensor([-torch.inf, -1.0, 2.0, 6.0])])
+    query, key, value = random_qkv(query_len, context_len, lens=lens, value_size=16, seed=seed)
+    plan = plan_tiles(
+        query_len, context_len, rng.randint(3, 24),
+        causal=rng.choice(list(Causal)), min_context=proven, window=window,
+    )  # fmt: skip
+    kernel = Recorder(rng.choice([torch.nan, torch.inf, -torch.inf, 0.0]))
+    out = rng.choice([None, torch.full((len(lens), query_len, 4, 16), torch.nan).transpose(1, 2)])
+    lens = torch.tensor(lens)
+
+    source = tensor_source(key, value)
+    result = run_plan(
+        plan, kernel, query, source, scale=0.3, context_lens=lens, sinks=sinks, out=out
+    )
+
+    expected = reference_attention(query, key, value, lens, scale=0.3, window=window, sinks=sinks)
+    assert worst_head_error(result, expected) < 2e-6
+    assert out is None or result is out
+    built = {mask.data_ptr(): mask.nbytes for mask in kernel.masks}
+    assert sum(built.values()) == plan.mask_bytes(len(lens), itemsize=4)
+
+
+@pytest.mark.parametrize("causal", list(Causal))
+def test_a_source_may_reuse_one_workspace(causal):
+    query, key, value = random_qkv(20, 45)
+    workspace, asked = torch.empty(2, 1, 2, 20, 32), []
+
+    def source(kv):
+        asked.append(kv)
+        workspace.fill_(torch.nan)
+        keys, values = workspace[:, :, :, : kv.size]
+        return keys.copy_(key[:, :, slice(*kv)]), values.copy_(value[:, :, slice(*kv)])
+
+    result = run_plan(plan_tiles(20, 45, 8, causal=causal), Recorder(), query, source, scale=0.2)
+    assert worst_head_error(result, reference_attention(query, key, value, scale=0.2)) < 2e-6
+    assert sum(kv.size for kv in asked) == 65
+
+
+@pytest.mark.parametrize(("chunk", "merges"), [(64, []), (32, [True]), (20, [False, True])])
+def test_only_the_last_merge_writes_the_output_and_nothing_is_copied(chunk, merges):
+    query, key, value = random_qkv(10, 40)
+    plan, kernel = plan_tiles(10, 40, chunk, causal=Causal.BOTTOM_RIGHT), Recorder()
+    run_plan(plan, kernel, query, tensor_source(key, value), scale=1, out=torch.empty_like(query))
+    assert kernel.merges == merges
+    assert kernel.pointers[-1] == (query.data_ptr(), key.data_ptr())
+
+
+def test_a_padded_plan_without_lengths_is_refused():
+    query, key, value = random_qkv(4, 8)
+    plan = plan_tiles(4, 8, 4, causal=Causal.NONE, min_context=4)
+    with pytest.raises(ValueError, match="needs context_lens"):
+        run_plan(plan, CpuKernel(), query, tensor_source(key, value), scale=1)

@@ -1,0 +1,1 @@
+"""Prefill attention in tiles. `buckets` and `plan` are pure Python; the rest needs torch."""

@@ -1,0 +1,144 @@
+"""`sliced_attention`: the planner, the runner and the device's tile kernel behind one call."""
+
+import torch
+
+from vllm_kvslice.slicing.kernels import TileKernel
+from vllm_kvslice.slicing.kernels.cpu import CpuKernel
+from vllm_kvslice.slicing.plan import Span, plan_tiles
+from vllm_kvslice.slicing.runner import KVSource, run_plan, tensor_source
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def sliced_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    context_lens: torch.Tensor | None = None,
+    *,
+    chunk_size: int,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Causal attention of new tokens over a context and themselves, computed in tiles.
+
+    Args:
+        query: [B, H, Q, D].
+        key: [B, Hkv, C + Q, D]: C context positions, then the query's own.
+        value: [B, Hkv, C + Q, Dv].
+        context_lens: integers [B]: how many of the C positions are real (the first ones). The
+            rest may hold anything, NaN included. None means all. A CPU tensor is checked and
+            its padding is skipped; one on an accelerator is never read on the host, so it must
+            lie in [0, C], and its padding is masked.
+        chunk_size: the tile size in query and KV.
+        scale: multiplies the scores; by default 1 / sqrt(D).
+        window: a token sees the last `window` real tokens, itself included.
+        sinks: [H] logits that join each softmax and add nothing to the output.
+
+    Returns:
+        [B, H, Q, Dv] in the query's dtype.
+    """
+    _check_tensors(query, key, value, context_lens, sinks)
+    _check_size("chunk_size", chunk_size)
+    if window is not None:
+        _check_size("window", window)
+    batch, heads, query_len, head_size = query.shape
+    context_len = key.shape[2] - query_len
+    if query.numel() == 0:
+        return query.new_empty(batch, heads, query_len, value.shape[-1])
+    kernel = kernel_for(query)
+    scale = head_size**-0.5 if scale is None else scale
+    sinks = None if sinks is None else sinks.to(query.device)
+
+    def run(
+        part: torch.Tensor, source: KVSource, context: int, lens: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        plan = plan_tiles(
+            query_len,
+            context,
+            chunk_size,
+            causal=kernel.causal,
+            min_context=None if lens is None else 0,
+            window=window,
+        )
+        return run_plan(plan, kernel, part, source, scale=scale, context_lens=lens, sinks=sinks)
+
+    if context_lens is None:
+        return run(query, tensor_source(key, value), context_len)
+    if context_lens.device.type != "cpu" or torch.compiler.is_compiling():
+        return run(query, tensor_source(key, value), context_len, context_lens.to(query.device))
+    lengths = context_lens.tolist()
+    if not all(0 <= real <= context_len for real in lengths):
+        raise ValueError(f"context_lens must lie between 0 and {context_len}, not {lengths}")
+    return torch.cat(
+        [
+            run(query[i, None], _unpadded(key[i, None], value[i, None], real, context_len), real)
+            for i, real in enumerate(lengths)
+        ]
+    )
+
+
+def kernel_for(query: torch.Tensor) -> TileKernel:
+    """The tile kernel for this tensor's device and dtype."""
+    if query.device.type == "cpu":
+        return CpuKernel()
+    raise ValueError(f"sliced attention has no tile kernel for {query.device.type} tensors")
+
+
+def _unpadded(key: torch.Tensor, value: torch.Tensor, real: int, context_len: int) -> KVSource:
+    """The keys as if the padding were cut out. No range of a square-tile plan spans the cut."""
+    source, gap = tensor_source(key, value), context_len - real
+    return lambda kv: source(kv if kv.start < real else Span(kv.start + gap, kv.stop + gap))
+
+
+def _check_size(name: str, size: int) -> None:
+    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+        raise ValueError(f"{name} must be an int of 1 or more, not {size!r}")
+
+
+def _check_tensors(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    context_lens: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+) -> None:
+    problem = _shape_problem(query, key, value)
+    if problem:
+        shapes = f"query {list(query.shape)}, key {list(key.shape)}, value {list(value.shape)}"
+        raise ValueError(f"{problem}; got {shapes}")
+    if not query.dtype == key.dtype == value.dtype or query.dtype not in _FLOATS:
+        raise ValueError(
+            "query, key and value must share a float dtype of 16 bits or more; "
+            f"got {query.dtype}, {key.dtype}, {value.dtype}"
+        )
+    if not query.device == key.device == value.device:
+        raise ValueError(
+            "query, key and value must share a device; "
+            f"got {query.device}, {key.device}, {value.device}"
+        )
+    if context_lens is not None and not (
+        isinstance(context_lens, torch.Tensor)
+        and context_lens.shape == query.shape[:1]
+        and context_lens.dtype in (torch.int16, torch.int32, torch.int64)
+    ):
+        raise ValueError(f"context_lens must be an integer tensor of shape [{query.shape[0]}]")
+    if sinks is not None and not (
+        isinstance(sinks, torch.Tensor) and sinks.shape == query.shape[1:2]
+    ):
+        raise ValueError(f"sinks must be a tensor of shape [{query.shape[1]}], one for each head")
+
+
+def _shape_problem(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> str | None:
+    if not query.dim() == key.dim() == value.dim() == 4:
+        return "query, key and value must be [batch, heads, tokens, head size]"
+    if key.shape[:3] != value.shape[:3]:
+        return "key and value may differ only in head size"
+    if query.shape[0] != key.shape[0] or query.shape[3] != key.shape[3] or key.shape[3] == 0:
+        return "query and key must have the same batch and the same head size, above 0"
+    if key.shape[1] == 0 or query.shape[1] % key.shape[1]:
+        return "the query's heads must be a multiple of the key's"
+    if key.shape[2] < query.shape[2]:
+        return "key must hold the context and then the query's own tokens"
+    return None

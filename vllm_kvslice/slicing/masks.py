@@ -1,0 +1,66 @@
+"""Builds the masks of a plan's tiles on the device, with no read of a tensor on the host."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
+
+
+class Mask(NamedTuple):
+    bias: torch.Tensor  # [B or 1, 1, Q or 1, KV], added to the scores
+    empty: torch.Tensor | None  # [B or 1, 1, Q or 1] bool: the rows that see no key
+
+
+def hidden_score(dtype: torch.dtype) -> float:
+    """Finite, since kernels differ on a row of -inf, and still finite when scaled by log2(e)."""
+    return torch.finfo(dtype).min / 2
+
+
+class Masks:
+    """The masks of one run. A shared one is built once, and none outlives its last tile."""
+
+    def __init__(self, plan: Plan, context_lens: torch.Tensor | None, like: torch.Tensor) -> None:
+        if context_lens is None and plan.min_context < plan.context_len:
+            raise ValueError("a plan with context padding needs context_lens")
+        self._plan = plan
+        self._context_lens = context_lens
+        self._dtype, self._device = like.dtype, like.device
+        self._built: dict[Hashable, Mask] = {}
+        self._last_user = {plan.mask_key(tile): tile for tile in plan.tiles if tile.masked}
+
+    def take(self, tile: Tile) -> Mask:
+        key = self._plan.mask_key(tile)
+        if key not in self._built:
+            self._built[key] = self._build(tile)
+        return self._built.pop(key) if self._last_user[key] == tile else self._built[key]
+
+    def padding(self, kv: Span) -> torch.Tensor:
+        """[B, 1, 1, KV] bool: which of these context positions are padding."""
+        return self._positions(kv) >= self._real_context()
+
+    def _build(self, tile: Tile) -> Mask:
+        fill = hidden_score(self._dtype)
+        if tile.kind is Kind.TRIANGLE:
+            square = torch.full((1, 1, *tile.shape), fill, dtype=self._dtype, device=self._device)
+            return Mask(square.triu_(1), None)
+        hidden = self.padding(tile.kv) if tile.kind is Kind.ROW else self._outside_window(tile)
+        bias = torch.zeros(hidden.shape, dtype=self._dtype, device=self._device)
+        return Mask(bias.masked_fill_(hidden, fill), hidden.all(-1))
+
+    def _outside_window(self, tile: Tile) -> torch.Tensor:
+        plan = self._plan
+        assert plan.window is not None
+        rows, keys = self._positions(tile.query).view(1, 1, -1, 1), self._positions(tile.kv)
+        if plan.depends_on_lengths(tile):
+            return (keys <= rows + self._real_context() - plan.window) | self.padding(tile.kv)
+        rows = rows + plan.context_len
+        return (keys <= rows - plan.window) | (keys > rows)
+
+    def _real_context(self) -> torch.Tensor:
+        assert self._context_lens is not None
+        return self._context_lens.view(-1, 1, 1, 1)
+
+    def _positions(self, span: Span) -> torch.Tensor:
+        return torch.arange(span.start, span.stop, dtype=torch.int32, device=self._device)

@@ -1,0 +1,210 @@
+"""Which tiles a prefill is cut into, and what each must hide. Pure Python.
+
+Keys are laid out `[real context | context padding | real query | query padding]`. Query padding
+needs no mask, since causality hides it from every real row.
+"""
+
+from collections.abc import Hashable
+from enum import Enum
+from typing import NamedTuple
+
+# FusedSDPA returns NaN for a mask plane of 2^31 bytes. This is the largest multiple of 1024 whose
+# square stays below that in float32.
+MAX_MASKED_CHUNK = 22 * 1024
+
+
+class Causal(Enum):
+    """The causal mode that a tile kernel offers."""
+
+    NONE = "none"  # diagonal tiles get a triangular mask instead
+    TOP_LEFT = "top-left"  # used on square tiles only
+    BOTTOM_RIGHT = "bottom-right"  # may take context and the query's own keys in one call
+
+
+class Kind(Enum):
+    """How a tile is called."""
+
+    FULL = "full"  # every key is visible: no mask
+    CAUSAL = "causal"  # the kernel's causal mode: no mask
+    TRIANGLE = "triangle"  # on the diagonal: a mask shared by all tiles of its size
+    ROW = "row"  # may hold context padding: a mask [B, 1, 1, KV]
+    WINDOW = "window"  # crosses the edge of a window: a mask [B or 1, 1, Q, KV]
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+class Tile(NamedTuple):
+    query: Span
+    kv: Span
+    kind: Kind
+
+    @property
+    def masked(self) -> bool:
+        return self.kind not in (Kind.FULL, Kind.CAUSAL)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.query.size, self.kv.size
+
+    @property
+    def scores(self) -> int:
+        """How many scores the call computes for one head. A causal call skips the hidden ones."""
+        rows, columns = self.shape
+        return rows * columns - (rows * (rows - 1) // 2 if self.kind is Kind.CAUSAL else 0)
+
+
+class Plan(NamedTuple):
+    """Tiles in the order they run: KV range by KV range, from the last key to the first.
+
+    So each query tile starts on the diagonal, where no row is empty.
+    """
+
+    query_len: int
+    context_len: int
+    min_context: int  # this much of the context is proven real in every sequence
+    window: int | None
+    tiles: tuple[Tile, ...]
+
+    def may_hold_padding(self, kv: Span) -> bool:
+        return max(kv.start, self.min_context) < min(kv.stop, self.context_len)
+
+    def depends_on_lengths(self, tile: Tile) -> bool:
+        """Whether the tile's mask differs between sequences, so that it needs `context_lens`."""
+        padded = self.min_context < self.context_len
+        return tile.masked and padded and tile.kv.start < self.context_len
+
+    def mask_key(self, tile: Tile) -> Hashable:
+        """Equal for the masked tiles that can share one mask."""
+        if tile.kind is Kind.ROW:
+            return (tile.kv.start,)
+        if self.depends_on_lengths(tile):
+            return (tile.kv.start, tile.query.start)
+        return (self.context_len + tile.query.start - tile.kv.start, *tile.shape)
+
+    def mask_bytes(self, batch: int = 1, itemsize: int = 2) -> int:
+        """The size of all the masks that one run builds."""
+        elements = {
+            self.mask_key(tile): (batch if self.depends_on_lengths(tile) else 1)
+            * (1 if tile.kind is Kind.ROW else tile.query.size)
+            * tile.kv.size
+            for tile in self.tiles
+            if tile.masked
+        }
+        return sum(elements.values()) * itemsize
+
+    def describe(self) -> str:
+        masked = sum(tile.masked for tile in self.tiles)
+        return (
+            f"query {self.query_len}, context {self.context_len}, "
+            f"{len(self.tiles)} tiles, {masked} masked"
+        )
+
+
+def plan_tiles(
+    query_len: int,
+    context_len: int,
+    chunk_size: int,
+    *,
+    causal: Causal,
+    min_context: int | None = None,
+    window: int | None = None,
+) -> Plan:
+    """Plan `query_len` new tokens against `context_len` cached positions.
+
+    `min_context` is how many context positions are proven real; None means all, a plan on true
+    lengths. With `window`, a token sees that many real tokens, itself included.
+
+    On true lengths and with no window, a bottom-right kernel takes the query whole. Its first KV
+    range then holds the query's own keys and as much context as fits in the chunk, so it is
+    longer than `chunk_size` only if the query is.
+    """
+    if min_context is None:
+        min_context = context_len
+    if query_len < 1 or chunk_size < 1 or not 0 <= min_context <= context_len:
+        raise ValueError(
+            f"cannot plan a query of {query_len} on a context of {context_len}, "
+            f"{min_context} of it proven real, in chunks of {chunk_size}"
+        )
+    if window is not None and window < 1:
+        raise ValueError(f"window must be at least 1, not {window}")
+    if window is not None and window >= context_len + query_len:
+        window = None
+    plan = Plan(query_len, context_len, min_context, window, ())
+
+    if window is None and causal is not Causal.NONE:
+        if context_len == 0:
+            whole = Span(0, query_len)
+            return Plan(query_len, 0, 0, None, (Tile(whole, whole, Kind.CAUSAL),))
+        if causal is Causal.BOTTOM_RIGHT and min_context == context_len:
+            tiles = _whole_query_tiles(query_len, context_len, chunk_size)
+            return Plan(query_len, context_len, min_context, None, tiles)
+    if window is not None or causal is Causal.NONE:
+        chunk_size = min(chunk_size, MAX_MASKED_CHUNK)
+    return Plan(query_len, context_len, min_context, window, _grid_tiles(plan, chunk_size, causal))
+
+
+def cut(start: int, stop: int, size: int) -> list[Span]:
+    """Spans of `size` from `start` on; the last takes what is left."""
+    return [Span(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def _whole_query_tiles(query_len: int, context_len: int, chunk_size: int) -> tuple[Tile, ...]:
+    query, end = Span(0, query_len), context_len + query_len
+    first = max(0, min(context_len, end - chunk_size))
+    rest = [Span(max(0, stop - chunk_size), stop) for stop in range(first, 0, -chunk_size)]
+    return (
+        Tile(query, Span(first, end), Kind.CAUSAL),
+        *[Tile(query, kv, Kind.FULL) for kv in rest],
+    )
+
+
+def _grid_tiles(plan: Plan, chunk_size: int, causal: Causal) -> tuple[Tile, ...]:
+    # The context is cut from its start, which leaves the short range where the padding is.
+    first = 0
+    if plan.window is not None and plan.min_context == plan.context_len:
+        first = max(0, plan.context_len - plan.window + 1)
+    context = cut(first, plan.context_len, chunk_size)
+    own = cut(plan.context_len, plan.context_len + plan.query_len, chunk_size)
+    tiles = []
+    for kv in reversed(context + own):
+        for query in cut(0, plan.query_len, chunk_size):
+            if kv.start < plan.context_len:
+                kind = _context_kind(plan, query, kv)
+            else:
+                kind = _own_kind(plan, query, kv, causal)
+            if kind is not None:
+                tiles.append(Tile(query, kv, kind))
+    return tuple(tiles)
+
+
+def _context_kind(plan: Plan, query: Span, kv: Span) -> Kind | None:
+    """Row i stands `real + i - j` after context key j, for some real in [min_context, context]."""
+    if plan.window is not None:
+        nearest = query.start + max(plan.min_context - kv.stop, 0) + 1
+        farthest = plan.context_len + query.stop - 1 - kv.start
+        if nearest >= plan.window:
+            return None
+        if farthest >= plan.window:
+            return Kind.WINDOW
+    return Kind.ROW if plan.may_hold_padding(kv) else Kind.FULL
+
+
+def _own_kind(plan: Plan, query: Span, kv: Span, causal: Causal) -> Kind | None:
+    offset = plan.context_len + query.start - kv.start
+    if offset < 0:
+        return None
+    if plan.window is not None:
+        if offset - kv.size + 1 >= plan.window:
+            return None
+        if offset + query.size - 1 >= plan.window:
+            return Kind.WINDOW
+    if offset > 0:
+        return Kind.FULL
+    return Kind.TRIANGLE if causal is Causal.NONE else Kind.CAUSAL

@@ -1,0 +1,50 @@
+"""Attention in float64, written as its definition: the judge for tests, checks and benchmarks."""
+
+import torch
+
+# What a correct result stays within. Rounding to bfloat16 alone costs 0.0016.
+TOLERANCE = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 2e-5, torch.float64: 1e-12}
+
+
+def reference_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    context_lens: torch.Tensor | None = None,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
+    rows: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`sliced_attention`'s result as float64 on the CPU, for all query rows or just `rows`."""
+    batch, heads, query_len, head_size = query.shape
+    context_len = key.shape[2] - query_len
+    group = heads // key.shape[1]
+    scale = head_size**-0.5 if scale is None else scale
+    rows = torch.arange(query_len) if rows is None else rows
+    query, key, value = query.cpu()[:, :, rows], key.cpu(), value.cpu()
+    out = torch.empty(batch, heads, len(rows), value.shape[-1], dtype=torch.float64)
+    for i in range(batch):
+        real = context_len if context_lens is None else int(context_lens[i])
+        kept = torch.cat([torch.arange(real), context_len + torch.arange(query_len)])
+        distance = real + rows[:, None] - torch.arange(real + query_len)
+        hidden = (distance < 0) | (distance >= (window or real + query_len))
+        for head in range(heads):
+            if head % group == 0:
+                keys, values = (x[i, head // group, kept].double() for x in (key, value))
+            scores = (query[i, head].double() @ keys.T * scale).masked_fill_(hidden, -torch.inf)
+            sink = -torch.inf if sinks is None else float(sinks[head])
+            scores = torch.nn.functional.pad(scores, (0, 1), value=sink)
+            out[i, head] = scores.softmax(-1)[:, :-1] @ values
+    return out
+
+
+def worst_head_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest relative L2 error of any head of [B, H, Q, D]; inf if anything is not finite.
+
+    Cosine similarity is no substitute: an error of 0.19 still scores 0.9998 there.
+    """
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    errors = (actual - expected).norm(dim=(2, 3)) / expected.norm(dim=(2, 3)).clamp_min(1e-300)
+    return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
