@@ -49,14 +49,21 @@ def _choice(*names: str) -> _Kind:
     return _Kind(" or ".join(names), lambda text: text.lower() if text.lower() in names else None)
 
 
+def parse_number(text: str) -> int | None:
+    """A whole number as vLLM's flags take it (`8_192`, `4096.0`, `8K`, `8k`), or else None."""
+    match = _NUMBER.fullmatch(text)
+    if not match:
+        return None
+    value = Fraction(match[1].replace("_", "")) * _SUFFIXES[match[2]]
+    return int(value) if value.denominator == 1 else None
+
+
 def _integer(low: int | None = None, high: int | None = None) -> _Kind:
     def parse(text: str) -> int | None:
-        match = _NUMBER.fullmatch(text)
-        if not match:
+        value = parse_number(text)
+        if value is None or (low is not None and value < low):
             return None
-        value = Fraction(match[1].replace("_", "")) * _SUFFIXES[match[2]]
-        too_far = (low is not None and value < low) or (high is not None and value > high)
-        return None if too_far or value.denominator != 1 else int(value)
+        return None if high is not None and value > high else value
 
     if high is not None:
         return _Kind(f"a whole number from {low} to {high}", parse)

@@ -4,9 +4,16 @@ import torch
 
 from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.kernels.cpu import CpuKernel
-from vllm_kvslice.slicing.plan import Span, plan_tiles
-from vllm_kvslice.slicing.runner import KVSource, run_plan, tensor_source
+from vllm_kvslice.slicing.kernels.cudnn import CudnnKernel
+from vllm_kvslice.slicing.kernels.hpu import FusedSdpaKernel
+from vllm_kvslice.slicing.plan import plan_tiles
+from vllm_kvslice.slicing.runner import KVSource, run_plan, tensor_source, unpadded_source
 
+_KERNELS: dict[str, type[TileKernel]] = {
+    "cpu": CpuKernel,
+    "cuda": CudnnKernel,
+    "hpu": FusedSdpaKernel,
+}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -47,7 +54,7 @@ def sliced_attention(
     context_len = key.shape[2] - query_len
     if query.numel() == 0:
         return query.new_empty(batch, heads, query_len, value.shape[-1])
-    kernel = kernel_for(query)
+    kernel = kernel_for(query.device.type)
     scale = head_size**-0.5 if scale is None else scale
     sinks = None if sinks is None else sinks.to(query.device)
 
@@ -71,25 +78,18 @@ def sliced_attention(
     lengths = context_lens.tolist()
     if not all(0 <= real <= context_len for real in lengths):
         raise ValueError(f"context_lens must lie between 0 and {context_len}, not {lengths}")
-    return torch.cat(
-        [
-            run(query[i, None], _unpadded(key[i, None], value[i, None], real, context_len), real)
-            for i, real in enumerate(lengths)
-        ]
-    )
+    outs = []
+    for i, real in enumerate(lengths):
+        source = unpadded_source(key[i, None], value[i, None], real, context_len)
+        outs.append(run(query[i, None], source, real))
+    return outs[0] if batch == 1 else torch.cat(outs)
 
 
-def kernel_for(query: torch.Tensor) -> TileKernel:
-    """The tile kernel for this tensor's device and dtype."""
-    if query.device.type == "cpu":
-        return CpuKernel()
-    raise ValueError(f"sliced attention has no tile kernel for {query.device.type} tensors")
-
-
-def _unpadded(key: torch.Tensor, value: torch.Tensor, real: int, context_len: int) -> KVSource:
-    """The keys as if the padding were cut out. No range of a square-tile plan spans the cut."""
-    source, gap = tensor_source(key, value), context_len - real
-    return lambda kv: source(kv if kv.start < real else Span(kv.start + gap, kv.stop + gap))
+def kernel_for(device_type: str) -> TileKernel:
+    """The tile kernel of a device."""
+    if device_type not in _KERNELS:
+        raise ValueError(f"sliced attention runs on {', '.join(_KERNELS)}, not on {device_type}")
+    return _KERNELS[device_type]()
 
 
 def _check_size(name: str, size: int) -> None:

@@ -8,9 +8,8 @@ from collections.abc import Hashable
 from enum import Enum
 from typing import NamedTuple
 
-# FusedSDPA returns NaN for a mask plane of 2^31 bytes. This is the largest multiple of 1024 whose
-# square stays below that in float32.
-MAX_MASKED_CHUNK = 22 * 1024
+MAX_MASK_BYTES = 2**31  # FusedSDPA returns NaN for a mask plane of this size
+_MAX_MASKED_CHUNK = 22 * 1024  # the largest multiple of 1024 that stays below it in float32
 
 
 class Causal(Enum):
@@ -146,7 +145,7 @@ def plan_tiles(
             tiles = _whole_query_tiles(query_len, context_len, chunk_size)
             return Plan(query_len, context_len, min_context, None, tiles)
     if window is not None or causal is Causal.NONE:
-        chunk_size = min(chunk_size, MAX_MASKED_CHUNK)
+        chunk_size = min(chunk_size, _MAX_MASKED_CHUNK)
     return Plan(query_len, context_len, min_context, window, _grid_tiles(plan, chunk_size, causal))
 
 

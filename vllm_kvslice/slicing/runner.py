@@ -19,6 +19,14 @@ def tensor_source(key: torch.Tensor, value: torch.Tensor) -> KVSource:
     return lambda kv: (rows(key, kv), rows(value, kv))
 
 
+def unpadded_source(
+    key: torch.Tensor, value: torch.Tensor, real: int, context_len: int
+) -> KVSource:
+    """The same with the context cut to `real`. Not for bottom-right plans, which span the cut."""
+    source, gap = tensor_source(key, value), context_len - real
+    return lambda kv: source(kv if kv.start < real else Span(kv.start + gap, kv.stop + gap))
+
+
 def rows(tensor: torch.Tensor, span: Span) -> torch.Tensor:
     return tensor[:, :, span.start : span.stop]
 

@@ -1,0 +1,72 @@
+"""Picks the device that a benchmark or check runs on, and measures time and memory there."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+
+from vllm_kvslice.errors import UserError
+
+
+def pick(wanted: str | None) -> str:
+    """`wanted` if it is present; by default the accelerator, or else the CPU."""
+    present = ["cpu"]
+    if wanted != "cpu":
+        if torch.cuda.is_available():
+            present.append("cuda")
+        if find_spec("habana_frameworks"):
+            # Importing the bridge is what gives torch the device and its ops.
+            import_module("habana_frameworks.torch.core")
+            if import_module("habana_frameworks.torch.hpu").is_available():
+                present.append("hpu")
+    if wanted is not None and wanted not in present:
+        raise UserError(f"there is no {wanted} device on this machine")
+    return wanted or present[-1]
+
+
+def name(device: str) -> str:
+    if device == "cpu":
+        return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return getattr(torch, device).get_device_name()
+
+
+def synchronize(device: str) -> None:
+    # In lazy mode this also runs the graph that has been gathered so far.
+    getattr(torch, device).synchronize()
+
+
+def time_in_turns(
+    works: dict[str, Callable[[], object]], device: str, repeats: int
+) -> dict[str, float]:
+    """Median milliseconds of each, from an idle device to an idle device.
+
+    They take turns, so that a clock that drifts with heat treats all alike.
+    """
+    samples: dict[str, list[float]] = {label: [] for label in works}
+    for _ in range(1 + repeats):
+        for label, work in works.items():
+            synchronize(device)
+            start = time.perf_counter()
+            result = work()  # A lazy device skips work whose result is dropped.
+            synchronize(device)
+            samples[label].append((time.perf_counter() - start) * 1e3)
+            del result
+    return {label: statistics.median(times[1:]) for label, times in samples.items()}
+
+
+def peak_bytes(work: Callable[[], object], device: str) -> int | None:
+    """The most that `work` holds at once, its result included. The CPU keeps no such count."""
+    if device == "cpu":
+        return None
+    module = getattr(torch, device)
+    synchronize(device)
+    module.reset_peak_memory_stats()
+    before = module.memory_allocated()
+    result = work()
+    synchronize(device)
+    del result
+    return module.max_memory_allocated() - before

@@ -1,0 +1,72 @@
+"""Tiles on cuDNN's attention, which like FusedSDPA takes additive masks and returns statistics."""
+
+import torch
+
+from vllm_kvslice import log
+from vllm_kvslice.slicing.kernels import TileKernel, widen
+from vllm_kvslice.slicing.kernels.matmul import MatmulKernel
+from vllm_kvslice.slicing.merge import Partial
+
+_ALIGNMENT = 8  # elements: cuDNN reads 16 bytes at a time
+
+
+class CudnnKernel(TileKernel):
+    def prepare_query(self, query: torch.Tensor) -> torch.Tensor:
+        return _aligned(query)
+
+    def prepare_kv(
+        self, key: torch.Tensor, value: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return _aligned(key), _aligned(value)
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        *,
+        scale: float,
+        mask: torch.Tensor | None = None,
+        causal: bool = False,
+        out: torch.Tensor | None = None,
+    ) -> Partial:
+        size = -(-max(key.shape[-1], value.shape[-1]) // _ALIGNMENT) * _ALIGNMENT
+        refusal = _refusal(query, size)
+        if refusal and not torch.compiler.is_compiling():
+            log.warning_once(f"tiles run as plain matrix products: cuDNN takes no {refusal}")
+        # cuDNN has no kernel for a single key, and such a thin tile costs next to nothing.
+        if refusal or min(query.shape[2], key.shape[2]) == 1:
+            return MatmulKernel().attend(query, key, value, scale=scale, mask=mask, causal=causal)
+        result, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+            widen(query, size),
+            widen(key, size),
+            widen(value, size),
+            mask,
+            compute_log_sumexp=True,
+            is_causal=causal,
+            scale=scale,
+        )
+        return Partial(result[..., : value.shape[-1]], lse.view(query.shape[:3]))
+
+
+def _refusal(query: torch.Tensor, head_size: int) -> str | None:
+    if query.dtype not in (torch.float16, torch.bfloat16):
+        return f"{query.dtype} inputs"
+    major, _ = torch.cuda.get_device_capability(query.device)
+    if major < 8:
+        return "GPU older than Ampere"
+    if head_size > (256 if major == 9 else 128):
+        return f"head size of {head_size} on this GPU"
+    return None
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    *strides, last = tensor.stride()
+    if (
+        last == 1
+        and all(stride > 0 and stride % _ALIGNMENT == 0 for stride in strides)
+        and not torch.compiler.is_compiling()  # which cannot see an offset
+        and tensor.storage_offset() % _ALIGNMENT == 0
+    ):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
