@@ -1,0 +1,160 @@
+"""Builds csrc/ into one library on torch's stable ABI, against the torch that is installed.
+
+It never imports torch and never asks a GPU. Without nvcc, a C++ compiler or a CUDA build of
+torch, the package installs as pure Python. A compile error is never swallowed.
+
+KVSLICE_BUILD_CUDA   0 skips the library; 1 makes it an error when it cannot be built
+KVSLICE_CUDA_ARCHS   compute capabilities, such as "8.0 9.0"; the highest also gets PTX
+CUDA_HOME, CXX       the toolkit and the C++ compiler
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ARCHITECTURES = "8.0 8.9 9.0 10.0 12.0"
+TORCH_ABI = "0x020A000000000000"  # 2.10
+SITE_QUERY = "import sys; print(*sys.path, sep='\\n')"
+
+
+class CannotBuild(Exception):
+    """Something that the library needs is absent."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    nvcc: Path
+    cuda: str  # The major version, which names the runtime library.
+    torch: Path
+    host_compiler: str
+
+
+def output_of(*command: str | Path, env: dict[str, str] | None = None) -> str:
+    return subprocess.run(command, capture_output=True, text=True, env=env).stdout
+
+
+def find_torch() -> Path:
+    """Build isolation hides the user's packages, so also look where the installer left them.
+
+    pip builds with the user's own interpreter. uv and `build` use a fresh one, which leaves the
+    user's on PATH, or in the checkout's .venv.
+    """
+    sites = [*sys.path, sysconfig.get_path("platlib")]
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    for folder in [*os.get_exec_path(), ".venv/bin"]:
+        python = Path(folder, "python")
+        if python.exists() and not any(Path(site, "torch/include").is_dir() for site in sites):
+            sites += output_of(python, "-c", SITE_QUERY, env=env).splitlines()
+    for site in sites:
+        if Path(site, "torch/include").is_dir():
+            return Path(site, "torch").resolve()
+    raise CannotBuild("torch is not installed; install vLLM first and activate its environment")
+
+
+def find_toolchain() -> Toolchain:
+    torch = find_torch()
+    built_for = re.search(r"^cuda\b.*= '(\d+)", (torch / "version.py").read_text(), re.MULTILINE)
+    if not built_for:
+        raise CannotBuild(f"{torch} is not a CUDA build")
+    if not (torch / "include/torch/csrc/stable/macros.h").exists():
+        raise CannotBuild(f"{torch} is too old; the library needs torch 2.11 or later")
+    host_compiler = shutil.which(os.environ.get("CXX") or "g++")
+    if not host_compiler:
+        raise CannotBuild("there is no C++ compiler")
+    cuda = built_for[1]
+    candidates = [
+        os.environ.get("CUDA_HOME") and Path(os.environ["CUDA_HOME"], "bin/nvcc"),
+        shutil.which("nvcc"),
+        torch.parent / f"nvidia/cu{cuda}/bin/nvcc",  # vLLM's install brings this one.
+        "/usr/local/cuda/bin/nvcc",
+    ]
+    for nvcc in map(Path, filter(None, candidates)):
+        if nvcc.exists() and f"release {cuda}." in output_of(nvcc, "--version"):
+            return Toolchain(nvcc, cuda, torch, host_compiler)
+    raise CannotBuild(f"there is no nvcc for CUDA {cuda}, which torch was built with")
+
+
+def architecture_flags(nvcc: Path) -> list[str]:
+    chosen = os.environ.get("KVSLICE_CUDA_ARCHS", "").strip()
+    known = re.findall(r"compute_(\d+)", output_of(nvcc, "--list-gpu-arch"))
+    wanted = [name.replace(".", "") for name in re.split(r"[\s,;]+", chosen or ARCHITECTURES)]
+    numbers = [number for number in wanted if number in known and int(number) >= 80]
+    if chosen and numbers != wanted:
+        raise SystemExit(
+            f"KVSLICE_CUDA_ARCHS={chosen!r} is not valid. "
+            f"Allowed: capabilities from 8.0 that {nvcc} knows, such as {ARCHITECTURES!r}."
+        )
+    highest = max(numbers, key=int)
+    codes = [*((n, f"sm_{n}") for n in numbers), (highest, f"compute_{highest}")]
+    return [f"-gencode=arch=compute_{number},code={code}" for number, code in codes]
+
+
+class BuildLibrary(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        assert TOOLCHAIN is not None
+        tools, scratch = TOOLCHAIN, Path(self.build_temp)
+        target = Path(self.get_ext_fullpath(ext.name))
+        for folder in (scratch, target.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        packages = tools.torch.parent / "nvidia"
+        flags = [
+            *("-std=c++17", "-O3", "-ccbin", tools.host_compiler),
+            "-Xcompiler=-fPIC,-fvisibility=hidden",
+            *("-isystem", tools.torch / "include"),
+            *("-DUSE_CUDA", f"-DTORCH_TARGET_VERSION={TORCH_ABI}"),
+        ]
+        device_flags = ["-lineinfo", "-Xfatbin=-compress-all", *architecture_flags(tools.nvcc)]
+
+        def compile_one(source: str) -> Path:
+            result = scratch / (source.replace("/", "_") + ".o")
+            extra = device_flags if source.endswith(".cu") else []
+            subprocess.run([tools.nvcc, *flags, *extra, "-c", source, "-o", result], check=True)
+            return result
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, ext.sources))
+        # No run path: torch has loaded all three libraries by the time that ours is.
+        folders = [
+            tools.torch / "lib",
+            packages / f"cu{tools.cuda}/lib",
+            packages / "cuda_runtime/lib",
+            tools.nvcc.resolve().parents[1] / "lib64",
+        ]
+        libraries = ["-ltorch_cpu", "-ltorch_cuda", f"-l:libcudart.so.{tools.cuda}"]
+        link = [tools.host_compiler, "-shared", "-s", *objects, *(f"-L{path}" for path in folders)]
+        subprocess.run([*link, *libraries, "-o", target], check=True)
+
+
+def choose_toolchain() -> Toolchain | None:
+    wanted = os.environ.get("KVSLICE_BUILD_CUDA", "").strip()
+    if wanted not in ("", "0", "1"):
+        raise SystemExit(f"KVSLICE_BUILD_CUDA={wanted!r} is not valid. Allowed: 0 or 1.")
+    if wanted == "0":
+        return None
+    try:
+        return find_toolchain()
+    except CannotBuild as reason:
+        if wanted == "1":
+            raise SystemExit(f"vllm_kvslice: cannot build the CUDA kernels: {reason}") from None
+        print(f"vllm_kvslice: installing without the CUDA kernels: {reason}", file=sys.stderr)
+        return None
+
+
+TOOLCHAIN = choose_toolchain()
+SOURCES = [str(path) for suffix in ("cu", "cpp") for path in Path("csrc").rglob(f"*.{suffix}")]
+LIBRARY = Extension("vllm_kvslice.ops._C", SOURCES, py_limited_api=True)
+
+setup(
+    ext_modules=[LIBRARY] if TOOLCHAIN else [],
+    cmdclass={"build_ext": BuildLibrary},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

@@ -1,0 +1,141 @@
+"""The references' argument checks. csrc/torch/ makes the same ones, under the same tests."""
+
+import torch
+from torch import Tensor
+
+FP8_TYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+_PLAIN_TYPES = ("auto", "float16", "bfloat16")
+_ROWS = "[tokens, heads, head size]"
+PIECE_BYTES = 16
+
+
+def require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise ValueError(f"kvslice: {rule}")
+
+
+def require_shape(name: str, tensor: Tensor, meaning: str, *shape: int | None) -> None:
+    fits = tensor.ndim == len(shape) and all(
+        wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
+    )
+    sizes = ", ".join("any" if size is None else str(size) for size in shape)
+    require(fits, f"{name} must be {meaning} = [{sizes}], not {list(tensor.shape)}")
+
+
+def require_indices(name: str, indices: Tensor) -> None:
+    require_shape(name, indices, "[tokens]", None)
+    require(indices.dtype in (torch.int64, torch.int32), f"{name} must be int64 or int32")
+
+
+def require_scale(name: str, scale: Tensor, key: Tensor) -> None:
+    require(scale.dtype == torch.float32, f"{name} must be float32")
+    require(
+        scale.numel() == 1 or scale.shape == key.shape[1:2],
+        f"{name} must hold one value, or one for each KV head",
+    )
+    require(scale.device == key.device, f"{name} must be on key's device")
+
+
+def check_write(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    """All but the caches' shapes."""
+    fp8 = FP8_TYPES.get(kv_cache_dtype)
+    require(
+        fp8 is not None or kv_cache_dtype in _PLAIN_TYPES,
+        f"kv_cache_dtype must be auto, fp8, fp8_e4m3 or fp8_e5m2, not {kv_cache_dtype!r}",
+    )
+    require_indices("slot_mapping", slot_mapping)
+    require_shape("key", key, _ROWS, None, None, None)
+    require_shape("value", value, _ROWS, None, key.shape[1], None)
+    require(
+        key.dtype in (torch.float16, torch.bfloat16, torch.float32),
+        "key must be float16, bfloat16 or float32",
+    )
+    require(value.dtype == key.dtype, "value must have key's dtype")
+    require(slot_mapping.device == key.device, "slot_mapping must be on key's device")
+    sides = {"key": (key, key_cache, k_scale), "value": (value, value_cache, v_scale)}
+    for name, (rows, cache, scale) in sides.items():
+        require(len(rows) >= len(slot_mapping), f"{name} has fewer rows than slot_mapping has slots")
+        require(rows.shape[2] > 0, f"{name} has a head size of 0")
+        require(rows.device == key.device, f"{name} must be on key's device")
+        require(cache.device == key.device, f"{name}_cache must be on key's device")
+        if fp8 is None:
+            rule = "must have key's dtype unless kv_cache_dtype is fp8"
+            require(cache.dtype == key.dtype, f"{name}_cache {rule}")
+        else:
+            rule = "must be uint8, or the fp8 type that kv_cache_dtype names"
+            require(cache.dtype in (torch.uint8, fp8), f"{name}_cache {rule}")
+            require_scale(f"{name[0]}_scale", scale, key)
+
+
+def check_flash(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
+    meaning = "[blocks, block size, heads, head size]"
+    require_shape("key_cache", key_cache, meaning, None, None, *key.shape[1:])
+    require_shape("value_cache", value_cache, meaning, *key_cache.shape[:2], *value.shape[1:])
+
+
+def check_paged(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, interleaved_v: bool
+) -> None:
+    x = PIECE_BYTES // key_cache.element_size()
+    heads, size = value.shape[1:]
+    require(key.shape[2] % x == 0, f"key must have a head size that x = {x} divides")
+    meaning = "[blocks, heads, head size / x, block size, x]"
+    require_shape("key_cache", key_cache, meaning, None, heads, key.shape[2] // x, None, x)
+    blocks, block_size = key_cache.shape[0], key_cache.shape[3]
+    require(
+        not interleaved_v or block_size % x == 0,
+        "value_cache needs a block size that x divides to interleave",
+    )
+    if interleaved_v and value_cache.ndim == 5:
+        meaning = "[blocks, heads, block size / x, head size, x]"
+        require_shape("value_cache", value_cache, meaning, blocks, heads, block_size // x, size, x)
+        return
+    meaning = "[blocks, heads, head size, block size]"
+    require_shape("value_cache", value_cache, meaning, blocks, heads, size, block_size)
+    require(
+        not interleaved_v or value_cache[:1, :1].is_contiguous(),
+        "value_cache must have dense heads to be interleaved in four dimensions",
+    )
+
+
+def check_rope(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    cos_sin_cache: Tensor,
+    weights: dict[str, Tensor | None],
+    q_scale: Tensor | None,
+) -> None:
+    tokens, heads, size = key.shape
+    require_shape("value", value, _ROWS, tokens, heads, size)
+    require_shape("query", query, _ROWS, tokens, None, size)
+    require(query.dtype == key.dtype, "query must have key's dtype")
+    require(heads > 0 and query.shape[1] % heads == 0, "query must have a multiple of key's heads")
+    require_shape("out", out, _ROWS, *query.shape)
+    require_shape("positions", positions, "[tokens]", tokens)
+    require_indices("positions", positions)
+    require_shape("cos_sin_cache", cos_sin_cache, "[positions, rotary dim]", None, None)
+    require(
+        cos_sin_cache.shape[1] <= size and cos_sin_cache.shape[1] % 2 == 0,
+        "cos_sin_cache must have an even width, no more than a head's",
+    )
+    for name, weight in weights.items():
+        if weight is not None:
+            require_shape(name, weight, "[head size]", size)
+    if q_scale is not None:
+        require_scale("q_scale", q_scale, key)

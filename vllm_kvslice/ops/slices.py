@@ -1,0 +1,40 @@
+"""The two ops around attention in a sliced prefill on CUDA."""
+
+from torch import Tensor
+
+from vllm_kvslice.ops import reference
+from vllm_kvslice.ops._library import define
+
+_gather = define(
+    "gather_cache(Tensor(a!) key, Tensor(b!) value, Tensor key_cache, Tensor value_cache, "
+    "Tensor block_table, int start) -> ()",
+    reference.gather_cache,
+)
+_merge = define(
+    "merge_attention(Tensor(a!) out, Tensor(b!) out_lse, Tensor a, Tensor a_lse, Tensor b, "
+    "Tensor b_lse) -> ()",
+    reference.merge_attention,
+)
+
+
+def gather_cache(
+    key: Tensor,  # [S, H, D]
+    value: Tensor,  # [S, H, D]
+    key_cache: Tensor,  # [B, N, H, D]
+    value_cache: Tensor,  # [B, N, H, D]
+    block_table: Tensor,  # one sequence's blocks
+    start: int,
+) -> None:
+    """Copy a sequence's tokens [start, start + S) out of a `flash` cache, into `key` and `value`."""
+    _gather(key, value, key_cache, value_cache, block_table, start)
+
+
+def merge_attention(out: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> Tensor:
+    """Join two results [B, H, Q, D] over disjoint keys into `out`, which may be `a`.
+
+    Takes and returns log-sum-exps [B, H, Q] in float32. `a` has no empty row. A row of `b` whose
+    log-sum-exp is -inf is dropped, whatever it holds.
+    """
+    out_lse = b_lse.new_empty(b_lse.shape)
+    _merge(out, out_lse, a, a_lse, b, b_lse)
+    return out_lse
