@@ -3,14 +3,15 @@
 import torch
 
 from vllm_kvslice import log
-from vllm_kvslice.slicing.kernels import TileKernel, widen
+from vllm_kvslice.slicing.kernels import widen
+from vllm_kvslice.slicing.kernels.cuda import CudaKernel
 from vllm_kvslice.slicing.kernels.matmul import MatmulKernel
 from vllm_kvslice.slicing.merge import Partial
 
 _ALIGNMENT = 8  # elements: cuDNN reads 16 bytes at a time
 
 
-class CudnnKernel(TileKernel):
+class CudnnKernel(CudaKernel):
     def prepare_query(self, query: torch.Tensor) -> torch.Tensor:
         return _aligned(query)
 
