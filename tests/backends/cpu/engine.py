@@ -1,0 +1,65 @@
+"""Runs batches through vLLM's engine in a process of its own, since a platform is set for good."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+from vllm_kvslice import settings
+from vllm_kvslice.server import Paths
+
+CPU = {"VLLM_KVSLICE_CPU": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
+def run_python(arguments, environment):
+    """The program's output. It must succeed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=settings.child_environment(environment),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout[-6000:]
+    return done.stdout
+
+
+def generate(folder, engine, batches, environment):
+    """`batches` maps a name to (prompt, sampling parameters) pairs. Returns replies and paths."""
+    job = folder / "job.pickle"
+    job.write_bytes(pickle.dumps({"engine": engine, "batches": batches}))
+    output = run_python([__file__, job], CPU | environment)
+    return pickle.loads(job.read_bytes()), Paths.from_log(output)
+
+
+def _reply(output):
+    (choice,) = output.outputs
+
+    def chosen(tokens, rows):
+        return rows and [row[token].logprob for token, row in zip(tokens, rows, strict=True)]
+
+    return {
+        "tokens": list(choice.token_ids),
+        "logprobs": chosen(choice.token_ids, choice.logprobs),
+        "prompt_logprobs": chosen(output.prompt_token_ids[1:], (output.prompt_logprobs or [])[1:]),
+        "cached": output.num_cached_tokens,
+    }
+
+
+def _main(path):
+    from vllm import LLM, SamplingParams
+
+    job = pickle.loads(path.read_bytes())
+    llm = LLM(**job["engine"], disable_log_stats=False)
+    replies = {}
+    for name, requests in job["batches"].items():
+        prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
+        parameters = [SamplingParams(**given) for _, given in requests]
+        replies[name] = [_reply(each) for each in llm.generate(prompts, parameters, use_tqdm=False)]
+    counts = [each.value for each in llm.get_metrics() if each.name == "vllm:num_preemptions"]
+    path.write_bytes(pickle.dumps({**replies, "preemptions": sum(counts)}))
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -1,0 +1,194 @@
+"""The CPU attention backend: the reference cache write, then one request at a time."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+)
+
+from vllm_kvslice import log, ops, settings
+from vllm_kvslice.backends.cpu.limits import refuse
+from vllm_kvslice.backends.cpu.request import Planner, attend
+
+_NO_SCALE = torch.ones(())
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: slice  # its place in the flat batch
+    length: int  # context and query
+    blocks: torch.Tensor
+
+
+@dataclass
+class Metadata:
+    requests: list[Request]
+    planner: Planner
+
+
+class KVSliceCpuBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type["Impl"]:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type["Builder"]:
+        return Builder
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_size: int,
+        cache_dtype_str: str = "auto",
+    ) -> tuple[int, ...]:
+        """vLLM 0.26 asks. 0.35 hands out this shape unasked, with strides of its choice."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+
+class Builder(AttentionMetadataBuilder[Metadata]):
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self.planner = Planner.create(
+            settings.load(),
+            vllm_config.cache_config.block_size,
+            vllm_config.scheduler_config.max_num_batched_tokens,
+            vllm_config.model_config.max_model_len,
+        )
+        log.active("cpu", f"{settings.CPU}=1; reference cache write; {self.planner.describe()}")
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> Metadata:
+        batch = common_attn_metadata
+        refuse({"non-causal attention": batch.causal is not True})
+        starts = batch.query_start_loc[: batch.num_reqs + 1].tolist()
+        lengths = batch.seq_lens.tolist()
+        requests = [
+            Request(slice(start, end), lengths[index], batch.block_table_tensor[index])
+            for index, (start, end) in enumerate(pairwise(starts))
+            if end > start
+        ]
+        return Metadata(requests, self.planner)
+
+
+class Impl(AttentionImpl[Metadata]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **others: object,
+    ) -> None:
+        refuse(
+            {
+                "ALiBi": alibi_slopes is not None,
+                "soft-capped attention logits": logits_soft_cap,
+                f"{attn_type} attention": attn_type != AttentionType.DECODER,
+                **{f"attention with {name}": value is not None for name, value in others.items()},
+            }
+        )
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.window = sliding_window
+        self.kv_cache_dtype = kv_cache_dtype
+        self.sinks = sinks
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        key_cache, value_cache = self._split(kv_cache.transpose(1, 2))
+        ops.reshape_and_cache_flash(
+            key, value, key_cache, value_cache, slot_mapping, "auto", _NO_SCALE, _NO_SCALE
+        )
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Metadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`query` and `output` are [tokens, H, D]. The new keys are already in the cache."""
+        if attn_metadata is None:  # a profiling run
+            return output.zero_()
+        for request in attn_metadata.requests:
+            result = attend(
+                query[request.tokens].transpose(0, 1)[None],
+                *self._gather(kv_cache, request),
+                attn_metadata.planner,
+                scale=self.scale,
+                window=self.window,
+                sinks=self.sinks,
+            )
+            output[request.tokens] = result[0].transpose(0, 1)
+        return output
+
+    def _gather(self, kv_cache: torch.Tensor, request: Request) -> tuple[torch.Tensor, ...]:
+        """The request's keys and values, each [1, Hkv, n, D].
+
+        Those behind the window are left out: their blocks may belong to another request by now.
+        """
+        block_size = kv_cache.shape[2]
+        context_len = request.length - (request.tokens.stop - request.tokens.start)
+        first = 0 if self.window is None else max(0, context_len - self.window + 1)
+        skipped, offset = divmod(first, block_size)
+        blocks = request.blocks[skipped : -(-request.length // block_size)]
+        tokens = kv_cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)
+        return self._split(tokens[None, :, offset : offset + request.length - first])
+
+    def _split(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return cache[..., : self.head_size], cache[..., self.head_size :]

@@ -1,0 +1,44 @@
+"""Every private vLLM name that the CPU platform touches."""
+
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import torch
+
+from vllm_kvslice.backends.cpu.runner_ops import OPERATORS
+
+# Layers look these up when they are built, even with custom ops off, and then never call them.
+ACTIVATIONS = (
+    "gelu_and_mul",
+    "gelu_fast",
+    "gelu_new",
+    "gelu_quick",
+    "gelu_tanh_and_mul",
+    "silu_and_mul",
+)
+
+
+def _not_compiled(*_args: object) -> NoReturn:
+    raise NotImplementedError("The CPU platform has none of vLLM's compiled activations.")
+
+
+def provide_operators() -> None:
+    """Put PyTorch functions where vLLM looks for its compiled CPU extension."""
+    for operator in OPERATORS:
+        setattr(torch.ops._C, operator.__name__, operator)
+    for name in ACTIVATIONS:
+        setattr(torch.ops._C, name, _not_compiled)
+
+
+def hide_triton() -> None:
+    """Keep vLLM from launching Triton kernels on CPU tensors.
+
+    It takes Triton to be usable on a host with a GPU, and also if CUDA_VISIBLE_DEVICES is empty.
+    Each module that asks keeps its own copy of the answer.
+    """
+    if not import_module("vllm.triton_utils").HAS_TRITON:
+        return
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and "HAS_TRITON" in vars(module):
+            vars(module)["HAS_TRITON"] = False

@@ -1,0 +1,126 @@
+"""Attention for one request on the CPU: sliced if it is a long prefill, else a single call."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import pad
+
+from vllm_kvslice import log
+from vllm_kvslice.settings import Settings, SliceSettings
+from vllm_kvslice.slicing.buckets import Ladder, pad_ladder
+from vllm_kvslice.slicing.kernels.cpu import CpuKernel
+from vllm_kvslice.slicing.plan import Causal, Plan, plan_tiles
+from vllm_kvslice.slicing.runner import run_plan, tensor_source
+
+_KERNEL = CpuKernel()
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Decides whether a request is sliced, and how. With a ladder it decides as on Gaudi."""
+
+    slicing: SliceSettings
+    ladder: Ladder | None
+    causal: Causal
+
+    @classmethod
+    def create(
+        cls, settings: Settings, block_size: int, max_num_batched_tokens: int, max_model_len: int
+    ) -> "Planner":
+        slicing = settings.slicing(max_num_batched_tokens)
+        if not slicing.enabled or settings.strategy != "pad":
+            return cls(slicing, None, _KERNEL.causal)
+        ladder = pad_ladder(settings, block_size, max_num_batched_tokens, max_model_len)
+        return cls(slicing, ladder, Causal.TOP_LEFT if settings.causal_tiles else Causal.NONE)
+
+    def describe(self) -> str:
+        if not self.slicing.enabled:
+            return "slicing is off (VLLM_BUCKETING_STRATEGY=pad turns it on)"
+        shapes = "Gaudi's padded shapes" if self.ladder else "true lengths"
+        return (
+            f"prefills are sliced from {self.slicing.threshold} tokens, "
+            f"in chunks of {self.slicing.chunk_size}, on {shapes}"
+        )
+
+    def plan(self, query_len: int, context_len: int, window: int | None) -> Plan | None:
+        """None for a decode, a prefill with no context, and one below the threshold."""
+        if not self.slicing.enabled or query_len == 1 or context_len == 0:
+            return None
+        proven = None
+        if self.ladder:
+            bucket = self.ladder.find(query_len, context_len)
+            proven = self.ladder.min_context(bucket, context_len)
+            query_len, context_len = bucket.query, bucket.blocks * self.ladder.block_size
+        if query_len + context_len < self.slicing.threshold:
+            return None
+        return plan_tiles(
+            query_len,
+            context_len,
+            self.slicing.chunk_size,
+            causal=self.causal,
+            min_context=proven,
+            window=window,
+        )
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    planner: Planner,
+    *,
+    scale: float,
+    window: int | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """`query` [1, H, Q, D] against `key` and `value` [1, Hkv, C + Q, D], all of true length."""
+    query_len = query.shape[2]
+    context_len = key.shape[2] - query_len
+    plan = planner.plan(query_len, context_len, window)
+    if plan is None:
+        return _unsliced(query, key, value, scale, window, sinks)
+    log.first_slice(plan.describe())
+
+    def padded_query(tokens: torch.Tensor) -> torch.Tensor:
+        return pad(tokens, (0, 0, 0, plan.query_len - query_len))
+
+    def padded_keys(tokens: torch.Tensor) -> torch.Tensor:
+        context = pad(tokens[:, :, :context_len], (0, 0, 0, plan.context_len - context_len))
+        return torch.cat([context, padded_query(tokens[:, :, context_len:])], dim=2)
+
+    source = tensor_source(padded_keys(key), padded_keys(value))
+    lengths = torch.tensor([context_len])
+    out = run_plan(
+        plan, _KERNEL, padded_query(query), source, scale=scale, context_lens=lengths, sinks=sinks
+    )
+    return out[:, :, :query_len]
+
+
+def _unsliced(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    window: int | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """It uses no plan, tile mask or merge, so that it is a fair witness for the sliced path."""
+    query_len, kv_len = query.shape[2], key.shape[2]
+    reach = kv_len if window is None else window
+    causal = query_len == kv_len <= reach
+    mask = None
+    if not causal and (query_len > 1 or reach < kv_len):
+        context_len = kv_len - query_len
+        seen = torch.ones(query_len, kv_len, dtype=torch.bool)
+        seen.tril_(context_len).triu_(context_len - reach + 1)
+        mask = torch.where(seen, 0.0, -torch.inf)[None, None]
+    out, lse = _KERNEL.attend(
+        _KERNEL.prepare_query(query),
+        *_KERNEL.prepare_kv(key, value),
+        scale=scale,
+        mask=mask,
+        causal=causal,
+    )
+    if sinks is not None:
+        out = out * torch.sigmoid(lse - sinks.view(1, -1, 1)).unsqueeze(-1)
+    return out.to(query.dtype)

@@ -1,0 +1,170 @@
+"""A `vllm serve` process of our own: start it, wait for it, read its log, and always stop it."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from vllm_kvslice import log, settings
+from vllm_kvslice.errors import UserError
+
+HOST = "127.0.0.1"
+
+_STOP_SECONDS = 15
+_POLL_SECONDS = 0.25
+_ENVIRONMENT = {
+    "VLLM_API_KEY": "",  # the server is ours alone
+    "VLLM_CONFIGURE_LOGGING": "1",
+    "VLLM_LOGGING_LEVEL": "INFO",  # `paths` reads the log
+    "VLLM_NO_USAGE_STATS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) |[A-Z]+ [\d-]+ [\d:]+ \[\S+:\d+\] ")
+_ERROR = re.compile(r"(?:[\w.]+(?:Error|Exception):|\s+Value error,|[\w. -]+: error:) (.+)")
+# These only say that another error came first, or is about to be named.
+_ECHO = re.compile(r"See root cause|See stack trace|\d+ validation errors? for")
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Which of the plugin's paths ran, in the words of the server's log."""
+
+    active: str | None
+    first_slice: str | None
+    notes: tuple[str, ...]
+
+    @classmethod
+    def from_log(cls, text: str) -> "Paths":
+        said = dict.fromkeys(re.findall(re.escape(log.PREFIX) + r"([^\n\x1b]*)", text))
+
+        def first(start: str) -> str | None:
+            return next((line.removeprefix(start) for line in said if line.startswith(start)), None)
+
+        notes = (line for line in said if not line.startswith((log.ACTIVE, log.FIRST_SLICE)))
+        return cls(first(log.ACTIVE), first(log.FIRST_SLICE), tuple(notes))
+
+    def lines(self) -> list[str]:
+        return [
+            f"active on {self.active}" if self.active else "the plugin was not active",
+            f"sliced: {self.first_slice}" if self.first_slice else "no prefill was sliced",
+            *self.notes,
+        ]
+
+
+class Server:
+    """A running process. `serve` makes one."""
+
+    def __init__(self, process: subprocess.Popen[bytes], port: int, log_file: Path) -> None:
+        self.process = process
+        self.url = f"http://{HOST}:{port}"
+        self.log_file = log_file
+        self.model_name = ""
+
+    def wait_until_ready(self, show: Callable[[str], object] = lambda line: None) -> None:
+        """Block until it answers, passing the newest line of its log to `show` meanwhile."""
+        while self.process.poll() is None:
+            with suppress(OSError):
+                with _DIRECT.open(f"{self.url}/v1/models", timeout=5) as response:
+                    self.model_name = json.load(response)["data"][0]["id"]
+                return
+            show(next(reversed(self._log_lines()), ""))
+            time.sleep(_POLL_SECONDS)
+        raise self.failure("vllm serve did not start")
+
+    def post(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        data = json.dumps({"model": self.model_name, **body}).encode()
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
+        try:
+            with _DIRECT.open(request) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            raise self.failure("a request failed", error.read().decode(errors="replace")) from None
+        except OSError as error:
+            raise self.failure("a request failed", str(error)) from None
+
+    def paths(self) -> Paths:
+        return Paths.from_log(self.log_file.read_text(errors="replace"))
+
+    def failure(self, what: str, fallback: str = "") -> UserError:
+        """One line with the first error in the log, which is the cause of any later ones."""
+        lines = self._log_lines()
+        cause = first_error(lines) or fallback or next(reversed(lines), "no output")
+        return UserError(f"{what}: {' '.join(cause.split())} (log: {self.log_file})")
+
+    def _log_lines(self) -> list[str]:
+        text = _DECORATION.sub("", self.log_file.read_text(errors="replace"))
+        return [line for line in text.splitlines() if line.strip()]
+
+
+def first_error(lines: Sequence[str]) -> str | None:
+    matches = (_ERROR.match(line) for line in lines if not _ECHO.search(line))
+    return next((match[1].split(" [type=")[0] for match in matches if match), None)
+
+
+@contextmanager
+def serve(model: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator[Server]:
+    """Start a server on a free loopback port, without waiting. Its log outlives a failure."""
+    if find_spec("vllm") is None:
+        raise UserError("vLLM is not installed in this environment")
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
+    command += ["--host", HOST, "--port", str(port)]
+    with child(command, {**environment, **_ENVIRONMENT}) as (process, log_file):
+        yield Server(process, port, log_file)
+
+
+@contextmanager
+def child(
+    command: Sequence[str], environment: Mapping[str, str]
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """Run a program, with its output in a file, in a process group that ends with the block."""
+    with tempfile.NamedTemporaryFile(prefix="kvslice-", suffix=".log", delete=False) as output:
+        process = subprocess.Popen(
+            command,
+            env=settings.child_environment(environment),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    # In its own session it hears nothing of a closed terminal or of `kill`, so we pass them on.
+    signals = (signal.SIGTERM, signal.SIGHUP)
+    heard = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in heard:
+            signal.signal(number, signal.default_int_handler)
+        yield process, Path(output.name)
+    finally:
+        _stop(process)
+        for number in heard:
+            signal.signal(number, signal.SIG_DFL)
+    os.unlink(output.name)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    try:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+    finally:  # also on a second Ctrl-C
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
