@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -127,6 +127,17 @@ class BucketOverrides:
 
 
 @dataclass(frozen=True)
+class GaudiMode:
+    """The choices of vllm-gaudi and its bridge that bear on slicing."""
+
+    lazy: bool = False
+    bucketing: bool = True
+    merged_prefill: bool = False
+    fused_sdpa: bool = True
+    bucket_file: bool = False
+
+
+@dataclass(frozen=True)
 class Settings:
     """What the user set. None marks a default that depends on the engine: see `slicing`."""
 
@@ -204,6 +215,33 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
         query_buckets=buckets("query"),
         context_buckets=buckets("ctx"),
     )
+
+
+def gaudi_mode(environ: Mapping[str, str] = os.environ) -> GaudiMode:
+    """What a server in this environment would choose. A running one is asked instead."""
+
+    def flag(name: str, default: bool) -> bool:
+        # vllm-gaudi's rule: anything but a word for true is false.
+        return environ[name].lower() in _TRUE if name in environ else default
+
+    return GaudiMode(
+        lazy=environ.get("PT_HPU_LAZY_MODE", "0").strip() in ("1", "2"),
+        bucketing=flag("VLLM_ENABLE_BUCKETING", True),
+        merged_prefill=flag("VLLM_MERGED_PREFILL", False),
+        fused_sdpa=flag("VLLM_PROMPT_USE_FUSEDSDPA", True)
+        and not flag("VLLM_PROMPT_USE_FLEX_ATTENTION", False),
+        bucket_file=bool(environ.get("VLLM_BUCKETING_FROM_FILE")),
+    )
+
+
+def normalize_environment(environ: MutableMapping[str, str] = os.environ) -> None:
+    """Rewrite each variable in its plainest form, for the other programs that read it."""
+    for name in VARIABLES:
+        value = read(name, environ)
+        if value is None:
+            environ.pop(name, None)
+        else:
+            environ[name] = str(int(value) if isinstance(value, bool) else value)
 
 
 def child_environment(overrides: Mapping[str, str]) -> dict[str, str]:

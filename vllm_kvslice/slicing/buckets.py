@@ -71,8 +71,7 @@ class Ladder:
 
     def min_context(self, bucket: Bucket, context_len: int) -> int:
         """How much context the plan may take for real, given the request's true `context_len`."""
-        floor = context_floor(self.buckets, bucket, self.block_size)
-        return floor if context_len >= floor else 0
+        return proven_context(self.buckets, bucket, self.block_size, context_len)
 
 
 def pad_ladder(
@@ -106,18 +105,22 @@ def pad_ladder(
     return Ladder(block_size, tokens, length, queries, contexts, tuple(sorted(buckets)))
 
 
-def context_floor(buckets: Iterable[tuple[int, int, int]], bucket: Bucket, block_size: int) -> int:
-    """The context, in tokens, that a request in `bucket` normally exceeds.
+def proven_context(
+    buckets: Iterable[tuple[int, int, int]], bucket: Bucket, block_size: int, shortest: int
+) -> int:
+    """The floor of `bucket` in tokens if the `shortest` true context reaches it, or else 0.
 
-    With less it would have taken the next smaller bucket. That is no proof (a batch has shorter
-    members, and data parallelism pads further), so compare it with the true lengths before use.
+    The floor is the next smaller bucket's context, which a request normally exceeds, or it would
+    have taken that one. But a batch has shorter members and data parallelism pads further, so
+    only the comparison is proof. Two answers a bucket keep the number of plans small.
     """
     smaller = [
         blocks
         for batch, query, blocks in buckets
         if (batch, query) == (bucket.batch, bucket.query) and blocks < bucket.blocks
     ]
-    return max(smaller, default=0) * block_size
+    floor = max(smaller, default=0) * block_size
+    return floor if shortest >= floor else 0
 
 
 def fallback_value(value: int, base_step: int = _FALLBACK_STEP) -> int:

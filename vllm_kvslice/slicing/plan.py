@@ -28,6 +28,7 @@ class Kind(Enum):
     TRIANGLE = "triangle"  # on the diagonal: a mask shared by all tiles of its size
     ROW = "row"  # may hold context padding: a mask [B, 1, 1, KV]
     WINDOW = "window"  # crosses the edge of a window: a mask [B or 1, 1, Q, KV]
+    UNSLICED = "unsliced"  # the whole prefill under its full mask; never planned, only compared
 
 
 class Span(NamedTuple):

@@ -1,0 +1,6 @@
+"""A strict CPU stand-in for Intel's `habana_frameworks`, written from FusedSDPA's contract.
+
+`ops` has the four raw ops, which reject what the contract forbids. `bridge` has the Python modules
+around them, enough for the real vllm-gaudi engine. Nothing here says how a card behaves: where
+that is unknown, `ops.card` gives each possible answer in turn.
+"""

@@ -1,0 +1,88 @@
+"""Whether an engine slices, and which of its prefills. Pure Python, shared with `kvslice plan`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from operator import index
+from typing import NamedTuple
+
+from vllm_kvslice import settings
+from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
+from vllm_kvslice.slicing.buckets import Bucket, proven_context
+from vllm_kvslice.slicing.plan import Causal, Plan, plan_tiles
+
+
+class SlicedPrefill(NamedTuple):
+    """Stands in the attention metadata where a step's full mask would.
+
+    Plain values in the metadata are part of a graph's key, so a graph that was captured for one
+    plan is never replayed for another. All but `min_context` are fixed by the bucket, and that
+    has two values: the bucket's floor, which warm-up meets, or 0.
+    """
+
+    query_len: int
+    context_len: int
+    min_context: int
+    chunk_size: int
+    causal_tiles: bool
+    graph_breaks: bool
+
+    def plan(self, window: int | None = None) -> Plan:
+        # `index` makes torch.compile fix a size that it has come to treat as dynamic.
+        return plan_tiles(
+            index(self.query_len),
+            index(self.context_len),
+            index(self.chunk_size),
+            causal=Causal.TOP_LEFT if self.causal_tiles else Causal.NONE,
+            min_context=index(self.min_context),
+            window=None if window is None else index(window),
+        )
+
+
+def resolve(
+    chosen: Settings, mode: GaudiMode, max_num_batched_tokens: int
+) -> tuple[SliceSettings, str | None]:
+    """The slice settings of an engine and, if it does not slice, the reason."""
+    slicing = chosen.slicing(max_num_batched_tokens, lazy_mode=mode.lazy)
+    reason = None
+    if not chosen.enabled:
+        reason = f"{settings.ENABLED} is off"
+    elif chosen.slice_enabled is False:
+        reason = f"{settings.SLICE_ENABLED} is off"
+    elif slicing.threshold <= 0:
+        reason = f"{settings.SLICE_THRESHOLD} is {slicing.threshold}"
+    elif not slicing.enabled:
+        reason = f"neither {settings.STRATEGY}=pad nor {settings.SLICE_ENABLED}=1 is set"
+    elif mode.merged_prefill:
+        reason = "merged prefill puts several sequences under one mask"
+    elif not mode.fused_sdpa:
+        reason = "prefill does not use FusedSDPA"
+    elif not mode.bucketing and chosen.slice_enabled is None:
+        reason = f"bucketing is off, and {settings.SLICE_ENABLED}=1 is not set"
+    return replace(slicing, enabled=reason is None), reason
+
+
+def choose_prefill(
+    slicing: SliceSettings,
+    causal_tiles: bool,
+    padded: tuple[int, int, int],
+    context_lens: Sequence[int],
+    buckets: Iterable[tuple[int, int, int]],
+    block_size: int,
+) -> SlicedPrefill | None:
+    """How to slice a step of shape `padded` (batch, query, context tokens); None if not at all.
+
+    `context_lens` are the true lengths. Rows that only pad the batch may be left out.
+    """
+    batch, query_len, context_len = padded
+    if not slicing.enabled or context_len == 0 or context_len + query_len < slicing.threshold:
+        return None
+    shortest = min(context_lens) if len(context_lens) == batch else 0
+    bucket = Bucket(batch, query_len, context_len // block_size)
+    return SlicedPrefill(
+        query_len,
+        context_len,
+        proven_context(buckets, bucket, block_size, shortest),
+        slicing.chunk_size,
+        causal_tiles,
+        slicing.graph_breaks,
+    )

@@ -1,0 +1,73 @@
+"""Reads from a layer's stock FusedSDPA module whether it runs in bfloat16 or fp8, and its scales.
+
+The module stays in place, because Intel Neural Compressor (INC) finds it by class and path.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm_kvslice.slicing.kernels.hpu import (
+    Fp8FusedSdpaKernel,
+    Fp8Scale,
+    Fp8Scales,
+    FusedSdpaKernel,
+)
+
+_INC_SCALES = ("scale_q", "scale_k", "scale_v", "scale_amax", "descale_amax", "scale_output")
+_INC_OTHER_KERNELS = ("use_qdq", "fake_quant", "is_dynamic_quantization")
+_INC_SERVING_MODES = ("QUANTIZE", "LOAD")
+
+
+def is_calibrating(layer: torch.nn.Module) -> bool:
+    """Whether INC is measuring any part of the layer."""
+    modes = (getattr(module, "quantization_mode", None) for module in layer.modules())
+    return any(mode is not None and mode.name not in _INC_SERVING_MODES for mode in modes)
+
+
+def precision_of(module: Any) -> str | None:
+    """`bf16`, `fp8` or `fp8 (INC)`; None for a module whose arithmetic we cannot follow."""
+    if all(hasattr(module, name) for name in _INC_SCALES):
+        other = any(getattr(module, name, False) for name in _INC_OTHER_KERNELS)
+        return None if other else "fp8 (INC)"
+    return {"ModuleFusedSDPA": "bf16", "ModuleFP8FusedSDPA": "fp8"}.get(type(module).__name__)
+
+
+def kernel_of(
+    module: Any,
+    device: torch.device,
+    softmax_mode: str,
+    *,
+    causal_tiles: bool,
+    graph_break: Callable[[], None] | None,
+) -> FusedSdpaKernel:
+    """The tile kernel that computes what `module` would. Scales are read anew for each call."""
+    precision = precision_of(module)
+    if precision is None:
+        raise TypeError(f"cannot slice attention that runs through {type(module).__name__}")
+    if precision == "bf16":
+        return FusedSdpaKernel(softmax_mode, causal_tiles=causal_tiles, graph_break=graph_break)
+
+    def scalar(value: torch.Tensor | float) -> torch.Tensor:
+        if isinstance(value, torch.Tensor):
+            return value.detach().to(device, torch.float32)
+        return torch.full((), value, dtype=torch.float32, device=device)
+
+    # The same names mean opposite things: vllm-gaudi's `scale_q` quantises, INC's dequantises.
+    if precision == "fp8":
+        inputs = [
+            Fp8Scale(scalar(module.scale_q), scalar(module.d_scale_q)),
+            Fp8Scale(scalar(module.scale_k), scalar(module.d_scale_k)),
+            Fp8Scale(scalar(module.scale_v), scalar(module.d_scale_v)),
+        ]
+    else:
+        inverses = [scalar(scale) for scale in (module.scale_q, module.scale_k, module.scale_v)]
+        inputs = [Fp8Scale(inverse.reciprocal(), inverse) for inverse in inverses]
+    softmax = Fp8Scale(scalar(module.scale_amax), scalar(module.descale_amax))
+    return Fp8FusedSdpaKernel(
+        Fp8Scales(inputs[0], inputs[1], inputs[2], softmax),
+        softmax_mode,
+        causal_tiles=causal_tiles,
+        graph_break=graph_break,
+    )

@@ -1,0 +1,141 @@
+"""`kvslice plan`: Gaudi's buckets and tiles for this environment. It needs neither torch nor vLLM."""
+
+import argparse
+import json
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vllm_kvslice import settings
+from vllm_kvslice.backends.hpu.preview import Preview
+from vllm_kvslice.cli._options import check_request, whole_number
+from vllm_kvslice.errors import UserError
+from vllm_kvslice.slicing import picture
+from vllm_kvslice.slicing.buckets import pad_ladder
+from vllm_kvslice.slicing.plan import Plan
+
+_ENGINE_OPTIONS = {
+    "--block-size": 128,
+    "--max-num-batched-tokens": 8192,
+    "--max-model-len": 131072,
+}
+_COSTS = {
+    "calls": "Calls",
+    "masked_calls": "  with a mask",
+    "shapes": "  distinct shapes",
+    "mask_bytes": "Mask bytes",
+    "scores": "Scores a head",
+    "masked_scores": "  in masked calls",
+}
+_PICTURE_WIDTH = 96
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def number(option: str, low: int, text: str, default: int | None = None) -> None:
+        parser.add_argument(option, type=whole_number(low), default=default, metavar="N", help=text)
+
+    number("--query", 1, "new tokens in the step; without it the buckets are listed")
+    number("--context", 0, "tokens that are already cached (default: 0)")
+    number("--window", 1, "plan a sliding-window layer")
+    for option, default in _ENGINE_OPTIONS.items():
+        number(option, 1, f"as given to vllm serve (default: {default})", default)
+    parser.add_argument("--svg", type=Path, metavar="FILE", help="also draw the tiles into FILE")
+
+
+def run(args: argparse.Namespace) -> int:
+    chosen = settings.load()
+    ladder = pad_ladder(chosen, args.block_size, args.max_num_batched_tokens, args.max_model_len)
+    preview = Preview(chosen, settings.gaudi_mode(), ladder, args.window)
+    console = Console(markup=False, highlight=False)
+    if args.query is None:
+        if args.context is not None or args.svg:
+            raise UserError("--context and --svg describe a request, so they need --query")
+        report = preview.warm_up_report()
+        if not args.json:
+            _print_buckets(console, report)
+    else:
+        context = args.context or 0
+        check_request(args.query, context, args.max_num_batched_tokens, args.max_model_len)
+        step = preview.step(args.query, context)
+        report = preview.request_report(step)
+        title = f"Request {[1, args.query, context]} pads to {report['padded']}"
+        if args.svg:
+            args.svg.write_text(picture.svg(step.plan, title), encoding="utf-8")
+        if not args.json:
+            _print_request(console, title, step.plan, report)
+    if args.json:
+        print(json.dumps(report))
+    else:
+        for note in report["notes"]:
+            console.print(note)
+    return 0
+
+
+def _slicing_line(report: dict[str, Any]) -> str:
+    if report["reason"]:
+        return f"Not sliced: {report['reason']}."
+    slicing = report["settings"]
+    return (
+        f"Sliced from {slicing['threshold']} tokens in chunks of {slicing['chunk_size']}, "
+        f"graph breaks {'on' if slicing['graph_breaks'] else 'off'}."
+    )
+
+
+def _print_request(console: Console, title: str, plan: Plan, report: dict[str, Any]) -> None:
+    console.print(f"{title} (batch, query, context).")
+    console.print(_slicing_line(report))
+    if report["sliced"]:
+        console.print(f"The first {plan.min_context} context positions are proven real.")
+    console.print("\nQueries run down, keys across:")
+    for row in picture.text_grid(plan, max(min(console.width, _PICTURE_WIDTH), 8)):
+        line = Text()
+        for kind in row:
+            letter, colour, _ = picture.LEGEND[kind] if kind else (" ", None, None)
+            line.append(letter, colour and f"black on {colour}")
+        line.rstrip()
+        console.print(line, no_wrap=True)
+    legend, used = Text(), {tile.kind for tile in plan.tiles}
+    for kind, (letter, colour, meaning) in picture.LEGEND.items():
+        if kind in used:
+            legend.append(letter, f"black on {colour}").append(f" {meaning}   ")
+    console.print(legend, "\n")
+
+    table = Table("A layer", box=None, pad_edge=False)
+    sides = {"Sliced": report} if report["sliced"] else {}
+    sides["Unsliced"] = report["unsliced"]
+    for heading in sides:
+        table.add_column(heading, justify="right")
+    for key, label in _COSTS.items():
+        table.add_row(label, *(f"{side[key]:,}" for side in sides.values()))
+    console.print(table)
+
+
+def _print_buckets(console: Console, report: dict[str, Any]) -> None:
+    contexts = {
+        query: [context for *_, context in buckets]
+        for query, buckets in groupby(report["buckets"], key=lambda bucket: bucket[1])
+    }
+    if contexts:
+        shared = set.intersection(*map(set, contexts.values()))
+        table = Table(show_header=False, box=None, pad_edge=False)
+        table.add_row("Query", _words(contexts))
+        table.add_row("Context", _words(sorted(shared)))
+        for query, own in contexts.items():
+            if set(own) - shared:
+                table.add_row(f"  with {query}", "also " + _words(sorted(set(own) - shared)))
+        console.print(table, "")
+    console.print(_slicing_line(report))
+    console.print(
+        f"{len(report['buckets'])} buckets, {report['sliced_buckets']} of them sliced. "
+        f"Warm-up compiles {report['tile_shapes']} distinct tile shapes "
+        f"({report['tile_shapes_by_mask']} counting each kind of mask)."
+    )
+
+
+def _words(numbers: Iterable[int]) -> str:
+    return " ".join(map(str, numbers))

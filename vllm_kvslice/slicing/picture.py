@@ -1,0 +1,103 @@
+"""Draws a plan: queries down, keys across, one colour for each kind of tile. Pure Python."""
+
+from bisect import bisect_right
+from html import escape
+
+from vllm_kvslice.slicing.plan import Kind, Plan, Span
+
+# kind: (letter, colour, meaning). The letters carry the picture where there is no colour.
+LEGEND = {
+    Kind.FULL: (".", "#4daf7c", "no mask"),
+    Kind.CAUSAL: ("c", "#56a5e0", "causal mode"),
+    Kind.TRIANGLE: ("t", "#f0b429", "triangular mask"),
+    Kind.ROW: ("r", "#e8794a", "one-row mask"),
+    Kind.WINDOW: ("w", "#b784d6", "window mask"),
+    Kind.UNSLICED: ("m", "#d9534f", "full mask"),
+}
+
+_MAX_TEXT_ROWS = 12
+_SVG_WIDTH, _SVG_MAX_HEIGHT, _SVG_MIN_HEIGHT = 760, 380, 60
+_MARGIN, _TOP, _BOTTOM = 60, 64, 64
+_LABEL_WIDTH = 44
+
+
+def text_grid(plan: Plan, width: int) -> list[list[Kind | None]]:
+    """One cell a character. Tiles keep their proportions, and stand a blank apart if they can."""
+    kinds = {(tile.query, tile.kv): tile.kind for tile in plan.tiles}
+    queries = sorted({tile.query for tile in plan.tiles})
+    ranges = sorted({tile.kv for tile in plan.tiles})
+    if ranges[0].start > 0:
+        ranges.insert(0, Span(0, ranges[0].start))
+    columns = _cells(ranges, width, gaps=True)
+    # A character is about twice as tall as it is wide.
+    height = round(width * plan.query_len / (plan.context_len + plan.query_len) / 2)
+    rows = _cells(queries, min(max(height, len(queries)), _MAX_TEXT_ROWS), gaps=False)
+    return [[kinds.get((query, kv)) if query and kv else None for kv in columns] for query in rows]
+
+
+def _cells(spans: list[Span], count: int, *, gaps: bool) -> list[Span | None]:
+    """Which span each of at most `count` cells shows. With too few cells, they are sampled."""
+    total, gap = spans[-1].stop, int(gaps and 3 * len(spans) <= count)
+    spare = count - len(spans) * (1 + gap)
+    if spare < 0:
+        starts = [span.start for span in spans]
+        return [spans[bisect_right(starts, (i + 0.5) * total / count) - 1] for i in range(count)]
+    cells: list[Span | None] = []
+    for span in spans:
+        cells += [span] * (1 + spare * span.size // total) + [None] * gap
+    return cells[: len(cells) - gap]
+
+
+def svg(plan: Plan, title: str) -> str:
+    keys = plan.context_len + plan.query_len
+    across = _SVG_WIDTH / keys
+    height = min(max(plan.query_len * across, _SVG_MIN_HEIGHT), _SVG_MAX_HEIGHT)
+    down, floor = height / plan.query_len, _TOP + height
+    parts = [_text(_MARGIN, 24, title, "start", size=15)]
+    parts.append(_box(_MARGIN, _TOP, _SVG_WIDTH, height, "#eeeeee"))
+    for tile in plan.tiles:
+        left, top = _MARGIN + tile.kv.start * across, _TOP + tile.query.start * down
+        colour = LEGEND[tile.kind][1]
+        parts.append(_box(left, top, tile.kv.size * across, tile.query.size * down, colour))
+
+    own = _MARGIN + plan.context_len * across
+    if plan.context_len:
+        parts.append(_text(_MARGIN, _TOP - 8, "context", "start"))
+        parts.append(f'<path d="M{own:.1f} {_TOP - 20}V{floor:.1f}" stroke="#222222"/>')
+    parts.append(_text(_MARGIN + _SVG_WIDTH, _TOP - 8, "query", "end"))
+    for key in _spaced({0, keys, *(tile.kv.start for tile in plan.tiles)}, _LABEL_WIDTH / across):
+        parts.append(_text(_MARGIN + key * across, floor + 16, str(key), "middle"))
+    for row in _spaced({plan.query_len, *(tile.query.start for tile in plan.tiles)}, 14 / down):
+        parts.append(_text(_MARGIN - 6, _TOP + row * down + 4, str(row), "end"))
+
+    used = {tile.kind for tile in plan.tiles}
+    entries = [(colour, meaning) for kind, (_, colour, meaning) in LEGEND.items() if kind in used]
+    for i, (colour, meaning) in enumerate([*entries, ("#eeeeee", "skipped")]):
+        parts.append(_box(_MARGIN + 150 * i, floor + 34, 14, 14, colour))
+        parts.append(_text(_MARGIN + 150 * i + 20, floor + 46, meaning, "start"))
+    size = f'width="{_SVG_WIDTH + 2 * _MARGIN}" height="{round(floor) + _BOTTOM}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">'
+    return "\n".join([head, f'<rect {size} fill="#ffffff"/>', *parts, "</svg>\n"])
+
+
+def _spaced(positions: set[int], least: float) -> list[int]:
+    """As many of the positions as can be labelled without overlap, the last among them."""
+    kept: list[int] = []
+    for position in sorted(positions, reverse=True):
+        if not kept or kept[-1] - position >= least:
+            kept.append(position)
+    return kept
+
+
+def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
+    return (
+        f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" '
+        f'fill="{colour}" stroke="#ffffff"/>'
+    )
+
+
+def _text(x: float, y: float, text: str, anchor: str, size: int = 12) -> str:
+    return (
+        f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" font-size="{size}" '
+        f'fill="#222222">{escape(text)}</text>'
+    )
