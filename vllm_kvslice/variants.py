@@ -1,0 +1,70 @@
+"""The device at hand, and the sets of variables that a comparison serves a model under."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from vllm_kvslice import settings
+from vllm_kvslice.errors import UserError
+from vllm_kvslice.server import Paths
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    environment: Mapping[str, str]
+
+    def check(self, paths: Paths) -> None:
+        """Refuse to report on a server in which the plugin was meant to run and did not."""
+        wanted = settings.read(settings.ENABLED, self.environment) is not False
+        if wanted and not paths.active:
+            reason = "; ".join(paths.notes) or "vLLM did not load it; is VLLM_PLUGINS set?"
+            raise UserError(f"the plugin is not active in '{self.name}': {reason}")
+
+
+def best_device() -> str:
+    """`hpu`, `cuda` or `cpu`."""
+    if settings.read(settings.CPU):
+        return "cpu"
+    if find_spec("vllm_gaudi") and find_spec("habana_frameworks"):
+        return "hpu"
+    if find_spec("torch") is None:
+        raise UserError("vLLM is not installed in this environment")
+    import torch
+
+    return "cuda" if torch.cuda.device_count() else "cpu"
+
+
+def baseline(device: str) -> Variant:
+    """Stock vLLM. Its wheel cannot serve on a CPU, so there it is our platform, unsliced."""
+    if device == "cpu":
+        return plugin(device, "unsliced", {settings.SLICE_ENABLED: "0"})
+    return Variant("stock", {settings.ENABLED: "0"})
+
+
+def plugin(
+    device: str, name: str = "plugin", variables: Mapping[str, str] | None = None
+) -> Variant:
+    """The plugin as the user has set it up, with `variables` on top. Bad values fail here."""
+    environment = {settings.ENABLED: "1", **(variables or {})}
+    chosen = settings.load(settings.child_environment(environment))
+    if device == "cpu":
+        environment[settings.CPU] = "1"
+        # Slicing is all that there is to compare on a CPU.
+        if chosen.strategy is None and chosen.slice_enabled is None:
+            environment[settings.STRATEGY] = "pad"
+    return Variant(name, environment)
+
+
+def parse(device: str, words: Sequence[str]) -> Variant:
+    """A variant from the command line: `NAME VARIABLE=VALUE ...`."""
+    name, *assignments = words
+    if "=" in name or not name.strip():
+        raise UserError(f"a variant starts with its name, not with '{name}'")
+    variables = {}
+    for assignment in assignments:
+        variable, equals, value = assignment.partition("=")
+        if not equals or not variable.isidentifier():
+            raise UserError(f"variant '{name}': '{assignment}' is not VARIABLE=VALUE")
+        variables[variable] = value
+    return plugin(device, name, variables)
