@@ -1,0 +1,80 @@
+# Each target does its own set-up, all of it inside .venv. Delete that folder to start afresh.
+PYTHON ?= python3
+NEWEST_VLLM := 0.35.0
+OLDEST_VLLM := 0.26.0
+
+VENV := .venv
+OLDEST := $(VENV)/oldest
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python
+# The build reads the installed torch's headers.
+EDITABLE := --no-build-isolation --editable
+SOURCES := pyproject.toml setup.py $(wildcard csrc/* csrc/*/*)
+
+# On Gaudi, Intel's torch and vllm-gaudi must not be replaced: .venv borrows them from $(PYTHON).
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
+GAUDI_SITE := $(shell $(PYTHON) -c 'import importlib.util as u, sys; \
+	u.find_spec("vllm_gaudi") or sys.exit(); $(SITE)')
+
+# Without cached bytecode every process takes three times as long to import vLLM.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test lint test-newest test-oldest test-gpu
+.DELETE_ON_ERROR:
+
+help:
+	@echo "make demo      serve a small model on the best device and ask about a long document"
+	@echo "make test      lint, every test on vLLM $(NEWEST_VLLM), those that use vLLM on $(OLDEST_VLLM) too"
+	@echo "make test-gpu  the tests that need a CUDA device, then compute-sanitizer"
+
+demo: $(VENV)/.plugin
+	@$(BIN)/kvslice demo
+
+test: lint test-newest test-oldest
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-newest: $(VENV)/.tools
+	$(BIN)/pytest
+
+test-oldest: $(OLDEST)/.plugin
+	$(OLDEST)/bin/pytest -m vllm
+
+test-gpu: $(VENV)/.tools
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("no CUDA device")'
+	$(BIN)/pytest -m gpu
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/gpu/sanitize.sh
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(if $(GAUDI_SITE),--system-site-packages) $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+
+$(VENV)/.vllm: Makefile | $(BIN)/uv
+ifeq ($(GAUDI_SITE),)
+	@echo "Installing vLLM $(NEWEST_VLLM): a download of several GB, the first time only"
+	$(INSTALL) $(VENV) vllm==$(NEWEST_VLLM) 'setuptools>=77'
+else
+	echo 'import site; site.addsitedir("$(GAUDI_SITE)")' > "$$($(BIN)/python -c '$(SITE)')/gaudi.pth"
+	$(INSTALL) $(VENV) 'setuptools>=77'
+endif
+	@touch $@
+
+$(VENV)/.plugin: $(VENV)/.vllm $(SOURCES)
+	@echo "Installing the plugin: a minute or two where there is a CUDA compiler"
+	$(INSTALL) $(VENV) --reinstall-package vllm-kvslice $(EDITABLE) .
+	@touch $@
+
+# Naming vLLM again keeps the tools from moving anything that it depends on.
+$(VENV)/.tools: $(VENV)/.plugin
+	$(INSTALL) $(VENV) --requirements pyproject.toml --extra test --extra eval vllm==$(NEWEST_VLLM)
+	@touch $@
+
+# It compiles nothing: the binary that .venv built into the tree must load here too.
+$(OLDEST)/.plugin: $(VENV)/.plugin
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OLDEST)
+	$(INSTALL) $(OLDEST) --requirements pyproject.toml --extra test vllm==$(OLDEST_VLLM)
+	KVSLICE_BUILD_CUDA=0 $(INSTALL) $(OLDEST) --reinstall-package vllm-kvslice $(EDITABLE) .
+	@touch $@
