@@ -1,35 +1,18 @@
 """Runs batches through vLLM's engine in a process of its own, since a platform is set for good."""
 
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
-from vllm_kvslice import settings
+from tests.processes import CPU, run_python
 from vllm_kvslice.server import Paths
-
-CPU = {"VLLM_KVSLICE_CPU": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-
-
-def run_python(arguments, environment):
-    """The program's output. It must succeed."""
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=settings.child_environment(environment),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stdout[-6000:]
-    return done.stdout
 
 
 def generate(folder, engine, batches, environment):
     """`batches` maps a name to (prompt, sampling parameters) pairs. Returns replies and paths."""
     job = folder / "job.pickle"
     job.write_bytes(pickle.dumps({"engine": engine, "batches": batches}))
-    output = run_python([__file__, job], CPU | environment)
+    output = run_python(["-m", __name__, job], CPU | environment)
     return pickle.loads(job.read_bytes()), Paths.from_log(output)
 
 

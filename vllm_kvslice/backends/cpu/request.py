@@ -6,10 +6,11 @@ import torch
 from torch.nn.functional import pad
 
 from vllm_kvslice import log
+from vllm_kvslice.backends.hpu.policy import choose_prefill
 from vllm_kvslice.settings import Settings, SliceSettings
 from vllm_kvslice.slicing.buckets import Ladder, pad_ladder
 from vllm_kvslice.slicing.kernels.cpu import CpuKernel
-from vllm_kvslice.slicing.plan import Causal, Plan, plan_tiles
+from vllm_kvslice.slicing.plan import Plan, plan_tiles
 from vllm_kvslice.slicing.runner import run_plan, tensor_source
 
 _KERNEL = CpuKernel()
@@ -21,21 +22,21 @@ class Planner:
 
     slicing: SliceSettings
     ladder: Ladder | None
-    causal: Causal
+    causal_tiles: bool
 
     @classmethod
     def create(
         cls, settings: Settings, block_size: int, max_num_batched_tokens: int, max_model_len: int
     ) -> "Planner":
         slicing = settings.slicing(max_num_batched_tokens)
-        if not slicing.enabled or settings.strategy != "pad":
-            return cls(slicing, None, _KERNEL.causal)
-        ladder = pad_ladder(settings, block_size, max_num_batched_tokens, max_model_len)
-        return cls(slicing, ladder, Causal.TOP_LEFT if settings.causal_tiles else Causal.NONE)
+        ladder = None
+        if slicing.enabled and settings.strategy == "pad":
+            ladder = pad_ladder(settings, block_size, max_num_batched_tokens, max_model_len)
+        return cls(slicing, ladder, settings.causal_tiles)
 
     def describe(self) -> str:
         if not self.slicing.enabled:
-            return "slicing is off (VLLM_BUCKETING_STRATEGY=pad turns it on)"
+            return "slicing is off"
         shapes = "Gaudi's padded shapes" if self.ladder else "true lengths"
         return (
             f"prefills are sliced from {self.slicing.threshold} tokens, "
@@ -44,23 +45,20 @@ class Planner:
 
     def plan(self, query_len: int, context_len: int, window: int | None) -> Plan | None:
         """None for a decode, a prefill with no context, and one below the threshold."""
-        if not self.slicing.enabled or query_len == 1 or context_len == 0:
+        slicing, ladder = self.slicing, self.ladder
+        if not slicing.enabled or query_len == 1 or context_len == 0:
             return None
-        proven = None
-        if self.ladder:
-            bucket = self.ladder.find(query_len, context_len)
-            proven = self.ladder.min_context(bucket, context_len)
-            query_len, context_len = bucket.query, bucket.blocks * self.ladder.block_size
-        if query_len + context_len < self.slicing.threshold:
-            return None
-        return plan_tiles(
-            query_len,
-            context_len,
-            self.slicing.chunk_size,
-            causal=self.causal,
-            min_context=proven,
-            window=window,
+        if ladder is None:
+            if query_len + context_len < slicing.threshold:
+                return None
+            size, causal = slicing.chunk_size, _KERNEL.causal
+            return plan_tiles(query_len, context_len, size, causal=causal, window=window)
+        bucket = ladder.find(query_len, context_len)
+        padded = (1, bucket.query, bucket.blocks * ladder.block_size)
+        prefill = choose_prefill(
+            slicing, self.causal_tiles, padded, [context_len], ladder.buckets, ladder.block_size
         )
+        return prefill.plan(window) if prefill else None
 
 
 def attend(
