@@ -32,7 +32,10 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "PYTHONUNBUFFERED": "1",
 }
-_DECORATION = re.compile(r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) |[A-Z]+ [\d-]+ [\d:]+ \[\S+:\d+\] ")
+_DECORATION = re.compile(
+    r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\)(?:\x1b\[[0-9;]*m)? |\[rank\d+\]: "
+    r"|(?:INFO|ERROR) [\d-]+ [\d:]+ \[\S+:\d+\] "  # a warning's traceback is no cause
+)
 _ERROR = re.compile(r"(?:[\w.]+(?:Error|Exception):|\s+Value error,|[\w. -]+: error:) (.+)")
 # These only say that another error came first, or is about to be named.
 _ECHO = re.compile(r"See root cause|See stack trace|\d+ validation errors? for")
@@ -104,7 +107,7 @@ class Server:
     def failure(self, what: str, fallback: str = "") -> UserError:
         """One line with the first error in the log, which is the cause of any later ones."""
         lines = self._log_lines()
-        cause = first_error(lines) or fallback or next(reversed(lines), "no output")
+        cause = _first_error(lines) or fallback or next(reversed(lines), "no output")
         return UserError(f"{what}: {' '.join(cause.split())} (log: {self.log_file})")
 
     def _log_lines(self) -> list[str]:
@@ -112,7 +115,7 @@ class Server:
         return [line for line in text.splitlines() if line.strip()]
 
 
-def first_error(lines: Sequence[str]) -> str | None:
+def _first_error(lines: Sequence[str]) -> str | None:
     matches = (_ERROR.match(line) for line in lines if not _ECHO.search(line))
     return next((match[1].split(" [type=")[0] for match in matches if match), None)
 
@@ -152,11 +155,14 @@ def child(
         for number in heard:
             signal.signal(number, signal.default_int_handler)
         yield process, Path(output.name)
+        os.unlink(output.name)
+    except KeyboardInterrupt:
+        os.unlink(output.name)
+        raise
     finally:
         _stop(process)
         for number in heard:
             signal.signal(number, signal.SIG_DFL)
-    os.unlink(output.name)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -1,0 +1,62 @@
+import pytest
+
+from vllm_kvslice import settings, variants
+from vllm_kvslice.errors import UserError
+from vllm_kvslice.server import Paths
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in settings.VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+
+
+def served_with(variant):
+    return settings.load(settings.child_environment(variant.environment))
+
+
+@pytest.mark.parametrize("device", ["cuda", "hpu"])
+def test_the_baseline_is_stock_and_the_plugin_is_on_whatever_the_shell_says(device, monkeypatch):
+    for value in ("0", "1"):
+        monkeypatch.setenv(settings.ENABLED, value)
+        assert not served_with(variants.baseline(device)).enabled
+        assert served_with(variants.plugin(device)) == settings.Settings()
+
+
+@pytest.mark.parametrize(
+    "shell",
+    [{}, {settings.STRATEGY: "pad"}, {settings.SLICE_ENABLED: "1"}, {settings.ENABLED: "0"}],
+)
+def test_on_a_cpu_the_two_differ_in_slicing(shell, monkeypatch):
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+    unsliced, sliced = served_with(variants.baseline("cpu")), served_with(variants.plugin("cpu"))
+    assert unsliced.cpu and sliced.cpu
+    assert sliced.slicing(2048).enabled and not unsliced.slicing(2048).enabled
+
+
+def test_a_variant_from_the_command_line():
+    variant = variants.parse("cuda", ["fused", "VLLM_KVSLICE_FUSE=on", "NOTE=a=b; $(c)"])
+    assert variant.name == "fused" and served_with(variant).fuse
+    assert variant.environment["NOTE"] == "a=b; $(c)"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["VLLM_KVSLICE_FUSE=1"], "starts with its name"),
+        (["fused", "VLLM_KVSLICE_FUSE"], "not VARIABLE=VALUE"),
+        (["fused", "=1"], "not VARIABLE=VALUE"),
+        (["fused", "VLLM_KVSLICE_FUSE=maybe"], "VLLM_KVSLICE_FUSE='maybe'"),
+    ],
+)
+def test_a_bad_variant_is_named(words, message):
+    with pytest.raises((UserError, settings.SettingsError), match=message):
+        variants.parse("cuda", words)
+
+
+def test_a_plugin_that_stood_aside_is_never_reported_as_measured():
+    aside = Paths(None, None, ("inactive: vLLM chose FLASHINFER",))
+    variants.baseline("cuda").check(aside)
+    with pytest.raises(UserError, match="not active in 'plugin': inactive: vLLM chose FLASHINFER"):
+        variants.plugin("cuda").check(aside)
