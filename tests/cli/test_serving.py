@@ -1,0 +1,94 @@
+"""The commands that start a server, from end to end on the CPU platform."""
+
+import json
+import shutil
+
+import pytest
+
+from tests import tiny_model
+from tests.evaluation.data import save_problems
+from tests.processes import CPU, python, run_python
+from vllm_kvslice.cli import bench_serve, main
+from vllm_kvslice.cli import eval as eval_command
+from vllm_kvslice.evaluation.compare import TASKS_FOLDER
+
+KVSLICE = ["-m", "vllm_kvslice"]
+SERVED = {"VLLM_KVSLICE_CPU": "1"}
+SMALL_STEPS = ["--dtype", "float32", "--max-num-batched-tokens", "512"]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_model.save(folder)
+    return folder
+
+
+def test_demo():
+    done = python([*KVSLICE, "demo"], SERVED)
+    assert done.returncode == 0, done.stderr
+    assert "[3/3] Stopping the server" in done.stderr
+    assert "(right; " in done.stdout
+    assert "active on cpu" in done.stdout and "sliced: query 1024, context 1024" in done.stdout
+
+
+def test_a_refusal_reaches_the_user_as_one_line(tiny, tmp_path):
+    command = [*KVSLICE, "demo", "--model", tiny, "--vllm", "--kv-cache-dtype", "fp8"]
+    done = python(command, SERVED | {"TMPDIR": str(tmp_path)})
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert "cannot run: --kv-cache-dtype fp8." in done.stderr.splitlines()[-1]
+
+
+def test_bench_serve_on_a_model_that_is_only_a_config(tiny, tmp_path, capsys):
+    shutil.copy(tiny / "config.json", tmp_path)
+    command = [*KVSLICE, "bench", "serve", tmp_path, "--json", "--rounds", 2]
+    command += ["--long-tokens", "1K", "--short-tokens", 16, "--output-tokens", 4]
+    command += ["--variant", "[true]", "VLLM_HPU_FSDPA_SLICE_ENABLED=1"]
+    command += ["--vllm", "--load-format", "dummy", "--skip-tokenizer-init", *SMALL_STEPS]
+    report = json.loads(run_python(command, SERVED | {"HF_HUB_OFFLINE": "1"}))
+
+    unsliced, sliced = (variant["paths"] for variant in report["variants"])
+    assert unsliced["first_slice"] is None
+    assert sliced["first_slice"].endswith("0 masked")
+    assert len(report["workloads"]) == 5
+    for workload in report["workloads"]:
+        assert list(workload["results"]) == ["unsliced", "[true]"]
+        assert all(len(each["ms"]["rounds"]) == 2 for each in workload["results"].values())
+    bench_serve.print_report(report)
+    assert capsys.readouterr().out.count("[true]") == 6  # as text, not as markup
+
+
+def test_eval(tiny, tmp_path, capsys):
+    command = [*KVSLICE, "eval", tiny, "--json", "--data", save_problems(tmp_path, 16)]
+    command += ["--tasks", "manyshot", "retrieval", "--limit", 2, "--context-tokens", 300]
+    report = json.loads(run_python([*command, "--vllm", *SMALL_STEPS], SERVED))
+
+    assert report["slicing_ran"] and report["variants"][0]["paths"]["first_slice"] is None
+    assert [task["different_texts"] for task in report["tasks"].values()] == [[], []]
+    eval_command.print_report(report)
+    assert "manyshot: 0 of 2 answers differ" in capsys.readouterr().out
+    eval_command.print_report(report | {"slicing_ran": False})
+    assert "Slicing did not run" in capsys.readouterr().out
+
+
+def test_plain_lm_eval_with_the_engine_in_its_process(tiny, tmp_path):
+    command = ["-m", "lm_eval", "run", "--model", "vllm", "--batch_size", "auto", "--model_args"]
+    command += [f"pretrained={tiny},dtype=float32,max_num_batched_tokens=256"]
+    command += ["--tasks", TASKS_FOLDER / "gsm8k.yaml", "--gen_kwargs", "max_gen_toks=8"]
+    command += ["--metadata", json.dumps({"data": str(save_problems(tmp_path))})]
+    output = run_python(command, CPU | {"VLLM_BUCKETING_STRATEGY": "pad"})
+    assert "kvslice: first sliced prefill" in output
+    assert "strict-match" in output and "flexible-extract" in output
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["eval", "model", "--data", "nowhere"], "nowhere/test.jsonl is missing"),
+        (["bench", "serve", "model", "--variant", "a", "--variant", "a"], "a name of its own"),
+    ],
+)
+def test_bad_input_fails_before_a_server_starts(words, message, capsys):
+    assert main(words) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

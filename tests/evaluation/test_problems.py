@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from vllm_kvslice.errors import UserError
+from vllm_kvslice.evaluation import problems
+
+ROWS = [
+    {"question": "Zoë has 2\u2028pears.", "answer": "1 + 1\n#### 2"},
+    {"question": "And now?", "answer": "#### 1,000"},
+]
+TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+GOOD = json.dumps(ROWS[1]).encode()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").encode(),
+        ("\n" + TEXT.replace("\n", "\n  \n").rstrip()).encode(),
+        TEXT.replace('"}', ' \\n", "id": 1}').encode(),
+    ],
+)
+def test_reads_files_as_people_save_them(data, tmp_path):
+    (tmp_path / "test.jsonl").write_bytes(data)
+    assert problems.read(tmp_path / "test.jsonl") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\n", "is empty"),
+        (TEXT.replace("\u2028", "").encode("cp1252"), "save it as UTF-8"),
+        (GOOD + b"\n{", "line 2: expected one JSON object"),
+        (b"[" + GOOD + b"]", 'line 1: expected an object with text under "question"'),
+        (b'{"question": "q", "answer": 2}', 'text under "answer"'),
+        (b'{"question": "q", "answer": "2"}', 'must end with "#### "'),
+    ],
+)
+def test_names_what_is_wrong(data, message, tmp_path):
+    (tmp_path / "test.jsonl").write_bytes(data)
+    with pytest.raises(UserError, match=message):
+        problems.read(tmp_path / "test.jsonl")
+
+
+def test_names_a_missing_split(tmp_path):
+    (tmp_path / "test.jsonl").write_bytes(GOOD)
+    with pytest.raises(UserError, match=r"train\.jsonl is missing"):
+        problems.read_splits(tmp_path)
