@@ -1,0 +1,7 @@
+model: Qwen/Qwen3-4B-Instruct-2507
+host: 127.0.0.1
+dtype: bfloat16
+block-size: 128
+max-model-len: 32768
+max-num-batched-tokens: 8192
+max-num-seqs: 32

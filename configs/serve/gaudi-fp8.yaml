@@ -1,0 +1,9 @@
+model: meta-llama/Llama-3.1-8B-Instruct
+host: 127.0.0.1
+dtype: bfloat16
+quantization: inc
+kv-cache-dtype: fp8_inc
+block-size: 128
+max-model-len: 32768
+max-num-batched-tokens: 8192
+max-num-seqs: 32
