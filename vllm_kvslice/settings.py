@@ -28,6 +28,7 @@ _MAX_DEFAULT_THRESHOLD = 8192
 _TRUE = ("1", "true", "t", "yes", "y", "on")
 _FALSE = ("0", "false", "f", "no", "n", "off")
 _NUMBER = re.compile(r"([+-]?[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?)([kKmM]?)")
+_LONGEST_NUMBER = 24
 _SUFFIXES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
@@ -42,7 +43,9 @@ class _Kind:
 
 
 def _parse_flag(text: str) -> bool | None:
-    return True if text.lower() in _TRUE else False if text.lower() in _FALSE else None
+    if text.lower() in _TRUE + _FALSE:
+        return text.lower() in _TRUE
+    return {1: True, 0: False, None: None}.get(parse_number(text))
 
 
 def _choice(*names: str) -> _Kind:
@@ -52,7 +55,7 @@ def _choice(*names: str) -> _Kind:
 def parse_number(text: str) -> int | None:
     """A whole number as vLLM's flags take it (`8_192`, `4096.0`, `8K`, `8k`), or else None."""
     match = _NUMBER.fullmatch(text)
-    if not match:
+    if not match or len(text) > _LONGEST_NUMBER:
         return None
     value = Fraction(match[1].replace("_", "")) * _SUFFIXES[match[2]]
     return int(value) if value.denominator == 1 else None
@@ -81,7 +84,7 @@ _BUCKET_FIELDS = {
 }
 
 
-def _bucket_variable(dimension: str, name: str) -> str:
+def bucket_variable(dimension: str, name: str) -> str:
     return f"VLLM_PROMPT_{dimension}_BUCKET_{name}".upper()
 
 
@@ -97,8 +100,8 @@ _KINDS = {
     SLICE_GRAPH_BREAKS: _FLAG,
     STRATEGY: _choice("exp", "lin", "pad"),
     **{
-        _bucket_variable(dimension, name): kind
-        for dimension in ("query", "ctx")
+        bucket_variable(dimension, name): kind
+        for dimension in ("query", "seq", "ctx")  # `seq` is vllm-gaudi's older name for `query`
         for name, kind in _BUCKET_FIELDS.items()
     },
 }
@@ -135,6 +138,7 @@ class GaudiMode:
     merged_prefill: bool = False
     fused_sdpa: bool = True
     bucket_file: bool = False
+    full_warmup: bool = False  # after it, torch.compile skips most of its guards
 
 
 @dataclass(frozen=True)
@@ -198,9 +202,9 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
         return Settings(enabled=False)
     _warn_of_misspellings(environ)
 
-    def buckets(dimension: str) -> BucketOverrides:
-        names = {name: _bucket_variable(dimension, name) for name in _BUCKET_FIELDS}
-        return BucketOverrides(**{name: read(full, environ) for name, full in names.items()})
+    def buckets(dimension: str) -> dict[str, int]:
+        values = {name: read(bucket_variable(dimension, name), environ) for name in _BUCKET_FIELDS}
+        return {name: value for name, value in values.items() if value is not None}
 
     return Settings(
         layout=read(LAYOUT, environ) or "flash",
@@ -212,8 +216,8 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
         slice_threshold=read(SLICE_THRESHOLD, environ),
         slice_chunk_size=read(SLICE_CHUNK_SIZE, environ),
         slice_graph_breaks=read(SLICE_GRAPH_BREAKS, environ),
-        query_buckets=buckets("query"),
-        context_buckets=buckets("ctx"),
+        query_buckets=BucketOverrides(**buckets("seq") | buckets("query")),
+        context_buckets=BucketOverrides(**buckets("ctx")),
     )
 
 
@@ -231,7 +235,13 @@ def gaudi_mode(environ: Mapping[str, str] = os.environ) -> GaudiMode:
         fused_sdpa=flag("VLLM_PROMPT_USE_FUSEDSDPA", True)
         and not flag("VLLM_PROMPT_USE_FLEX_ATTENTION", False),
         bucket_file=bool(environ.get("VLLM_BUCKETING_FROM_FILE")),
+        full_warmup=environ.get("VLLM_FULL_WARMUP", "").strip().lower() in ("1", "true"),
     )
+
+
+def allowed_plugins(environ: Mapping[str, str] = os.environ) -> list[str] | None:
+    """The entry points that `VLLM_PLUGINS` limits vLLM to, or None if it loads them all."""
+    return environ["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in environ else None
 
 
 def normalize_environment(environ: MutableMapping[str, str] = os.environ) -> None:

@@ -83,6 +83,8 @@ class HpuIsCpu(TorchFunctionMode):
             kwargs["pin_memory"] = False
         if name in ("index_select", "index_copy_") and len(args) > 2:
             args = [*args[:2], args[2] % args[0].shape[args[1]], *args[3:]]
+        elif name == "unflatten":
+            func = torch.unflatten  # The method cannot be traced from inside a mode.
         elif name == "embedding":
             args = [args[0] % args[1].shape[0], *args[1:]]
         elif name in ("linear", "matmul") and args[0].dtype == torch.bfloat16:
@@ -118,46 +120,47 @@ def _modules(lazy):
     device_types = SimpleNamespace(synDeviceGaudi=1, synDeviceGaudi2=2, synDeviceGaudi3=3)
     contents = {
         "": {"torch": torch},
-        ".core": dict(mark_step=_mark_step, hpu_inference_set_env=_nothing),
-        ".hpu": dict(
-            is_available=lambda: True,
-            get_device_name=lambda *_: "Gaudi stand-in",
-            synchronize=_nothing,
-            Stream=_AlwaysDone,
-            Event=_AlwaysDone,
-            current_stream=_AlwaysDone,
-            stream=nullcontext,
-            wrap_in_hpu_graph=_in_a_graph,
-            mem_get_info=lambda: (2**33, 2**33),
-            memory_allocated=lambda: 0,
-            max_memory_allocated=lambda: 0,
-            reset_peak_memory_stats=_nothing,
-            random=SimpleNamespace(manual_seed_all=_nothing),
-        ),
+        ".core": {"mark_step": _mark_step, "hpu_inference_set_env": _nothing},
+        ".hpu": {
+            "is_available": lambda: True,
+            "get_device_name": lambda *_: "Gaudi stand-in",
+            "synchronize": _nothing,
+            "Stream": _AlwaysDone,
+            "Event": _AlwaysDone,
+            "current_stream": _AlwaysDone,
+            "stream": nullcontext,
+            "wrap_in_hpu_graph": _in_a_graph,
+            "mem_get_info": lambda: (2**33, 2**33),
+            "memory_allocated": lambda: 0,
+            "max_memory_allocated": lambda: 0,
+            "reset_peak_memory_stats": _nothing,
+            "random": SimpleNamespace(manual_seed_all=_nothing),
+        },
         ".utils": {},
-        ".utils.internal": dict(is_lazy=lambda: lazy),
-        ".utils.experimental": dict(synDeviceType=device_types, _get_device_type=lambda: 3),
+        ".utils.internal": {"is_lazy": lambda: lazy},
+        ".utils.experimental": {"synDeviceType": device_types, "_get_device_type": lambda: 3},
         ".internal": {},
-        ".internal.bridge_config": dict(
-            env_setting=lambda *_: nullcontext(), get_pt_compile_only_mode=lambda: False
-        ),
+        ".internal.bridge_config": {
+            "env_setting": lambda *_: nullcontext(),
+            "get_pt_compile_only_mode": lambda: False,
+        },
         ".hpex": {},
-        ".hpex.normalization": dict(FusedRMSNorm=FusedRMSNorm),
-        ".hpex.kernels": dict(
-            FusedSDPA=FusedSDPA,
-            fp8_fused_sdpa=fp8_fused_sdpa,
-            RotaryPosEmbeddingMode=RotaryPosEmbeddingMode,
-            apply_rotary_pos_emb=apply_rotary_pos_emb,
-        ),
+        ".hpex.normalization": {"FusedRMSNorm": FusedRMSNorm},
+        ".hpex.kernels": {
+            "FusedSDPA": FusedSDPA,
+            "fp8_fused_sdpa": fp8_fused_sdpa,
+            "RotaryPosEmbeddingMode": RotaryPosEmbeddingMode,
+            "apply_rotary_pos_emb": apply_rotary_pos_emb,
+        },
         # For vllm-gaudi's own slicer, which the tests run as a control.
-        ".hpex.kernels.FusedSDPA": dict(
-            is_gqa=lambda query, key: query.shape[1] != key.shape[1],
-            gqa_input_reshape_fwd=lambda query, key, value, mask: (
+        ".hpex.kernels.FusedSDPA": {
+            "is_gqa": lambda query, key: query.shape[1] != key.shape[1],
+            "gqa_input_reshape_fwd": lambda query, key, value, mask: (
                 query.unflatten(1, (key.shape[1], -1)),
                 *(x.unsqueeze(2) for x in (key, value, mask)),
             ),
-            gqa_output_reshape=lambda x: x.flatten(1, 2),
-        ),
+            "gqa_output_reshape": lambda x: x.flatten(1, 2),
+        },
     }
     named = {"habana_frameworks": {}}
     named |= {f"habana_frameworks.torch{suffix}": names for suffix, names in contents.items()}

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import torch
 
+from vllm_kvslice.backends.hpu.selftest import BF16_LIMIT
 from vllm_kvslice.bench import device as devices
 from vllm_kvslice.bench.attention_peers import gaudi_schedule, gaudi_tiles
 from vllm_kvslice.settings import Settings
@@ -139,7 +140,7 @@ def measure(
 ) -> list[Figure]:
     """Check each schedule against float64, then time the right ones."""
     errors = {label: request.error(work()) for label, work in schedules.items()}
-    limit = TOLERANCE[request.query.dtype]
+    limit = BF16_LIMIT if request.device == "hpu" else TOLERANCE[request.query.dtype]
     right = {label: work for label, work in schedules.items() if errors[label] <= limit}
     times = devices.time_in_turns(right, request.device, repeats)
     figures = []

@@ -3,13 +3,16 @@
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.util import find_spec
+from typing import TypeVar
 
 import torch
 
 from vllm_kvslice.errors import UserError
+
+Label = TypeVar("Label")
 
 
 def pick(wanted: str | None) -> str:
@@ -40,13 +43,13 @@ def synchronize(device: str) -> None:
 
 
 def time_in_turns(
-    works: dict[str, Callable[[], object]], device: str, repeats: int
-) -> dict[str, float]:
+    works: Mapping[Label, Callable[[], object]], device: str, repeats: int
+) -> dict[Label, float]:
     """Median milliseconds of each, from an idle device to an idle device.
 
     They take turns, so that a clock that drifts with heat treats all alike.
     """
-    samples: dict[str, list[float]] = {label: [] for label in works}
+    samples: dict[Label, list[float]] = {label: [] for label in works}
     for _ in range(1 + repeats):
         for label, work in works.items():
             synchronize(device)

@@ -2,11 +2,13 @@
 
 import argparse
 from collections.abc import Callable
+from importlib.util import find_spec
 
 from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
 
-DEVICES = ("cpu", "cuda", "hpu")
+_DEVICES = ("cpu", "cuda", "hpu")
+_ENGINE_LIMITS = {"--block-size": 128, "--max-num-batched-tokens": 8192, "--max-model-len": 131072}
 
 
 def whole_number(low: int) -> Callable[[str], int]:
@@ -24,7 +26,23 @@ def whole_number(low: int) -> Callable[[str], int]:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=DEVICES, help="default: the accelerator, if any")
+    parser.add_argument("--device", choices=_DEVICES, help="default: the accelerator, if any")
+
+
+def add_engine_limits(parser: argparse.ArgumentParser) -> None:
+    for option, default in _ENGINE_LIMITS.items():
+        note = f"as given to vllm serve (default: {default})"
+        parser.add_argument(option, type=whole_number(1), default=default, metavar="N", help=note)
+
+
+def require_torch() -> None:
+    if not find_spec("torch"):
+        raise UserError("this command needs torch, which is not installed")
+
+
+def check_heads(heads: int, kv_heads: int) -> None:
+    if heads % kv_heads:
+        raise UserError(f"--heads {heads} is not a multiple of --kv-heads {kv_heads}")
 
 
 def check_request(query: int, context: int, tokens: int, length: int) -> None:

@@ -4,12 +4,16 @@ import argparse
 import json
 import math
 from dataclasses import asdict
-from importlib.util import find_spec
 from typing import Any
 
 from vllm_kvslice import settings
-from vllm_kvslice.cli._options import add_device, check_request, whole_number
-from vllm_kvslice.errors import UserError
+from vllm_kvslice.cli._options import (
+    add_device,
+    check_heads,
+    check_request,
+    require_torch,
+    whole_number,
+)
 
 # option: (field, default on an accelerator, default on the CPU)
 _SIZES = {
@@ -42,8 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not find_spec("torch"):
-        raise UserError("this benchmark needs torch, which is not installed")
+    require_torch()
     report = _measure(args)
     if args.json:
         print(json.dumps(report, indent=2))
@@ -69,8 +72,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         },
     )
     check_request(case.query_len, case.context_len, case.max_num_batched_tokens, case.max_model_len)
-    if case.heads % case.kv_heads:
-        raise UserError(f"--heads {case.heads} is no multiple of --kv-heads {case.kv_heads}")
+    check_heads(case.heads, case.kv_heads)
     chunk_sizes = args.chunk_size or [chosen.slicing(case.max_num_batched_tokens).chunk_size]
     repeats = args.repeats or (3 if device == "cpu" else 15)
 

@@ -1,4 +1,4 @@
-"""`kvslice plan`: Gaudi's buckets and tiles for this environment. It needs neither torch nor vLLM."""
+"""`kvslice plan`: Gaudi's buckets and tiles in this environment, without torch or vLLM."""
 
 import argparse
 import json
@@ -13,17 +13,12 @@ from rich.text import Text
 
 from vllm_kvslice import settings
 from vllm_kvslice.backends.hpu.preview import Preview
-from vllm_kvslice.cli._options import check_request, whole_number
+from vllm_kvslice.cli._options import add_engine_limits, check_request, whole_number
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.slicing import picture
 from vllm_kvslice.slicing.buckets import pad_ladder
 from vllm_kvslice.slicing.plan import Plan
 
-_ENGINE_OPTIONS = {
-    "--block-size": 128,
-    "--max-num-batched-tokens": 8192,
-    "--max-model-len": 131072,
-}
 _COSTS = {
     "calls": "Calls",
     "masked_calls": "  with a mask",
@@ -36,14 +31,13 @@ _PICTURE_WIDTH = 96
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def number(option: str, low: int, text: str, default: int | None = None) -> None:
-        parser.add_argument(option, type=whole_number(low), default=default, metavar="N", help=text)
+    def number(option: str, low: int, text: str) -> None:
+        parser.add_argument(option, type=whole_number(low), metavar="N", help=text)
 
     number("--query", 1, "new tokens in the step; without it the buckets are listed")
     number("--context", 0, "tokens that are already cached (default: 0)")
     number("--window", 1, "plan a sliding-window layer")
-    for option, default in _ENGINE_OPTIONS.items():
-        number(option, 1, f"as given to vllm serve (default: {default})", default)
+    add_engine_limits(parser)
     parser.add_argument("--svg", type=Path, metavar="FILE", help="also draw the tiles into FILE")
 
 

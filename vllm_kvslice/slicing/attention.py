@@ -17,6 +17,7 @@ _KERNELS: dict[str, type[TileKernel]] = {
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+@torch.no_grad()  # The kernels' statistics carry no gradient, so ours would be wrong.
 def sliced_attention(
     query: torch.Tensor,
     key: torch.Tensor,

@@ -1,61 +1,131 @@
-"""Runs the real vllm-gaudi engine over the stand-in. The tests start it as a process of its own.
+"""Runs the real vllm-gaudi engine over the stand-in. `test_engine` starts it as its own process.
 
 Usage: python -m tests.backends.hpu.engine_run JOB.json RESULT.json
 """
 
 import json
+import random
 import sys
-from collections import Counter
+from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from tests.habana_standin import bridge, ops
+from tests.habana_standin import bridge, modules, ops
+
+RUNNER = "vllm_gaudi.v1.worker.hpu_model_runner"
 
 
-def gloo_for_hccl(initialize):
-    return lambda *args, **kwargs: initialize(*args, **kwargs | {"backend": "gloo"})
+def attention_layers(runner):
+    return list(runner.vllm_config.compilation_config.static_forward_context.values())
+
+
+def as_inc(runner):
+    """INC itself needs a card. This puts its kind of module where it would."""
+    for layer in attention_layers(runner):
+        layer.impl.fused_scaled_dot_product_attention = modules.PatchedModuleFusedSDPA()
+
+
+def as_chunked(runner):
+    """Llama 4 needs the card's expert ops. This marks a layer as vllm-gaudi marks that model's."""
+    runner.model_has_chunked_attention = True
+    runner.model_config.hf_config.text_config = SimpleNamespace(attention_chunk_size=1024)
+    attention_layers(runner)[0].impl.is_chunked_attention = True
+
+
+def compiling_as_on_a_card():
+    runner_class = import_module(RUNNER).HPUModelRunner
+    maybe_compile = mock.patch(f"{RUNNER}.is_fake_hpu", lambda: False)(runner_class._maybe_compile)
+    return mock.patch.object(runner_class, "_maybe_compile", maybe_compile)
+
+
+def start(job):
+    from vllm import LLM
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    import_module("vllm_gaudi.models.deepseek_v2")  # the one part of its model plugin that we need
+    alter = {"inc": as_inc, "chunked": as_chunked}.get(job.get("alter"), lambda runner: None)
+    with (
+        # vLLM inspects a model in a child process, which would have no stand-in.
+        mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()),
+        mock.patch(f"{RUNNER}.apply_model_specific_patches", alter),
+        compiling_as_on_a_card(),
+    ):
+        eager = not (job.get("lazy") or job.get("compile"))
+        llm = LLM(**job["engine"], enforce_eager=eager, gpu_memory_utilization=0.1)
+    runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
+    if job.get("recycled_cache"):
+        pool = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
+        blocks = pool.get_new_blocks(pool.get_num_free_blocks())
+        pool.free_blocks(random.Random(0).sample(blocks, len(blocks)))
+        with torch.inference_mode():
+            for keys, values, *_ in runner.kv_caches:
+                keys.fill_(torch.nan), values.fill_(torch.nan)
+    return llm, runner
+
+
+class MaskCounter(TorchFunctionMode):
+    """vllm-gaudi joins each Q x KV mask, used or not, from a context's part and a query's."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.concat and args[0][0].dtype == torch.bool:
+            self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def take_calls():
+    """What reached the kernel since the last time."""
+    calls, ops.card.calls = ops.card.calls, []
+    tiles = [call for call in calls if call.statistics]
+    return {
+        "tiles": sorted({str(tile) for tile in tiles}),
+        "unmasked_tiles": sum(tile.mask is None for tile in tiles),
+        "full_masks": sorted({c.mask[-2:] for c in calls if c.mask and not c.statistics}),
+    }
 
 
 def generate(job):
-    from vllm import LLM, SamplingParams
+    from vllm import SamplingParams
 
-    # vLLM inspects a model in a child process, which would have no stand-in.
-    with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()):
-        llm = LLM(**job["engine"], enforce_eager=True, gpu_memory_utilization=0.1)
-    runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
+    llm, runner = start(job)
+    result = {"backend": runner.attn_backend.__module__, "start": take_calls(), "rounds": []}
     options = SamplingParams(temperature=0, max_tokens=job["tokens"], logprobs=20, ignore_eos=True)
-    rounds = []
     for prompts in job["rounds"]:
-        ops.card.calls.clear()
-        ops.card.mark_steps = 0
         prompts = [p if isinstance(p, str) else {"prompt_token_ids": p} for p in prompts]
-        outputs = [result.outputs[0] for result in llm.generate(prompts, options, use_tqdm=False)]
-        rounds.append(
+        masks = MaskCounter()
+        with nullcontext() if job.get("compile") else masks:
+            outputs = [done.outputs[0] for done in llm.generate(prompts, options, use_tqdm=False)]
+        steps = [step for output in outputs for step in output.logprobs]
+        result["rounds"].append(
             {
                 "texts": [output.text for output in outputs],
-                "logprobs": [
-                    [{token: p.logprob for token, p in step.items()} for step in output.logprobs]
-                    for output in outputs
-                ],
-                "tiles": sum(call.statistics for call in ops.card.calls),
-                "dtypes": sorted({str(call.dtype) for call in ops.card.calls if call.statistics}),
-                "masks": sorted(Counter(call.mask[-2:] for call in ops.card.calls if call.mask)),
-                "mark_steps": ops.card.mark_steps,
+                "logprobs": [{token: p.logprob for token, p in step.items()} for step in steps],
+                "masks_built": masks.count,
+                **take_calls(),
             }
         )
-    return {"backend": runner.attn_backend.__module__, "rounds": rounds}
+    return result
 
 
 def main():
     job = json.loads(Path(sys.argv[1]).read_text())
-    initialize = gloo_for_hccl(torch.distributed.init_process_group)
+    initialize = torch.distributed.init_process_group
+
+    def with_gloo(*args, **kwargs):
+        return initialize(*args, **kwargs | {"backend": "gloo"})
+
     torch._dynamo.register_backend(lambda graph, inputs, **_: graph.forward, name="hpu_backend")
     with (
         bridge.installed(lazy=job.get("lazy", False)),
         ops.using(**job.get("card", {})),
-        mock.patch("torch.distributed.init_process_group", initialize),
+        mock.patch("torch.distributed.init_process_group", with_gloo),
     ):
         Path(sys.argv[2]).write_text(json.dumps(generate(job)))
 

@@ -5,18 +5,19 @@ wrapped when it first asks for an attention backend.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
+import torch
 from vllm_gaudi.extension.runtime import get_config
 from vllm_gaudi.platform import HpuPlatform
 
 from vllm_kvslice import log
 from vllm_kvslice.backends.hpu import startup
-from vllm_kvslice.backends.hpu.policy import SlicedPrefill, choose_prefill
-from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
+from vllm_kvslice.backends.hpu.policy import SlicedPrefill, choose_prefill, may_prove_context
+from vllm_kvslice.settings import Settings, SliceSettings, gaudi_mode
 
 _OUR_MODULE = "vllm_kvslice.backends.hpu.attention"
 _STOCK_BACKENDS = (
@@ -31,6 +32,7 @@ class _RunnerState:
     """Kept on each model runner, since one worker may hold several models."""
 
     slicing: SliceSettings
+    may_prove_context: bool
     warming_up: bool = False
     has_sliced: bool = False
 
@@ -91,19 +93,23 @@ def _deciding_first(warmup_model: Callable[..., Any], chosen: Settings) -> Calla
     @wraps(warmup_model)
     def wrapper(runner: Any, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(runner, "_kvslice"):
-            runner._kvslice = _RunnerState(_decide(runner, chosen))
+            runner._kvslice = _decide(runner, chosen)
         runner._kvslice.warming_up = True
-        try:
-            return warmup_model(runner, *args, **kwargs)
-        finally:
-            runner._kvslice.warming_up = False
+        result = warmup_model(runner, *args, **kwargs)
+        runner._kvslice.warming_up = False
+        if runner._kvslice.slicing.enabled:
+            # vllm-gaudi has just sized these by its buckets, each of which may have a second plan.
+            torch._dynamo.config.cache_size_limit *= 2
+            torch._dynamo.config.accumulated_cache_size_limit *= 2
+        return result
 
     return wrapper
 
 
-def _decide(runner: Any, chosen: Settings) -> SliceSettings:
+def _decide(runner: Any, chosen: Settings) -> _RunnerState:
     config = get_config()
-    mode = GaudiMode(
+    mode = replace(
+        gaudi_mode(),
         lazy=config.bridge_mode == "lazy",
         bucketing=runner.enable_bucketing,
         merged_prefill=runner.use_merged_prefill,
@@ -116,7 +122,7 @@ def _decide(runner: Any, chosen: Settings) -> SliceSettings:
         for module in modules
         if hasattr(module, "impl") and hasattr(module, "get_attn_backend")
     ]
-    return startup.decide(
+    slicing = startup.decide(
         chosen,
         mode,
         layers,
@@ -125,6 +131,7 @@ def _decide(runner: Any, chosen: Settings) -> SliceSettings:
         softmax_mode="fp32" if config.fp32_softmax else "fast",
         device=runner.device,
     )
+    return _RunnerState(slicing, may_prove_context(mode))
 
 
 def _marking_sliced_steps(form_batch: Callable[..., Any], chosen: Settings) -> Callable[..., Any]:
@@ -148,7 +155,7 @@ def _marking_sliced_steps(form_batch: Callable[..., Any], chosen: Settings) -> C
                 chosen.causal_tiles,
                 (size, query_len, context_len),
                 context_lens,
-                runner.bucketing_manager.prompt_buckets,
+                runner.bucketing_manager.prompt_buckets if state.may_prove_context else (),
                 runner.block_size,
             )
             if prefill is not None:

@@ -61,6 +61,14 @@ def resolve(
     return replace(slicing, enabled=reason is None), reason
 
 
+def may_prove_context(mode: GaudiMode) -> bool:
+    """Whether a bucket may have two plans, one of which leaves proven context unmasked.
+
+    Not if guards go unchecked: the graph from warm-up could then be run for the other plan.
+    """
+    return mode.bucketing and not mode.full_warmup
+
+
 def choose_prefill(
     slicing: SliceSettings,
     causal_tiles: bool,

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.hpu.policy import choose_prefill, resolve
+from vllm_kvslice.backends.hpu.policy import choose_prefill, may_prove_context, resolve
 from vllm_kvslice.settings import GaudiMode, Settings
 from vllm_kvslice.slicing.buckets import Bucket, Ladder
 from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Kind, Plan, Span, Tile
@@ -85,7 +85,7 @@ class Preview:
             self._chosen.causal_tiles,
             padded,
             [context_len],
-            ladder.buckets if self._mode.bucketing else (),
+            ladder.buckets if may_prove_context(self._mode) else (),
             ladder.block_size,
         )
         if prefill is not None:

@@ -18,7 +18,7 @@ BF16_LIMIT, FP8_LIMIT = 0.02, 0.08
 
 # These give an unmasked, a row-masked, an empty, a diagonal and a short tile, in a batch of two.
 _QUERY, _CONTEXT, _PROVEN, _CHUNK = 384, 768, 256, 256
-_CONTEXT_LENS = (700, 256)
+_CONTEXT_LENS = (700, 260)
 _WINDOW = 400
 _SINK = 6.0  # about the weight of all the keys together
 _FP8_SPREAD = 16.0  # of the cast inputs: well inside e4m3's range, whatever the layer's scales

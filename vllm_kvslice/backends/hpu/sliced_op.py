@@ -44,8 +44,9 @@ class SlicedOp:
         plan = call.prefill.plan(call.window)
         # Besides guarding the plan, this tells torch.compile the key's length, which vllm-gaudi
         # hides from it for mixture-of-experts models.
-        torch._check(query.shape[2] == plan.query_len, _wrong_length)
-        torch._check(key.shape[2] == plan.context_len + plan.query_len, _wrong_length)
+        torch._check(query.shape[2] == plan.query_len, lambda: "kvslice: unplanned query length")
+        key_len = plan.context_len + plan.query_len
+        torch._check(key.shape[2] == key_len, lambda: "kvslice: unplanned key length")
         kernel = kernel_of(
             self._stock,
             query.device,
@@ -62,10 +63,6 @@ class SlicedOp:
             context_lens=call.context_lens,
             sinks=sinks,
         )
-
-
-def _wrong_length() -> str:
-    return "kvslice: a layer's query or keys do not have the length that the step was planned for"
 
 
 def _mark_step() -> None:

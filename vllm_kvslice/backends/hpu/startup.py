@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from vllm_kvslice import log
-from vllm_kvslice.backends.hpu.policy import resolve
+from vllm_kvslice.backends.hpu.policy import may_prove_context, resolve
 from vllm_kvslice.backends.hpu.selftest import LayerShape, self_test
 from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
 
@@ -62,6 +62,9 @@ def decide(
         log.info_once(
             f"{len(layers) - len(sliced)} layers stay unsliced: chunked attention has its own mask"
         )
+    if not may_prove_context(mode):
+        cause = "VLLM_FULL_WARMUP allows one plan a bucket" if mode.bucketing else "no buckets"
+        log.info_once(f"every context tile is masked: {cause}")
     precisions = " and ".join(sorted({str(shape.precision) for shape in sliced}))
     why = "it was switched on" if chosen.slice_enabled else "the bucketing strategy is pad"
     log.active(

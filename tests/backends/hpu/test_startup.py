@@ -1,0 +1,123 @@
+"""The start-up decision and the self-test."""
+
+import logging
+
+import pytest
+import torch
+
+from tests.habana_standin import bridge, modules, ops
+from vllm_kvslice import log, settings
+from vllm_kvslice.backends.hpu import startup
+from vllm_kvslice.backends.hpu.precision import is_calibrating, precision_of
+from vllm_kvslice.backends.hpu.selftest import LayerShape
+
+INC = modules.PatchedModuleFusedSDPA
+
+
+def layer(module=None, *, windowed=False, sinks=False, **facts):
+    module = module or modules.ModuleFusedSDPA()
+    shape = LayerShape(4, 2, 32, windowed, sinks, precision_of(module), module)
+    return startup.Layer(shape, calibrating=is_calibrating(module), **facts)
+
+
+@pytest.fixture
+def decide(caplog, monkeypatch):
+    """Returns whether the engine slices, and what was logged."""
+    monkeypatch.setattr(log, "_logger", logging.getLogger("test_startup"))
+    log.info_once.cache_clear()
+    log.warning_once.cache_clear()
+
+    def run(layers, environ=(), *, pooling=False, lazy=False):
+        with caplog.at_level(logging.INFO), bridge.installed(lazy):
+            slicing = startup.decide(
+                settings.load({settings.STRATEGY: "pad", **dict(environ)}),
+                settings.GaudiMode(lazy=lazy),
+                layers,
+                max_num_batched_tokens=8192,
+                pooling=pooling,
+                softmax_mode="fast",
+                device=torch.device("cpu"),
+            )
+        return slicing.enabled, caplog.text
+
+    return run
+
+
+def test_a_sound_card_slices_and_equal_layers_are_tested_once(decide):
+    with ops.using() as card:
+        enabled, text = decide([layer(), layer(), layer(windowed=True, sinks=True), layer(INC())])
+    assert enabled
+    assert "active on Gaudi: 4 layers in bf16 and fp8 (INC)" in text and "chunks of 4096" in text
+    assert sum(call.key[-2] == 768 + 384 for call in card.calls) == 3
+
+
+def test_lazy_mode_breaks_graphs_by_default(decide):
+    with ops.using() as card:
+        assert "graph breaks on" in decide([layer()], lazy=True)[1]
+    assert card.mark_steps > 0
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1.0, 300.0])
+def test_the_fp8_test_suits_any_calibration(decide, scale):
+    module = INC()
+    module.scale_q = module.scale_k = module.scale_v = torch.tensor(scale)
+    assert decide([layer(module)])[0]
+    with ops.using(row_mask="ignored"):
+        assert not decide([layer(module)])[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "environ", "words"),
+    [
+        ({"row_mask": "ignored"}, {}, "differs from the unsliced kernel"),
+        ({"row_mask": "refused"}, {}, "raised RuntimeError"),
+        ({"empty_rows_spread": True}, {}, "by inf"),
+        ({"factor_varies": True}, {}, "differs"),
+        ({"corrupts_groups": True}, {}, "differs"),
+        ({}, {settings.CAUSAL_TILES: "1"}, "differs"),
+    ],
+)
+def test_a_faulty_card_stays_unsliced_and_says_so(decide, caplog, fault, environ, words):
+    with ops.using(**fault):
+        enabled, text = decide([layer()], environ)
+    assert not enabled
+    assert "SELF-TEST FAILED" in text and words in text and "active" not in text
+    assert caplog.records[-1].levelno == logging.WARNING
+
+
+def test_causal_tiles_pass_where_their_statistics_merge(decide):
+    with ops.using(causal_statistics_merge=True):
+        assert decide([layer()], {settings.CAUSAL_TILES: "1"})[0]
+
+
+def qdq_module():
+    module = INC()
+    module.use_qdq = True
+    return module
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        (startup.Layer(None), "another attention backend"),
+        (layer(decoder=False), "cross attention"),
+        (layer(INC(mode=modules.QuantMode.MEASURE)), "INC is calibrating"),
+        (layer(qdq_module()), "PatchedModuleFusedSDPA is not one that we follow"),
+        (layer(torch.nn.Identity()), "Identity is not one that we follow"),
+        (layer(chunked=True, windowed=True), "both a window and chunked"),
+    ],
+)
+def test_one_reader_of_the_full_mask_keeps_it_for_all(decide, other, reason):
+    decide([layer(), other])
+    enabled, text = decide([layer(), other])
+    assert not enabled and text.count(reason) == 1
+
+
+def test_a_pooling_model_stays_unsliced(decide):
+    enabled, text = decide([layer()], pooling=True)
+    assert not enabled and "pooling" in text
+
+
+def test_chunked_layers_stay_unsliced_beside_the_others(decide):
+    enabled, text = decide([layer(), layer(chunked=True), layer(chunked=True)])
+    assert enabled and "2 layers stay unsliced: chunked attention" in text

@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.habana_standin import bridge, ops
+from vllm_kvslice import ops as our_ops
+from vllm_kvslice import settings
+from vllm_kvslice.check import setup
+from vllm_kvslice.cli import main
+from vllm_kvslice.slicing.kernels import TileKernel
+
+SMALL = "--max-num-batched-tokens 1024 --heads 2 --kv-heads 1 --head-size 16"
+
+
+@pytest.fixture
+def check(capsys, monkeypatch):
+    def run(words, status=0, as_json=True, **environ):
+        for name in settings.VARIABLES:
+            monkeypatch.delenv(name, raising=False)
+        for name, value in environ.items():
+            monkeypatch.setenv(name, value)
+        assert main(["check", *words.split(), *["--json"] * as_json]) == status
+        out = capsys.readouterr().out
+        return json.loads(out) if as_json else out
+
+    return run
+
+
+def failures(report):
+    return {check["name"] for check in report["checks"] if not check["passed"]}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_sound_device_passes_and_the_report_holds_no_secret(check, device):
+    environ = {settings.SLICE_CHUNK_SIZE: "2k", settings.STRATEGY: "pad"}
+    report = check(f"--device {device}", HF_TOKEN="hush", VLLM_API_KEY="hush", **environ)
+    assert report["passed"] and len(report["checks"]) >= 12
+    assert report["device"]["type"] == device and report["versions"]["torch"]
+    rows = {row["name"]: (row["value"], row["source"]) for row in report["settings"]}
+    assert rows[settings.STRATEGY] == ("pad", "environment")
+    assert rows[settings.SLICE_CHUNK_SIZE] == (2048, "environment, which gave 2000")
+    assert rows[settings.SLICE_THRESHOLD] == (8192, "default")
+    assert "hush" not in json.dumps(report)
+
+
+def test_broken_ops_and_a_broken_merge_each_fail(check, monkeypatch):
+    flash, rope = our_ops.reshape_and_cache_flash, our_ops.rope_and_cache
+
+    def missing_library(*_):
+        raise OSError(f"cannot load {Path.home()}/lib.so\nand more")
+
+    monkeypatch.setattr(our_ops, "reshape_and_cache", missing_library)
+    monkeypatch.setattr(our_ops, "reshape_and_cache_flash", lambda k, v, *rest: flash(v, k, *rest))
+    monkeypatch.setattr(
+        our_ops, "rope_and_cache", lambda *a, **k: rope(*a, **k | {"is_neox": False})
+    )
+    monkeypatch.setattr(TileKernel, "merge", lambda self, total, part, out: total)
+    report = check("--device cpu", status=1)
+    assert failures(report) == {check["name"] for check in report["checks"]}
+    assert "raised OSError: cannot load ~/lib.so" in [check["detail"] for check in report["checks"]]
+
+
+@pytest.mark.parametrize(
+    ("device", "environ", "active", "words"),
+    [
+        ("cpu", {}, [], "VLLM_KVSLICE_CPU=1 is not set"),
+        ("cpu", {settings.CPU: "1"}, ["plugin", "CPU platform"], "neither"),
+        ("cuda", {settings.ENABLED: "0"}, [], "ENABLED is off"),
+        ("cuda", {"VLLM_PLUGINS": "other"}, [], "does not name kvslice"),
+        ("cuda", {settings.FUSE: "1"}, ["plugin", "cache write", "fused write"], "flash layout"),
+        ("hpu", {settings.STRATEGY: "pad"}, ["plugin", "sliced prefill"], "chunks of 4096"),
+        ("hpu", {settings.STRATEGY: "pad", "VLLM_MERGED_PREFILL": "1"}, ["plugin"], "merged"),
+    ],
+)
+def test_which_paths_would_be_active_and_why(monkeypatch, device, environ, active, words):
+    monkeypatch.setattr(setup.metadata, "version", lambda package: "0.26.0")
+    monkeypatch.setattr(setup.metadata, "entry_points", lambda **selection: ["found"])
+    monkeypatch.setattr(setup.backends, "vllm_release", lambda: (0, 26, 0))
+    monkeypatch.setattr(our_ops, "extension_status", lambda: (True, ""))
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
+    paths = setup.paths(settings.load(environ), device, setup.Engine(128, 8192, 32768))
+    assert [path.name for path in paths if path.active] == active
+    assert any(words in path.why for path in paths)
+
+
+def test_a_sound_gaudi_gets_timings_and_variables(check):
+    with bridge.installed():
+        report = check(SMALL)
+    assert report["device"]["type"] == "hpu"
+    tried = {timing["chunk_size"]: timing["ms"] for timing in report["timings"]}
+    assert list(tried) == [1024, 2048] and not any(t["causal_tiles"] for t in report["timings"])
+    assert report["export"] == {
+        settings.STRATEGY: "pad",
+        settings.SLICE_CHUNK_SIZE: str(min(tried, key=tried.get)),
+        settings.CAUSAL_TILES: "0",
+    }
+
+
+def test_causal_tiles_are_candidates_where_their_statistics_merge(check):
+    with bridge.installed(), ops.using(causal_statistics_merge=True):
+        text = check(SMALL, as_json=False)
+    assert "causal tiles" in text and "export VLLM_BUCKETING_STRATEGY=pad" in text
+
+
+def test_a_faulty_gaudi_is_told_to_stay_unsliced(check):
+    with bridge.installed(), ops.using(row_mask="refused"):
+        report = check("--no-timing", status=1)
+    assert "row masks with statistics" in failures(report)
+    assert report["export"] == {settings.SLICE_ENABLED: "0"}
+
+
+def test_an_absent_device_is_one_line(capsys):
+    assert main(["check", "--device", "hpu"]) == 2
+    assert capsys.readouterr().err == "kvslice: there is no hpu device on this machine\n"

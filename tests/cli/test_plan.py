@@ -1,0 +1,155 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from vllm_kvslice import settings
+from vllm_kvslice.cli import main
+from vllm_kvslice.slicing import picture
+from vllm_kvslice.slicing.plan import Causal, Kind, plan_tiles
+
+ROOT = Path(__file__).parents[2]
+WORKED = "--query 9037 --context 8832 --block-size 64 --max-num-batched-tokens 16K"
+
+
+@pytest.fixture
+def plan(capsys, monkeypatch):
+    def run(words, as_json=True, **environ):
+        for name in settings.VARIABLES:
+            monkeypatch.delenv(name, raising=False)
+        for name, value in {settings.STRATEGY: "pad", **environ}.items():
+            monkeypatch.setenv(name, value)
+        assert main(["plan", *words.split(), *["--json"] * as_json]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if as_json else out
+
+    return run
+
+
+def test_the_worked_example(plan):
+    report = plan(WORKED)
+    expected = {"enabled": True, "threshold": 8192, "chunk_size": 4096, "graph_breaks": False}
+    assert report["settings"] == expected
+    assert report["padded"] == [1, 10880, 11008]
+    areas = {True: 0, False: 0}
+    for tile in report["tiles"]:
+        (top, bottom), (left, right) = tile["query"], tile["kv"]
+        areas[tile["masked"]] += (bottom - top) * (right - left)
+        assert not tile["causal"]
+    assert (report["masked_scores"], report["scores"]) == (areas[True], sum(areas.values()))
+    assert report["masked_scores"] <= 0.45 * report["scores"]
+    assert report["mask_bytes"] <= 50e6
+    assert report["unsliced"]["mask_bytes"] == 10880 * 21888 * 2
+
+
+@pytest.mark.parametrize("tokens", [8192, 16384])
+def test_most_tiles_of_a_long_context_are_unmasked(plan, tokens):
+    tiles = plan(f"--query 8192 --context 122880 --max-num-batched-tokens {tokens}")["tiles"]
+    assert sum(not tile["masked"] for tile in tiles) >= 0.85 * len(tiles)
+
+
+def test_it_reads_the_servers_environment(plan):
+    environ = {settings.CAUSAL_TILES: "1", settings.SLICE_CHUNK_SIZE: "2k", "PT_HPU_LAZY_MODE": "1"}
+    report = plan(WORKED, VLLM_PROMPT_QUERY_BUCKET_PAD_PERCENT="0", **environ)
+    assert report["padded"] == [1, 9088, 11008]
+    assert report["settings"]["chunk_size"] == 2048 and report["settings"]["graph_breaks"]
+    assert sum(tile["causal"] for tile in report["tiles"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("words", "environ", "reason", "masked"),
+    [
+        ("--query 8000", {}, "no context", False),
+        ("--query 100 --context 100", {}, "below the threshold", True),
+        (WORKED, {settings.STRATEGY: ""}, "neither", True),
+        (WORKED, {"VLLM_MERGED_PREFILL": "1"}, "merged prefill", True),
+    ],
+)
+def test_an_unsliced_step_is_one_call_with_its_reason(plan, words, environ, reason, masked):
+    report = plan(words, **environ)
+    (tile,) = report["tiles"]
+    assert reason in report["reason"] and reason in plan(words, as_json=False, **environ)
+    assert (tile["masked"], tile["causal"], report["mask_bytes"] > 0) == (
+        masked,
+        not masked,
+        masked,
+    )
+
+
+def test_it_says_when_the_servers_buckets_would_differ(plan):
+    assert (
+        "needs VLLM_BUCKETING_STRATEGY=pad" in plan("", VLLM_BUCKETING_STRATEGY="exp")["notes"][0]
+    )
+    assert "FROM_FILE" in plan("", VLLM_BUCKETING_FROM_FILE="buckets.txt")["notes"][0]
+
+
+def test_unchecked_guards_leave_a_bucket_one_plan(plan):
+    assert plan(WORKED)["proven_context"] == 8192
+    assert plan(WORKED, VLLM_FULL_WARMUP="true")["proven_context"] == 0
+
+
+def test_a_window_skips_tiles(plan):
+    request = "--query 8192 --context 122880"
+    assert plan(f"{request} --window 1K")["calls"] < plan(request)["calls"] / 5
+
+
+def test_with_no_request_it_lists_the_buckets(plan):
+    report = plan("")
+    assert len(report["buckets"]) == 495 and [1, 8192, 122880] in report["buckets"]
+    text = plan("", as_json=False)
+    assert "5376" in text and f"compiles {report['tile_shapes']} distinct tile shapes" in text
+
+
+def test_the_text_has_the_picture_and_both_columns(plan):
+    text = plan(WORKED, as_json=False)
+    assert "... rrr" in text and "rrr ttt" in text and "476,282,880" in text
+
+
+def test_the_picture_in_the_docs_is_the_one_that_it_draws(plan, tmp_path):
+    report = plan(f"{WORKED} --svg {tmp_path / 'tiles.svg'}")
+    drawn = (tmp_path / "tiles.svg").read_text()
+    fills = [element.get("fill") for element in ElementTree.fromstring(drawn)]
+    for kind in (Kind.FULL, Kind.ROW, Kind.TRIANGLE):
+        tiles = sum(tile["kind"] == kind.value for tile in report["tiles"])
+        assert fills.count(picture.LEGEND[kind][1]) == tiles + 1  # and one in the legend
+    assert drawn == (ROOT / "docs" / "tiles.svg").read_text()
+
+
+@pytest.mark.parametrize("width", [8, 40, 96])
+@pytest.mark.parametrize("sizes", [(1, 1), (128, 10**6), (30000, 128)])
+def test_any_plan_fits_the_terminal(sizes, width):
+    grid = picture.text_grid(plan_tiles(*sizes, 1024, causal=Causal.NONE, min_context=0), width)
+    assert 1 <= len(grid) <= 12 and all(len(row) <= width and any(row) for row in grid)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--query 9000", "exceeds --max-num-batched-tokens 8192"),
+        ("--query 100 --context 131072", "exceeds --max-model-len"),
+        ("--context 5", "need --query"),
+        ("--query 5 --svg missing/folder/tiles.svg", "No such file"),
+    ],
+)
+def test_a_bad_request_is_one_line(capsys, words, message):
+    assert main(["plan", *words.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("words", ["--query 0", "--query ten", "--block-size 0", "--context -1"])
+def test_a_bad_number_is_named(capsys, words):
+    with pytest.raises(SystemExit):
+        main(["plan", *words.split()])
+    assert "is not a whole number" in capsys.readouterr().err
+
+
+def test_it_needs_neither_torch_nor_vllm():
+    code = (
+        "import sys; sys.modules.update(torch=None, vllm=None); from vllm_kvslice.cli import main; "
+        f"sys.exit(main(['plan', *{WORKED.split()}]))"
+    )
+    assert "10880" in subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)

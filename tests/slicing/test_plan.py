@@ -1,0 +1,107 @@
+import random
+from collections import Counter
+
+import pytest
+
+from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Causal, Kind, Span, plan_tiles
+
+
+def random_plan(rng):
+    context_len = rng.choice([0, rng.randint(1, 40), rng.randint(1, 40)])
+    chunk = rng.randint(1, 20)
+    window = rng.choice([None, rng.randint(1, 50)])
+    plan = plan_tiles(
+        rng.randint(1, 24),
+        context_len,
+        chunk,
+        causal=rng.choice(list(Causal)),
+        min_context=rng.choice([None, rng.randint(0, context_len)]),
+        window=window,
+    )
+    return plan, chunk, window
+
+
+def visible_pairs(plan, real, window):
+    """From the definition: each real token's slot, in order, and the last `window` of those."""
+    slots = [*range(real), *range(plan.context_len, plan.context_len + plan.query_len)]
+    return {
+        (row, slot)
+        for row in range(plan.query_len)
+        for slot in slots[: real + row + 1][-(window or len(slots)) :]
+    }
+
+
+def pairs_of(tile):
+    pairs = {(row, key) for row in range(*tile.query) for key in range(*tile.kv)}
+    if tile.kind in (Kind.CAUSAL, Kind.TRIANGLE):
+        return {(row, key) for row, key in pairs if tile.kv.stop - key >= tile.query.stop - row}
+    return pairs
+
+
+def test_each_visible_pair_is_covered_once_and_no_hidden_pair_is_unmasked():
+    rng, kinds = random.Random(0), Counter()
+    for _ in range(500):
+        plan, _, window = random_plan(rng)
+        lengths = range(plan.min_context, plan.context_len + 1)
+        visible = {real: visible_pairs(plan, real, window) for real in lengths}
+        always, ever = set.intersection(*visible.values()), set.union(*visible.values())
+        covered = Counter(pair for tile in plan.tiles for pair in pairs_of(tile))
+        assert ever <= set(covered) and set(covered.values()) == {1}
+        for tile in plan.tiles:
+            pairs = pairs_of(tile)
+            kinds[tile.kind] += 1
+            assert pairs & ever, "a tile that nobody can see is skipped"
+            # No mask is missing, and none is there for nothing.
+            assert (pairs <= always) == (tile.kind not in (Kind.ROW, Kind.WINDOW))
+            if tile.kind is Kind.ROW:
+                for real in lengths:
+                    assert pairs & visible[real] == {pair for pair in pairs if pair[1] < real}
+    assert min(kinds[kind] for kind in Kind if kind is not Kind.UNSLICED) > 100
+
+
+def test_ranges_run_once_each_from_the_last_and_every_row_starts_on_its_diagonal():
+    rng = random.Random(1)
+    for _ in range(500):
+        plan, chunk, _ = random_plan(rng)
+        starts = [tile.kv.start for tile in plan.tiles]
+        assert starts == sorted(starts, reverse=True)
+        first = {tile.query: tile for tile in reversed(plan.tiles)}
+        assert all(t.kv.stop == plan.context_len + t.query.stop for t in first.values())
+        assert all(tile.kv.size <= max(chunk, tile.query.size) for tile in plan.tiles)
+
+
+@pytest.mark.parametrize(
+    ("query", "context", "ranges"),
+    [
+        (30, 70, [(0, 100)]),
+        (30, 200, [(130, 230), (30, 130), (0, 30)]),
+        (150, 120, [(120, 270), (20, 120), (0, 20)]),
+    ],
+)
+def test_a_bottom_right_kernel_takes_the_query_whole(query, context, ranges):
+    plan = plan_tiles(query, context, 100, causal=Causal.BOTTOM_RIGHT)
+    assert [tile.kv for tile in plan.tiles] == ranges
+    assert {tile.query for tile in plan.tiles} == {Span(0, query)}
+    assert [tile.kind for tile in plan.tiles] == [Kind.CAUSAL] + [Kind.FULL] * (len(ranges) - 1)
+
+
+def test_no_context_is_one_causal_call():
+    (tile,) = plan_tiles(9000, 0, 1024, causal=Causal.TOP_LEFT).tiles
+    assert tile == ((0, 9000), (0, 9000), Kind.CAUSAL)
+
+
+@pytest.mark.parametrize("window", [None, 50000])
+def test_no_chunk_size_gives_a_mask_of_2_to_the_31_bytes(window):
+    plan = plan_tiles(65536, 131072, 10**6, causal=Causal.NONE, min_context=0, window=window)
+    planes = [t.scores for t in plan.tiles if t.kind in (Kind.TRIANGLE, Kind.WINDOW)]
+    assert max(planes) * 4 < MAX_MASK_BYTES
+
+
+@pytest.mark.parametrize(
+    "change", [{"query_len": 0}, {"chunk_size": 0}, {"min_context": 9}, {"window": 0}]
+)
+def test_impossible_sizes_are_refused(change):
+    with pytest.raises(ValueError):
+        plan_tiles(
+            **{"query_len": 4, "context_len": 8, "chunk_size": 2} | change, causal=Causal.NONE
+        )

@@ -1,0 +1,59 @@
+"""Runs everything that applies to a device, and gathers it as plain data."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from vllm_kvslice import settings
+from vllm_kvslice.bench import device as devices
+from vllm_kvslice.bench.attention import Case
+from vllm_kvslice.check import attention, gaudi, setup, tuning, writes
+from vllm_kvslice.check.outcome import Finding, attempt
+
+_TIMING = "chunk sizes at full size"
+
+
+@torch.inference_mode()
+def build(
+    device: str,
+    engine: setup.Engine,
+    timed: Case | None,
+    progress: Callable[[list[str]], Iterable[str]] = iter,
+) -> dict[str, Any]:
+    """`timed` is the request on which Gaudi's chunk sizes are compared; None skips that."""
+    chosen = settings.load()
+    report = {
+        "versions": setup.versions(),
+        "device": {"type": device, "name": devices.name(device)},
+        "engine": asdict(engine),
+        "settings": setup.setting_rows(chosen, device, engine),
+        "paths": [asdict(path) for path in setup.paths(chosen, device, engine)],
+    }
+    timings: list[tuning.Timing] = []
+
+    def time_chunk_sizes() -> Finding:
+        assert timed is not None
+        try_causal = attempt(partial(gaudi.causal_statistics, in_use=True)).passed
+        timings.extend(tuning.time_candidates(timed, chosen, try_causal=try_causal))
+        wrong = sum(timing.ms is None for timing in timings)
+        request = f"query {timed.query_len} on context {timed.context_len}"
+        return Finding(wrong == 0, f"{wrong} of {len(timings)} candidates wrong for {request}")
+
+    if device == "hpu":
+        checks = gaudi.checks(chosen.causal_tiles) | attention.checks(device)
+        checks |= {_TIMING: time_chunk_sizes} if timed else {}
+    else:
+        checks = writes.checks(device) | attention.checks(device)
+    findings = {name: attempt(checks[name]) for name in progress(list(checks))}
+
+    report["checks"] = [{"name": name, **asdict(finding)} for name, finding in findings.items()]
+    report["passed"] = all(finding.passed for finding in findings.values())
+    if device == "hpu":
+        # These two have their own remedies: unsetting causal tiles, and the server's self-test.
+        needed = set(findings) - {"causal statistics", "fp8"}
+        report["timings"] = [asdict(timing) for timing in timings]
+        report["export"] = tuning.exports(timings, sound=all(findings[n].passed for n in needed))
+    return report

@@ -1,0 +1,51 @@
+"""Times the candidate chunk sizes on a Gaudi card, and turns the result into variables."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from vllm_kvslice import settings
+from vllm_kvslice.backends.hpu.selftest import BF16_LIMIT
+from vllm_kvslice.bench import device as devices
+from vllm_kvslice.bench.attention import Case, Request
+from vllm_kvslice.settings import Settings
+from vllm_kvslice.slicing.plan import Causal
+
+_CHUNK_SIZES = (1024, 2048, 4096, 8192)
+_REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Timing:
+    chunk_size: int
+    causal_tiles: bool
+    ms: float | None  # None for a wrong result
+
+
+@torch.inference_mode()
+def time_candidates(case: Case, chosen: Settings, *, try_causal: bool) -> list[Timing]:
+    """Each is checked against float64 at full size before it is timed."""
+    request = Request(case, chosen, "hpu")
+    longest = max(request.query_len, request.context_len, _CHUNK_SIZES[0])
+    works = {
+        (chunk, causal): partial(request.padded, chunk, Causal.TOP_LEFT if causal else Causal.NONE)
+        for chunk in _CHUNK_SIZES
+        for causal in (False, True)[: 1 + try_causal]
+        if chunk <= longest
+    }
+    right = {key: work for key, work in works.items() if request.error(work()) <= BF16_LIMIT}
+    times = devices.time_in_turns(right, "hpu", _REPEATS)
+    return [Timing(*key, times.get(key)) for key in works]
+
+
+def exports(timings: list[Timing], *, sound: bool) -> dict[str, str]:
+    """The variables for this card. If it failed a check, slicing is switched off."""
+    if not sound:
+        return {settings.SLICE_ENABLED: "0"}
+    found = {settings.STRATEGY: "pad"}
+    if timings:
+        best = min(timings, key=lambda timing: timing.ms or torch.inf)
+        found[settings.SLICE_CHUNK_SIZE] = str(best.chunk_size)
+        found[settings.CAUSAL_TILES] = str(int(best.causal_tiles))
+    return found

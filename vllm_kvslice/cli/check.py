@@ -1,0 +1,100 @@
+"""`kvslice check`: the set-up, and proof on this device. It exits with 1 on a mismatch."""
+
+import argparse
+import json
+from functools import partial
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+
+from vllm_kvslice.cli._options import (
+    add_device,
+    add_engine_limits,
+    check_heads,
+    require_torch,
+    whole_number,
+)
+
+_MODEL_OPTIONS = {"--heads": 32, "--kv-heads": 8, "--head-size": 128}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    add_engine_limits(parser)
+    timing = parser.add_argument_group("timing of chunk sizes, on Gaudi")
+    timing.add_argument("--no-timing", action="store_true", help="skip it")
+    for option, default in _MODEL_OPTIONS.items():
+        note = f"of the model, on one card (default: {default})"
+        timing.add_argument(option, type=whole_number(1), default=default, metavar="N", help=note)
+
+
+def run(args: argparse.Namespace) -> int:
+    require_torch()
+    check_heads(args.heads, args.kv_heads)
+    from vllm_kvslice.bench import device as devices
+    from vllm_kvslice.bench.attention import Case
+    from vllm_kvslice.check import report as reports
+    from vllm_kvslice.check.setup import Engine
+
+    limits = args.block_size, args.max_num_batched_tokens, args.max_model_len
+    # The third full step of a long prompt, or as much of it as the model's length allows.
+    query = min(args.max_num_batched_tokens, max(args.max_model_len // 2, 1))
+    context = min(2 * query, args.max_model_len - query)
+    timed = Case(query, context, args.heads, args.kv_heads, args.head_size, "bfloat16", *limits)
+    report = reports.build(
+        devices.pick(args.device),
+        Engine(*limits),
+        None if args.no_timing else timed,
+        partial(track, description="Checking", console=Console(stderr=True), transient=True),
+    )
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(Console(markup=False, highlight=False), report)
+    return 0 if report["passed"] else 1
+
+
+def _print(console: Console, report: dict[str, Any]) -> None:
+    def section(title: str, rows: list[tuple[str | Text, ...]]) -> None:
+        table = Table(show_header=False, box=None)
+        for _ in rows[0]:
+            table.add_column(overflow="fold")
+        for row in rows:
+            table.add_row(*row)
+        console.print(Text(title, "bold"), table, "")
+
+    installed = [(name, version) for name, version in report["versions"].items() if version]
+    section("Set-up", [*installed, ("device", report["device"]["name"])])
+    section(
+        "Settings",
+        [(row["name"], _word(row["value"]), row["source"]) for row in report["settings"]],
+    )
+    section(
+        "Paths", [(path["name"], _word(path["active"]), path["why"]) for path in report["paths"]]
+    )
+    verdicts = {True: Text("ok", "green"), False: Text("FAILED", "bold red")}
+    section("Checks", [(c["name"], verdicts[c["passed"]], c["detail"]) for c in report["checks"]])
+    if report.get("timings"):
+        section("Chunk sizes, one layer in eager mode", [_timing(t) for t in report["timings"]])
+    failed = sum(not check["passed"] for check in report["checks"])
+    total = len(report["checks"])
+    console.print(
+        f"{failed} of {total} checks failed." if failed else f"All {total} checks passed."
+    )
+    for name, value in report.get("export", {}).items():
+        console.print(f"export {name}={value}", soft_wrap=True)
+
+
+def _timing(timing: dict[str, Any]) -> tuple[str, ...]:
+    tiles = "causal tiles" if timing["causal_tiles"] else "triangular mask"
+    ms = "wrong" if timing["ms"] is None else f"{timing['ms']:.2f} ms"
+    return str(timing["chunk_size"]), tiles, ms
+
+
+def _word(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "unset" if value is None else str(value)
