@@ -1,4 +1,5 @@
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -79,6 +80,15 @@ def test_a_failed_start_is_one_line_with_its_cause(output, cause):
     assert str(raised.value).endswith(f" {cause} (log: {log_file})")
     assert "\n" not in str(raised.value)
     log_file.unlink()  # it was kept
+
+
+def test_a_server_that_is_up_but_out_of_reach_is_not_awaited_for_ever(monkeypatch):
+    monkeypatch.setattr(server, "_POLL_SECONDS", 0.001)
+    command = ["sh", "-c", "echo 'INFO:     Application startup complete.'; exec sleep 600"]
+    with socket.socket() as deaf, server.child(command, {}) as (process, log_file):
+        deaf.bind((server.HOST, 0))
+        with pytest.raises(UserError, match="does not answer at"):
+            Server(process, deaf.getsockname()[1], log_file).wait_until_ready()
 
 
 def test_the_whole_process_group_ends_with_the_block():

@@ -14,6 +14,7 @@ import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http.client import HTTPException
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ HOST = "127.0.0.1"
 
 _STOP_SECONDS = 15
 _POLL_SECONDS = 0.25
+_STARTED = "Application startup complete"
+_POLLS_AFTER_START = 40
 _ENVIRONMENT = {
     "VLLM_API_KEY": "",  # the server is ours alone
     "VLLM_CONFIGURE_LOGGING": "1",
@@ -40,6 +43,7 @@ _ERROR = re.compile(r"(?:[\w.]+(?:Error|Exception):|\s+Value error,|[\w. -]+: er
 # These only say that another error came first, or is about to be named.
 _ECHO = re.compile(r"See root cause|See stack trace|\d+ validation errors? for")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_ports_given_out: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,20 @@ class Server:
 
     def wait_until_ready(self, show: Callable[[str], object] = lambda line: None) -> None:
         """Block until it answers, passing the newest line of its log to `show` meanwhile."""
+        patience = _POLLS_AFTER_START
         while self.process.poll() is None:
-            with suppress(OSError):
+            lines = self._log_lines()
+            try:
                 with _DIRECT.open(f"{self.url}/v1/models", timeout=5) as response:
                     self.model_name = json.load(response)["data"][0]["id"]
                 return
-            show(next(reversed(self._log_lines()), ""))
+            except (OSError, HTTPException) as error:
+                patience -= any(_STARTED in line for line in lines)
+                if not patience:  # as with --api-key, --uds or TLS among the user's arguments
+                    raise self.failure(
+                        f"vllm serve does not answer at {self.url}", str(error)
+                    ) from None
+            show(lines[-1] if lines else "")
             time.sleep(_POLL_SECONDS)
         raise self.failure("vllm serve did not start")
 
@@ -98,7 +110,7 @@ class Server:
                 return json.load(response)
         except urllib.error.HTTPError as error:
             raise self.failure("a request failed", error.read().decode(errors="replace")) from None
-        except OSError as error:
+        except (OSError, HTTPException) as error:
             raise self.failure("a request failed", str(error)) from None
 
     def paths(self) -> Paths:
@@ -125,9 +137,7 @@ def serve(model: str, arguments: Sequence[str], environment: Mapping[str, str]) 
     """Start a server on a free loopback port, without waiting. Its log outlives a failure."""
     if find_spec("vllm") is None:
         raise UserError("vLLM is not installed in this environment")
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        port = probe.getsockname()[1]
+    port = _free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
     command += ["--host", HOST, "--port", str(port)]
     with child(command, {**environment, **_ENVIRONMENT}) as (process, log_file):
@@ -163,6 +173,17 @@ def child(
         _stop(process)
         for number in heard:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _free_port() -> int:
+    """Never the same one twice: a server that is still starting has not yet taken its port."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind((HOST, 0))
+            port = probe.getsockname()[1]
+        if port not in _ports_given_out:
+            _ports_given_out.add(port)
+            return port
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
