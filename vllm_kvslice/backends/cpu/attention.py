@@ -177,7 +177,9 @@ class Impl(AttentionImpl[Metadata]):
             output[request.tokens] = result[0].transpose(0, 1)
         return output
 
-    def _gather(self, kv_cache: torch.Tensor, request: Request) -> tuple[torch.Tensor, ...]:
+    def _gather(
+        self, kv_cache: torch.Tensor, request: Request
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The request's keys and values, each [1, Hkv, n, D].
 
         Those behind the window are left out: their blocks may belong to another request by now.
