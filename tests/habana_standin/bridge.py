@@ -83,6 +83,9 @@ class HpuIsCpu(TorchFunctionMode):
             kwargs["pin_memory"] = False
         if name in ("index_select", "index_copy_") and len(args) > 2:
             args = [*args[:2], args[2] % args[0].shape[args[1]], *args[3:]]
+            if name == "index_copy_" and args[0].dtype == ops.FP8:  # The CPU has no such kernel.
+                args[0], args[3] = args[0].view(torch.uint8), args[3].view(torch.uint8)
+                return func(*args).view(ops.FP8)
         elif name == "unflatten":
             func = torch.unflatten  # The method cannot be traced from inside a mode.
         elif name == "embedding":

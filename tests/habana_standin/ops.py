@@ -191,7 +191,8 @@ def _define(name, types, results, implementation, fake):
     returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
     torch.library.define(f"hpu::{name}", f"({arguments}) -> {returned}")
     torch.library.impl(f"hpu::{name}", "cpu", implementation)
-    torch.library.register_fake(f"hpu::{name}", fake)
+    if fake:
+        torch.library.register_fake(f"hpu::{name}", fake)
 
 
 _COMMON = "Tensor Tensor Tensor Tensor? float float bool bool str"
@@ -216,4 +217,19 @@ _define(
     1,
     _from_fp8,
     lambda tensor, _, dtype: torch.empty_like(tensor, dtype=dtype),
+)
+# vllm-gaudi's fp8 cache passes its scale as a float.
+_define(
+    "cast_to_fp8_v2.scalar",
+    "Tensor float bool bool ScalarType",
+    2,
+    lambda tensor, scale, *rest: _to_fp8(tensor, torch.tensor(scale), *rest),
+    None,
+)
+_define(
+    "cast_from_fp8.scalar",
+    "Tensor float ScalarType",
+    1,
+    lambda tensor, scale, dtype: _from_fp8(tensor, torch.tensor(scale), dtype),
+    None,
 )

@@ -26,6 +26,7 @@ def attention_layers(runner):
 
 def as_inc(runner):
     """INC itself needs a card. This puts its kind of module where it would."""
+    import_module("vllm_gaudi.extension.ops").USING_INC = True
     for layer in attention_layers(runner):
         layer.impl.fused_scaled_dot_product_attention = modules.PatchedModuleFusedSDPA()
 
@@ -49,7 +50,12 @@ def start(job):
 
     load_general_plugins()
     import_module("vllm_gaudi.models.deepseek_v2")  # the one part of its model plugin that we need
-    alter = {"inc": as_inc, "chunked": as_chunked}.get(job.get("alter"), lambda runner: None)
+
+    def alter(runner):
+        runner.mem_margin = 0  # Warm-up asks for it, and a fake device is never profiled.
+        if "alter" in job:
+            {"inc": as_inc, "chunked": as_chunked}[job["alter"]](runner)
+
     with (
         # vLLM inspects a model in a child process, which would have no stand-in.
         mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()),

@@ -67,9 +67,12 @@ def save_model(folder, kind, **sizes):
     rest = {"vocab_size": 512, "max_position_embeddings": 8192, "initializer_range": 0.1}
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **shape | heads | rest | sizes)
-    model = AutoModelForCausalLM.from_config(config).bfloat16().eval()
-    model.save_pretrained(folder)
-    return model.float()
+    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if kind == "ministral":  # vLLM reads `layer_types` in its Llama.
+        config.architectures = ["LlamaForCausalLM"]
+        config.save_pretrained(folder)
+    return model
 
 
 def gap(first, second):
@@ -129,7 +132,10 @@ def test_a_kept_fallback_bucket_changes_no_answer(run):
     ("kind", "sizes"),
     [
         ("mistral", {"sliding_window": 700}),
-        ("qwen3", {"use_sliding_window": True, "sliding_window": 700, "max_window_layers": 1}),
+        (
+            "ministral",
+            {"sliding_window": 700, "layer_types": ["full_attention", "sliding_attention"]},
+        ),
     ],
 )
 def test_windows_over_shuffled_blocks_that_hold_nan(run, tmp_path, kind, sizes):
