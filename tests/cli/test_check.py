@@ -10,6 +10,7 @@ from vllm_kvslice.check import setup
 from vllm_kvslice.cli import main
 from vllm_kvslice.slicing.kernels import TileKernel
 
+PAGED_AND_SLICED = {settings.LAYOUT: "paged", settings.SLICE_ENABLED: "1"}
 SMALL = "--max-num-batched-tokens 1024 --heads 2 --kv-heads 1 --head-size 16"
 
 
@@ -20,8 +21,9 @@ def check(capsys, monkeypatch):
             monkeypatch.delenv(name, raising=False)
         for name, value in environ.items():
             monkeypatch.setenv(name, value)
-        assert main(["check", *words.split(), *["--json"] * as_json]) == status
+        returned = main(["check", *words.split(), *["--json"] * as_json])
         out = capsys.readouterr().out
+        assert returned == status, out
         return json.loads(out) if as_json else out
 
     return run
@@ -35,7 +37,7 @@ def failures(report):
 def test_a_sound_device_passes_and_the_report_holds_no_secret(check, device):
     environ = {settings.SLICE_CHUNK_SIZE: "2k", settings.STRATEGY: "pad"}
     report = check(f"--device {device}", HF_TOKEN="hush", VLLM_API_KEY="hush", **environ)
-    assert report["passed"] and len(report["checks"]) >= 12
+    assert not failures(report) and len(report["checks"]) >= 12
     assert report["device"]["type"] == device and report["versions"]["torch"]
     rows = {row["name"]: (row["value"], row["source"]) for row in report["settings"]}
     assert rows[settings.STRATEGY] == ("pad", "environment")
@@ -69,6 +71,13 @@ def test_broken_ops_and_a_broken_merge_each_fail(check, monkeypatch):
         ("cuda", {settings.ENABLED: "0"}, [], "ENABLED is off"),
         ("cuda", {"VLLM_PLUGINS": "other"}, [], "does not name kvslice"),
         ("cuda", {settings.FUSE: "1"}, ["plugin", "cache write", "fused write"], "flash layout"),
+        (
+            "cuda",
+            {settings.STRATEGY: "pad"},
+            ["plugin", "cache write", "sliced prefill"],
+            f"chunks of {setup.DEFAULT_CHUNK_SIZE}",
+        ),
+        ("cuda", PAGED_AND_SLICED, ["plugin", "cache write"], "needs the flash layout"),
         ("hpu", {settings.STRATEGY: "pad"}, ["plugin", "sliced prefill"], "chunks of 4096"),
         ("hpu", {settings.STRATEGY: "pad", "VLLM_MERGED_PREFILL": "1"}, ["plugin"], "merged"),
     ],

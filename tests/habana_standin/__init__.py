@@ -4,3 +4,10 @@
 around them, enough for the real vllm-gaudi engine. Nothing here says how a card behaves: where
 that is unknown, `ops.card` gives each possible answer in turn.
 """
+
+from importlib.util import find_spec
+
+import pytest
+
+if find_spec("habana_frameworks"):
+    pytest.skip("the real bridge is installed: run `kvslice check`", allow_module_level=True)

@@ -94,11 +94,12 @@ def test_no_tokens_give_no_rows():
 
 @on_each_device
 def test_it_compiles_whole(device):
-    query, key, value = random_qkv(64, 128, lens=[70], size=64, dtype=torch.float16, device=device)
     compiled = torch.compile(sliced_attention, fullgraph=True, backend="aot_eager")
-    lens = torch.tensor([70], device=device)
-    out = compiled(query, key, value, lens, chunk_size=64)
-    assert worst_head_error(out, reference_attention(query, key, value, lens)) <= 0.001
+    lens = torch.tensor([50], device=device)
+    for context_len, window in [(128, 100), (64, 80)]:  # The second is traced with dynamic sizes.
+        tensors = random_qkv(64, context_len, lens=[50], dtype=torch.float16, device=device)
+        out = compiled(*tensors, lens, chunk_size=64, window=window)
+        assert worst_head_error(out, reference_attention(*tensors, lens, window=window)) <= 0.001
 
 
 @pytest.mark.parametrize(

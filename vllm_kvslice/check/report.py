@@ -10,7 +10,7 @@ import torch
 from vllm_kvslice import settings
 from vllm_kvslice.bench import device as devices
 from vllm_kvslice.bench.attention import Case
-from vllm_kvslice.check import attention, gaudi, setup, tuning, writes
+from vllm_kvslice.check import attention, cuda, gaudi, setup, tuning, writes
 from vllm_kvslice.check.outcome import Finding, attempt
 
 _TIMING = "chunk sizes at full size"
@@ -47,6 +47,7 @@ def build(
         checks |= {_TIMING: time_chunk_sizes} if timed else {}
     else:
         checks = writes.checks(device) | attention.checks(device)
+        checks |= cuda.checks() if device == "cuda" else {}
     findings = {name: attempt(checks[name]) for name in progress(list(checks))}
 
     report["checks"] = [{"name": name, **asdict(finding)} for name, finding in findings.items()]

@@ -1,11 +1,12 @@
 """Versions, settings, and the paths that a server in this environment would take."""
 
 import platform
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from typing import Any
 
 from vllm_kvslice import __version__, backends, ops, settings
+from vllm_kvslice.backends.cuda.batch import DEFAULT_CHUNK_SIZE
 from vllm_kvslice.backends.hpu.policy import resolve
 from vllm_kvslice.check.outcome import without_home
 from vllm_kvslice.settings import Settings, SliceSettings
@@ -72,7 +73,7 @@ def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
     obstacle = _obstacle(chosen, device)
     if obstacle is not None:
         return [Path("plugin", False, obstacle)]
-    tested = backends.OLDEST_VLLM <= backends.vllm_release() <= backends.NEWEST_VLLM
+    tested = backends.is_supported()
     found = [
         Path("plugin", True, f"this vLLM is {'inside' if tested else 'OUTSIDE'} the tested range")
     ]
@@ -93,12 +94,21 @@ def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
         found.append(Path("cache write", False, "on Gaudi, vllm-gaudi writes the cache"))
     slicing, reason_off = _slicing(chosen, device, engine)
     why = f"from {slicing.threshold} tokens, in chunks of {slicing.chunk_size}"
+    if device == "cuda":
+        why += ", for layers on FlashAttention 3 (Hopper)"
     return [*found, Path("sliced prefill", slicing.enabled, reason_off or why)]
 
 
 def _slicing(chosen: Settings, device: str, engine: Engine) -> tuple[SliceSettings, str | None]:
     mode = settings.gaudi_mode() if device == "hpu" else settings.GaudiMode()
-    return resolve(chosen, mode, engine.max_num_batched_tokens)
+    slicing, reason = resolve(chosen, mode, engine.max_num_batched_tokens)
+    if device == "cuda" and not chosen.cpu:
+        slicing = chosen.slicing(
+            engine.max_num_batched_tokens, default_chunk_size=DEFAULT_CHUNK_SIZE
+        )
+        if reason is None and chosen.layout != "flash":
+            return replace(slicing, enabled=False), "it needs the flash layout"
+    return slicing, reason
 
 
 def _obstacle(chosen: Settings, device: str) -> str | None:

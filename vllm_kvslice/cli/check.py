@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import sys
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -44,12 +46,13 @@ def run(args: argparse.Namespace) -> int:
     query = min(args.max_num_batched_tokens, max(args.max_model_len // 2, 1))
     context = min(2 * query, args.max_model_len - query)
     timed = Case(query, context, args.heads, args.kv_heads, args.head_size, "bfloat16", *limits)
-    report = reports.build(
-        devices.pick(args.device),
-        Engine(*limits),
-        None if args.no_timing else timed,
-        partial(track, description="Checking", console=Console(stderr=True), transient=True),
-    )
+    with redirect_stdout(sys.stderr):  # vLLM logs to stdout, which is for the report.
+        report = reports.build(
+            devices.pick(args.device),
+            Engine(*limits),
+            None if args.no_timing else timed,
+            partial(track, description="Checking", console=Console(stderr=True), transient=True),
+        )
     if args.json:
         print(json.dumps(report, indent=2))
     else:

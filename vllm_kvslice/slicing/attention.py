@@ -1,5 +1,7 @@
 """`sliced_attention`: the planner, the runner and the device's tile kernel behind one call."""
 
+from numbers import Integral
+
 import torch
 
 from vllm_kvslice.slicing.kernels import TileKernel
@@ -94,7 +96,7 @@ def kernel_for(device_type: str) -> TileKernel:
 
 
 def _check_size(name: str, size: int) -> None:
-    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+    if isinstance(size, bool) or not isinstance(size, int | Integral) or size < 1:
         raise ValueError(f"{name} must be an int of 1 or more, not {size!r}")
 
 

@@ -6,6 +6,7 @@ needs no mask, since causality hides it from every real row.
 
 from collections.abc import Hashable
 from enum import Enum
+from operator import index
 from typing import NamedTuple
 
 MAX_MASK_BYTES = 2**31  # FusedSDPA returns NaN for a mask plane of this size
@@ -125,8 +126,10 @@ def plan_tiles(
     range then holds the query's own keys and as much context as fits in the chunk, so it is
     longer than `chunk_size` only if the query is.
     """
-    if min_context is None:
-        min_context = context_len
+    # `index` makes torch.compile fix a size that it has come to treat as dynamic.
+    query_len, context_len, chunk_size = index(query_len), index(context_len), index(chunk_size)
+    min_context = context_len if min_context is None else index(min_context)
+    window = None if window is None else index(window)
     if query_len < 1 or chunk_size < 1 or not 0 <= min_context <= context_len:
         raise ValueError(
             f"cannot plan a query of {query_len} on a context of {context_len}, "

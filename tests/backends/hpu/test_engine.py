@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import tiny_model
+from tests import habana_standin, tiny_model  # noqa: F401  (the import skips beside a real card)
 from tests.tiny_model import random_prompt
 
 pytestmark = [

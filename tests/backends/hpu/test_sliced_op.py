@@ -64,6 +64,16 @@ def test_inputs_that_break_other_slicers(case, precision):
     assert out.isfinite().all()
 
 
+def test_a_chunked_attention_mask_is_obeyed_in_full():
+    """Context 2,048 in spans of 1,024: the query opens a span, and sees only itself."""
+    query, key, value = random_qkv(128, 2048, size=64, dtype=torch.bfloat16)
+    mask = torch.full((1, 1, 128, 2176), -torch.inf, dtype=torch.bfloat16).triu(2049)
+    mask[..., :2048] = -torch.inf
+    out = SlicedOp(BF16)(query, key, value, mask, 0.0, False, 0.125, "fast", True, None, "right")
+    expected = reference_attention(query, key[:, :, 2048:], value[:, :, 2048:])
+    assert worst_head_error(out, expected) <= 0.005
+
+
 def test_query_8192_on_context_131072():
     prefill, lens = host_decision(8192, 131072, tokens=8192), torch.tensor([131072])
     tensors = random_qkv(*prefill[:2], heads=1, kv_heads=1, size=8, dtype=torch.bfloat16)
@@ -106,7 +116,10 @@ def test_a_window_layer_that_is_handed_only_its_last_blocks(lens):
     slots = [[*range(start, start + 128), *range(256, 352)] for start in starts]
     trimmed = [torch.stack([x[i][:, s] for i, s in enumerate(slots)]) for x in (key, value)]
 
-    out = attend(BF16, (query, *trimmed), call.on_last_blocks(4, 32))
+    def layer(blocks, block_size):
+        return attend(BF16, (query, *trimmed), call.on_last_blocks(blocks, block_size))
+
+    out = torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")(4, 32)
 
     expected = reference_attention(query, key, value, call.context_lens, window=70)
     assert worst_head_error(out, expected) <= 0.005

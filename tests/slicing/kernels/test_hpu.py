@@ -58,6 +58,11 @@ def test_causal_mode_is_used_only_on_request():
         assert sum(call.causal for call in card.calls) == 3
 
 
+def test_another_dtype_is_refused():
+    with pytest.raises(ValueError, match=r"takes bfloat16, not torch\.float32"):
+        FusedSdpaKernel().prepare_query(torch.zeros(1, 1, 1, 8))
+
+
 def test_an_unknown_softmax_mode_is_refused():
     with pytest.raises(ValueError, match="fast or fp32, not 'None'"):
         FusedSdpaKernel("None")

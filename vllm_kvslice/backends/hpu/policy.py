@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from operator import index
 from typing import NamedTuple
 
 from vllm_kvslice import settings
@@ -27,14 +26,13 @@ class SlicedPrefill(NamedTuple):
     graph_breaks: bool
 
     def plan(self, window: int | None = None) -> Plan:
-        # `index` makes torch.compile fix a size that it has come to treat as dynamic.
         return plan_tiles(
-            index(self.query_len),
-            index(self.context_len),
-            index(self.chunk_size),
+            self.query_len,
+            self.context_len,
+            self.chunk_size,
             causal=Causal.TOP_LEFT if self.causal_tiles else Causal.NONE,
-            min_context=index(self.min_context),
-            window=None if window is None else index(window),
+            min_context=self.min_context,
+            window=window,
         )
 
 

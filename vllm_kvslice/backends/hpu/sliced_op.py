@@ -1,7 +1,6 @@
 """What a layer calls in place of its FusedSDPA module."""
 
 from collections.abc import Callable
-from operator import index
 from typing import Any
 
 import torch
@@ -21,11 +20,11 @@ class SlicedCall:
 
     def on_last_blocks(self, blocks: int, block_size: int) -> "SlicedCall":
         """The same call for a layer that is handed only each context's last `blocks` blocks."""
-        frame = index(blocks) * index(block_size)
+        frame = blocks * block_size
         whole_blocks = (self.context_lens + block_size - 1) // block_size * block_size
         dropped = (whole_blocks - frame).clamp(min=0)
         old = self.prefill
-        proven = min(index(old.min_context), frame - index(block_size))
+        proven = min(old.min_context, frame - block_size)
         prefill = SlicedPrefill(old.query_len, frame, proven, *old[3:])
         return SlicedCall(prefill, self.context_lens - dropped, self.window)
 

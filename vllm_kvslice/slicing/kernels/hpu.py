@@ -38,6 +38,8 @@ class FusedSdpaKernel(TileKernel):
         self._graph_break = graph_break
 
     def prepare_query(self, query: torch.Tensor) -> torch.Tensor:
+        if query.dtype != torch.bfloat16:
+            raise ValueError(f"sliced attention on Gaudi takes bfloat16, not {query.dtype}")
         return query.contiguous()
 
     def prepare_kv(
