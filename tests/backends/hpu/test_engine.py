@@ -75,22 +75,26 @@ def save_model(folder, kind, **sizes):
     return model
 
 
-def gap(first, second):
-    """The largest difference between two runs' logprobs of the tokens that both rank highly."""
+def gap(first, second, summary=torch.max):
+    """How far apart two runs' logprobs are, for the tokens that both rank highly."""
     differences = []
     for ours, theirs in zip(first["rounds"], second["rounds"], strict=True):
         for a, b in zip(ours["logprobs"], theirs["logprobs"], strict=True):
             shared = a.keys() & b.keys()
             assert len(shared) >= 12
             differences += [abs(a[token] - b[token]) for token in shared]
-    largest = float(torch.tensor(differences).max())  # NaN, if any is
-    print(f"largest logprob difference: {largest:.4f}")
-    return largest
+    difference = float(summary(torch.tensor(differences)))  # NaN, if any is
+    print(f"logprob difference, {summary.__name__}: {difference:.4f}")
+    return difference
+
+
+def by_token(row):
+    return {str(token): logprob for token, logprob in enumerate(row.tolist())}
 
 
 def from_transformers(model):
-    rows = [tiny_model.next_token_logprobs(model, prompt)[-1].tolist() for (prompt,) in ROUNDS]
-    return {"rounds": [{"logprobs": [{str(i): p for i, p in enumerate(row)}]} for row in rows]}
+    rows = [tiny_model.next_token_logprobs(model, prompt)[-1] for (prompt,) in ROUNDS]
+    return {"rounds": [{"logprobs": [by_token(row)]} for row in rows]}
 
 
 def assert_sliced(result):
@@ -110,7 +114,19 @@ def test_smollm2_matches_slicing_off(run):
         assert ours["texts"] == theirs["texts"]
         assert ours["tiles"] and not ours["full_masks"] and not ours["masks_built"]
         assert not theirs["tiles"] and theirs["full_masks"] and theirs["masks_built"]
-    assert gap(sliced, off) <= 0.3  # bfloat16 logits of 16 to 32 are 0.125 apart
+    assert gap(sliced, off) <= 0.4  # bfloat16 logits of 16 to 32 are 0.125 apart
+
+    # That is rounding: neither run is much nearer than the other to float32.
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    exact = {"rounds": []}
+    for (prompt,), done in zip(job["rounds"], off["rounds"], strict=True):
+        tokens = AutoTokenizer.from_pretrained(SMOL).encode(prompt)
+        tokens += [int(max(step, key=step.get)) for step in done["logprobs"][:-1]]
+        rows = tiny_model.next_token_logprobs(model, tokens)[-job["tokens"] :]
+        exact["rounds"].append({"logprobs": [by_token(row) for row in rows]})
+    assert gap(sliced, exact, torch.mean) <= 1.5 * gap(off, exact, torch.mean)
 
 
 def test_a_kept_fallback_bucket_changes_no_answer(run):

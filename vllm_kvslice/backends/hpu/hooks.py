@@ -16,7 +16,13 @@ from vllm_gaudi.platform import HpuPlatform
 
 from vllm_kvslice import log
 from vllm_kvslice.backends.hpu import startup
-from vllm_kvslice.backends.hpu.policy import SlicedPrefill, choose_prefill, may_prove_context
+from vllm_kvslice.backends.hpu.policy import (
+    OVERFLOW,
+    SlicedPrefill,
+    choose_prefill,
+    full_mask_overflows,
+    may_prove_context,
+)
 from vllm_kvslice.settings import Settings, SliceSettings, gaudi_mode
 
 _OUR_MODULE = "vllm_kvslice.backends.hpu.attention"
@@ -160,9 +166,14 @@ def _marking_sliced_steps(form_batch: Callable[..., Any], chosen: Settings) -> C
             )
             if prefill is not None:
                 metadata.attn_bias = prefill
-                if not state.warming_up and not state.has_sliced:
-                    state.has_sliced = True
-                    log.first_slice(prefill.plan().describe())
+            if state.warming_up:
+                continue
+            if prefill is not None and not state.has_sliced:
+                state.has_sliced = True
+                log.first_slice(prefill.plan().describe())
+            keeps_mask = prefill is None or runner.model_has_chunked_attention
+            if keeps_mask and full_mask_overflows(query_len, context_len):
+                log.warning_once(OVERFLOW)
         return batch
 
     return wrapper

@@ -7,7 +7,13 @@ from typing import NamedTuple
 from vllm_kvslice import settings
 from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
 from vllm_kvslice.slicing.buckets import Bucket, proven_context
-from vllm_kvslice.slicing.plan import Causal, Plan, plan_tiles
+from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Causal, Plan, plan_tiles
+
+MASK_ITEM_BYTES = 2  # bfloat16
+OVERFLOW = (
+    "FusedSDPA has returned NaN for a mask of 2^31 bytes or more, which an unsliced prefill here "
+    "needs: lower --max-num-batched-tokens."
+)
 
 
 class SlicedPrefill(NamedTuple):
@@ -57,6 +63,11 @@ def resolve(
     elif not mode.bucketing and chosen.slice_enabled is None:
         reason = f"bucketing is off, and {settings.SLICE_ENABLED}=1 is not set"
     return replace(slicing, enabled=reason is None), reason
+
+
+def full_mask_overflows(query_len: int, context_len: int) -> bool:
+    size = query_len * (context_len + query_len) * MASK_ITEM_BYTES
+    return context_len > 0 and size >= MAX_MASK_BYTES
 
 
 def may_prove_context(mode: GaudiMode) -> bool:

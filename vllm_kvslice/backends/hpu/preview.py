@@ -4,12 +4,17 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.hpu.policy import choose_prefill, may_prove_context, resolve
+from vllm_kvslice.backends.hpu.policy import (
+    MASK_ITEM_BYTES,
+    OVERFLOW,
+    choose_prefill,
+    full_mask_overflows,
+    may_prove_context,
+    resolve,
+)
 from vllm_kvslice.settings import GaudiMode, Settings
 from vllm_kvslice.slicing.buckets import Bucket, Ladder
-from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Kind, Plan, Span, Tile
-
-_MASK_ITEM_BYTES = 2  # bfloat16
+from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ class Preview:
         notes = self._notes()
         if self._mode.bucketing and step.bucket not in self._ladder.buckets:
             notes.append("No bucket is large enough, so this one is compiled on first use.")
-        if not sliced and whole["mask_bytes"] >= MAX_MASK_BYTES:
-            notes.append("FusedSDPA returns NaN for a mask of this size.")
+        if not sliced and full_mask_overflows(plan.query_len, plan.context_len):
+            notes.append(OVERFLOW)
         return {
             "settings": asdict(self._slicing),
             "padded": [1, plan.query_len, plan.context_len],
@@ -117,7 +122,7 @@ def _costs(plan: Plan) -> dict[str, int]:
         "calls": len(plan.tiles),
         "masked_calls": len(masked),
         "shapes": len({tile.shape for tile in plan.tiles}),
-        "mask_bytes": plan.mask_bytes(itemsize=_MASK_ITEM_BYTES),
+        "mask_bytes": plan.mask_bytes(itemsize=MASK_ITEM_BYTES),
         "scores": sum(tile.scores for tile in plan.tiles),
         "masked_scores": sum(tile.scores for tile in masked),
     }
