@@ -67,7 +67,9 @@ def check_write(
     require(slot_mapping.device == key.device, "slot_mapping must be on key's device")
     sides = {"key": (key, key_cache, k_scale), "value": (value, value_cache, v_scale)}
     for name, (rows, cache, scale) in sides.items():
-        require(len(rows) >= len(slot_mapping), f"{name} has fewer rows than slot_mapping has slots")
+        require(
+            len(rows) >= len(slot_mapping), f"{name} has fewer rows than slot_mapping has slots"
+        )
         require(rows.shape[2] > 0, f"{name} has a head size of 0")
         require(rows.device == key.device, f"{name} must be on key's device")
         require(cache.device == key.device, f"{name}_cache must be on key's device")
@@ -116,7 +118,7 @@ def check_rope(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    positions: Tensor,
+    positions: Tensor | None,
     cos_sin_cache: Tensor,
     weights: dict[str, Tensor | None],
     q_scale: Tensor | None,
@@ -127,9 +129,11 @@ def check_rope(
     require(query.dtype == key.dtype, "query must have key's dtype")
     require(heads > 0 and query.shape[1] % heads == 0, "query must have a multiple of key's heads")
     require_shape("out", out, _ROWS, *query.shape)
-    require_shape("positions", positions, "[tokens]", tokens)
-    require_indices("positions", positions)
-    require_shape("cos_sin_cache", cos_sin_cache, "[positions, rotary dim]", None, None)
+    if positions is not None:
+        require_shape("positions", positions, "[tokens]", tokens)
+        require_indices("positions", positions)
+    rows = tokens if positions is None else None
+    require_shape("cos_sin_cache", cos_sin_cache, "[positions, rotary dim]", rows, None)
     require(
         cos_sin_cache.shape[1] <= size and cos_sin_cache.shape[1] % 2 == 0,
         "cos_sin_cache must have an even width, no more than a head's",

@@ -112,7 +112,7 @@ def rope_and_cache(
     kv_cache_dtype: str,
     k_scale: Tensor,
     v_scale: Tensor,
-    positions: Tensor,
+    positions: Tensor | None,
     cos_sin_cache: Tensor,
     is_neox: bool,
     q_weight: Tensor | None,
@@ -125,8 +125,10 @@ def rope_and_cache(
     _checks.check_write(key, value, *write)
     _checks.check_flash(key, value, key_cache, value_cache)
     _checks.check_rope(out, query, key, value, positions, cos_sin_cache, weights, q_scale)
-    _report_outside("positions", positions, len(cos_sin_cache))
-    cos_sin = cos_sin_cache[positions]
+    cos_sin = cos_sin_cache
+    if positions is not None:
+        _report_outside("positions", positions, len(cos_sin_cache))
+        cos_sin = cos_sin_cache[positions]
     queries = norm_and_rotate(query.float(), q_weight, epsilon, cos_sin, is_neox)
     keys = norm_and_rotate(key.float(), k_weight, epsilon, cos_sin, is_neox)
     if q_scale is None:

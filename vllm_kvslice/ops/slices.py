@@ -25,7 +25,7 @@ def gather_cache(
     block_table: Tensor,  # one sequence's blocks
     start: int,
 ) -> None:
-    """Copy a sequence's tokens [start, start + S) out of a `flash` cache, into `key` and `value`."""
+    """Copy a sequence's tokens [start, start + S) from a `flash` cache to `key` and `value`."""
     _gather(key, value, key_cache, value_cache, block_table, start)
 
 

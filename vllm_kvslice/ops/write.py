@@ -23,7 +23,7 @@ _paged = define(
 )
 _flash = define(f"reshape_and_cache_flash({_WRITE}) -> ()", reference.reshape_and_cache_flash)
 _rope = define(
-    f"rope_and_cache(Tensor(c!) out, Tensor query, {_WRITE}, Tensor positions, "
+    f"rope_and_cache(Tensor(c!) out, Tensor query, {_WRITE}, Tensor? positions, "
     "Tensor cos_sin_cache, bool is_neox, Tensor? q_weight, Tensor? k_weight, float epsilon, "
     "Tensor? q_scale) -> ()",
     reference.rope_and_cache,
@@ -73,7 +73,7 @@ def rope_and_cache(
     k_scale: Tensor,
     v_scale: Tensor,
     *,
-    positions: Tensor,  # [S]
+    positions: Tensor | None,  # [S]; None if `cos_sin_cache` has a row for each token
     cos_sin_cache: Tensor,  # [positions, rotary dim]: the cosines, then the sines
     is_neox: bool,
     q_weight: Tensor | None = None,  # [D]
@@ -96,7 +96,7 @@ def rope_and_cache(
 
 
 def rope_fits(head_size: int, rotary_dim: int) -> bool:
-    """Whether the fused kernel takes these sizes: one warp holds a head, 16 or 4 elements a lane."""
+    """Whether the fused kernel takes these sizes: a warp holds a head, 16 or 4 elements a lane."""
     return any(
         head_size % share == 0 and rotary_dim % share == 0 and head_size <= 32 * share
         for share in (16, 4)

@@ -1,0 +1,119 @@
+// What the torch-facing code hands to the launchers. Strides are in elements.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace kvslice {
+
+enum class Dtype { kHalf, kBfloat16, kFloat };
+enum class Encoding { kCopy, kE4M3, kE5M2 };
+
+constexpr int kPieceBytes = 16;  // The widest access; the paged layout's x is this many bytes.
+
+// Division by a launch constant as a multiply and a shift. Exact for dividends below 2^31.
+struct Divider {
+  uint32_t divisor, magic, shift = 0;
+
+  Divider() : Divider(1) {}
+  explicit Divider(uint32_t d) : divisor(d) {
+    while ((uint64_t{1} << shift) < d) ++shift;
+    magic = static_cast<uint32_t>((((uint64_t{1} << shift) - d) << 32) / d + 1);
+  }
+};
+
+// A [tokens, heads, head size] tensor.
+struct Rows {
+  void* data;
+  int64_t token, head, dim;
+};
+
+// Every cache layout. With x elements a piece, element d of slot n lies at
+//   (d / x) * dim_hi + (d % x) * dim_lo + (n / x) * slot_hi + (n % x) * slot_lo
+// within its block and head.
+struct Cache {
+  void* data;
+  int64_t block, head, dim_hi, dim_lo, slot_hi, slot_lo;
+};
+
+struct Scale {
+  const float* data;
+  int64_t head;  // 0 where all heads share one value.
+};
+
+// The keys' or the values' half of a write.
+struct Side {
+  Rows rows;
+  Cache cache;
+  Scale scale;
+  int head_size;
+};
+
+// Host memory in which a kernel leaves an index that is out of range, with one store.
+struct alignas(kPieceBytes) Fault {
+  int64_t index;
+  int32_t limit, seen;
+};
+
+// An int32 or int64 vector whose entries must lie in [0, limit).
+struct Indices {
+  const void* data;
+  int64_t stride;
+  bool is_int64, negative_is_padding;
+  int limit;
+  Fault* fault;
+};
+
+struct Write {
+  Side key, value;
+  Indices slots;
+  Divider block_size;
+  int tokens, heads;
+  Dtype dtype;
+  Encoding encoding;
+};
+
+// What precedes a fused write. `write.tokens` may be less than `tokens`: the rest is padding.
+struct Rope {
+  Rows query, out;
+  Scale out_scale;    // With data, `out` is e4m3. Indexed by KV head.
+  Indices positions;  // Without data, `cos_sin` has a row for each token.
+  const void *cos_sin, *query_weight, *key_weight;  // A weight is null where there is no norm.
+  float epsilon;
+  int tokens, query_heads, rotary_dim;
+  bool neox;
+};
+
+// Tokens [start, start + tokens) of one sequence, from a flash cache into `rows`.
+struct Gather {
+  Side key, value;
+  Indices blocks;
+  Divider block_size;
+  int start, tokens, heads, element_bytes;
+};
+
+// A [heads, tokens] fp32 tensor of log-sum-exps.
+struct Lse {
+  float* data;
+  int64_t head, token;
+};
+
+// Two attention results over disjoint keys, and their union. `out` may be `a`.
+struct Merge {
+  Rows a, b, out;
+  Lse a_lse, b_lse, out_lse;
+  int tokens, heads, head_size;
+  Dtype dtype;  // Of `b`; `a` and `out` have that type or are fp32.
+  bool a_is_float, out_is_float;
+};
+
+// How many int32s of scratch `launch_write` needs. They need no initial value.
+int64_t write_scratch(const Write& write);
+
+void launch_write(const Write& write, int32_t* scratch, cudaStream_t stream);
+void launch_rope_write(const Rope& rope, const Write& write, cudaStream_t stream);
+void launch_gather(const Gather& gather, cudaStream_t stream);
+void launch_merge(const Merge& merge, cudaStream_t stream);
+
+}  // namespace kvslice

@@ -1,0 +1,84 @@
+// Launching, and the questions about alignment that decide how wide a kernel may access memory.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "../kernels/common.cuh"
+
+namespace kvslice {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+inline void check(cudaError_t error) {
+  if (error != cudaSuccess) {
+    throw std::runtime_error(std::string("kvslice: CUDA error: ") + cudaGetErrorString(error));
+  }
+}
+
+// Whether the code that this device runs for `kKernel` can wait for its predecessor. The device's
+// own generation does not tell: it may be running PTX that was compiled for an older one.
+template <auto kKernel>
+bool can_overlap() {
+  thread_local int known_device = -1;
+  thread_local bool answer = false;
+  int device;
+  check(cudaGetDevice(&device));
+  if (device != known_device) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kKernel));
+    answer = attributes.ptxVersion >= 90;
+    known_device = device;
+  }
+  return answer;
+}
+
+template <auto kKernel, class... Args>
+void launch(dim3 blocks, int threads, cudaStream_t stream, const Args&... args) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{blocks, dim3(threads), 0,
+                                  stream, &overlap,      can_overlap<kKernel>() ? 1u : 0u};
+  check(cudaLaunchKernelEx(&config, kKernel, args...));
+}
+
+// Launch `kKernel(first, grid, rest...)` with one thread for each column of each token.
+template <auto kKernel, class First, class... Rest>
+void launch_per_token(int64_t tokens, int64_t width, cudaStream_t stream, const First& first,
+                      const Rest&... rest) {
+  constexpr int kThreads = 128;
+  const int64_t span = std::clamp<int64_t>((int64_t{1} << 30) / width, 1, tokens);
+  const TokenGrid grid{Divider(width), static_cast<uint32_t>(span), static_cast<uint32_t>(tokens)};
+  launch<kKernel>(dim3(ceil_div(span * width, kThreads), ceil_div(tokens, span)), kThreads, stream,
+                  first, grid, rest...);
+}
+
+// Whether every address reached from `data` by these strides suits an access of `count` elements.
+inline bool aligned(const void* data, std::initializer_list<int64_t> strides, int count,
+                    int element_bytes) {
+  uint64_t bits = reinterpret_cast<uintptr_t>(data);
+  for (int64_t stride : strides) bits |= stride * element_bytes;
+  return bits % std::min(count * element_bytes, kPieceBytes) == 0;
+}
+
+// Whether a head's elements can be accessed `count` at a time.
+inline bool is_wide(const Rows& rows, int head_size, int count, int element_bytes) {
+  return rows.dim == 1 && head_size % count == 0 &&
+         aligned(rows.data, {rows.token, rows.head}, count, element_bytes);
+}
+
+inline bool is_wide(const Cache& cache, int count, int element_bytes) {
+  return cache.dim_lo == 1 &&
+         aligned(cache.data, {cache.block, cache.head, cache.dim_hi, cache.slot_hi, cache.slot_lo},
+                 count, element_bytes);
+}
+
+inline bool is_wide(const Side& side, int count, int row_bytes, int cache_bytes) {
+  return is_wide(side.rows, side.head_size, count, row_bytes) &&
+         is_wide(side.cache, count, cache_bytes);
+}
+
+}  // namespace kvslice

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Runs the kernels under compute-sanitizer. PYTHON names the interpreter.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+command -v compute-sanitizer >/dev/null ||
+  { echo "compute-sanitizer is not on PATH; it comes with the CUDA toolkit" >&2; exit 1; }
+python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python)}
+
+# One allocation a tensor, so that memcheck sees each tensor's true bounds.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+for tool in memcheck racecheck; do
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=kvslice \
+    "$python" -m pytest -q -m gpu -k "not opcheck" \
+    "tests/ops/test_write_random.py::test_kernels_equal_the_reference[0]" \
+    "tests/ops/test_write_random.py::test_crowded_writes_equal_the_reference[0]" \
+    tests/ops/test_write_random.py::test_a_slot_named_twice_harms_no_other \
+    tests/ops/test_write.py::test_a_slot_past_the_end_is_reported_and_never_written \
+    tests/ops/test_rope.py tests/ops/test_slices.py
+done
