@@ -1,6 +1,6 @@
 """A vLLM plugin for fast KV-cache writes and sliced prefill.
 
-Importing the package imports neither torch nor vLLM; `ops` and `sliced_attention` load on first use.
+Importing it imports neither torch nor vLLM; `ops` and `sliced_attention` load on first use.
 """
 
 from importlib import import_module

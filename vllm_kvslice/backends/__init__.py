@@ -18,6 +18,10 @@ def vllm_release() -> tuple[int, ...]:
     return found.major, found.minor, found.micro
 
 
+def is_supported() -> bool:
+    return OLDEST_VLLM <= vllm_release() <= NEWEST_VLLM
+
+
 def install(chosen: settings.Settings) -> None:
     """Attach the backend for vLLM's platform.
 
@@ -32,7 +36,7 @@ def install(chosen: settings.Settings) -> None:
     for name in settings.VARIABLES:
         envs.environment_variables.setdefault(name, partial(settings.read, name))
 
-    supported = OLDEST_VLLM <= vllm_release() <= NEWEST_VLLM
+    supported = is_supported()
     if not supported:
         oldest, newest = (".".join(map(str, end)) for end in (OLDEST_VLLM, NEWEST_VLLM))
         log.warning_once(f"vLLM {version('vllm')} is outside the tested {oldest} to {newest}")

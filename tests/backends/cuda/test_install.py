@@ -1,0 +1,105 @@
+"""Which backend a layer gets, on a platform that answers as vLLM's CUDA one does."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import vllm.platforms
+from vllm import envs
+from vllm.compilation import backends as compilation
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.platforms.interface import DeviceCapability
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
+from vllm.v1.attention.selector import AttentionSelectorConfig
+
+from vllm_kvslice import backends, log, ops, settings
+from vllm_kvslice.backends.cuda import flash, paged, private
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture
+def platform(monkeypatch):
+    def choose(selected, attn_selector_config, num_heads=None):
+        return (selected or Backend.FLASH_ATTN).get_path()
+
+    cuda = SimpleNamespace(
+        is_cuda=lambda: True,
+        get_attn_backend_cls=choose,
+        get_device_capability=lambda: DeviceCapability(9, 0),
+        said=[],
+    )
+    monkeypatch.setattr(vllm.platforms, "_current_platform", cuda)
+    monkeypatch.setitem(vars(vllm.platforms), "current_platform", cuda)
+    monkeypatch.setattr(private, "current_platform", cuda)
+    monkeypatch.setattr(ops, "extension_status", lambda: ops.ExtensionStatus(True, ""))
+    monkeypatch.setattr(compilation, "split_graph", compilation.split_graph)
+    monkeypatch.setattr(RotaryEmbedding, "forward_native", RotaryEmbedding.forward_native)
+    for level in ("info_once", "warning_once"):
+        monkeypatch.setattr(log, level, cuda.said.append)
+    with mock.patch.dict(envs.environment_variables):
+        yield cuda
+    Backend.CUSTOM.clear_override()
+
+
+def chosen_class(platform, selected=None, head_size=128):
+    config = AttentionSelectorConfig(head_size, torch.bfloat16, "auto", 16)
+    path = platform.get_attn_backend_cls(selected, attn_selector_config=config, num_heads=8)
+    return path if selected == Backend.TRITON_ATTN else resolve_obj_by_qualname(path)
+
+
+@pytest.mark.parametrize("selected", [None, Backend.FLASH_ATTN, Backend.CUSTOM])
+@pytest.mark.parametrize(
+    ("layout", "ours"), [("flash", flash.KVSliceFlashBackend), ("paged", paged.KVSlicePagedBackend)]
+)
+def test_ours_stands_in_for_flash_attention(platform, selected, layout, ours):
+    backends.install(settings.Settings(layout=layout))
+    assert chosen_class(platform, selected) is ours
+    assert ours.get_name() in Backend.__members__
+    (line,) = platform.said
+    assert line.startswith(f"active on CUDA: our cache write in the {layout} layout; ")
+
+
+def test_another_choice_wins(platform):
+    backends.install(settings.Settings())
+    assert chosen_class(platform, Backend.TRITON_ATTN) == Backend.TRITON_ATTN.value
+    assert platform.said == ["inactive for layers on TritonAttentionBackend, which you chose"]
+
+
+def test_paged_names_what_it_cannot_serve(platform):
+    backends.install(settings.Settings(layout="paged"))
+    with pytest.raises(settings.SettingsError, match=r"LAYOUT=paged cannot .*head_size"):
+        chosen_class(platform, head_size=72)
+
+
+def test_without_the_kernels_it_stands_aside_and_says_why(platform, monkeypatch):
+    monkeypatch.setattr(ops, "extension_status", lambda: ops.ExtensionStatus(False, "no binary"))
+    before = platform.get_attn_backend_cls
+    backends.install(settings.Settings(fuse=True))
+    assert platform.get_attn_backend_cls is before and not Backend.CUSTOM.is_overridden()
+    assert platform.said == ["inactive: no binary"]
+
+
+def test_an_unknown_release_without_a_hook_is_left_whole(platform, monkeypatch):
+    monkeypatch.setattr(backends, "vllm_release", lambda: (9, 0, 0))
+    monkeypatch.delattr(compilation, "split_graph")
+    before = platform.get_attn_backend_cls
+    backends.install(settings.Settings(fuse=True))
+    assert platform.get_attn_backend_cls is before and not Backend.CUSTOM.is_overridden()
+    assert "outside the tested" in platform.said[0] and "lacks a hook" in platform.said[1]
+
+
+def test_fusion_changes_the_compile_cache_key_and_reaches_the_graph(platform, monkeypatch):
+    split = mock.Mock()
+    monkeypatch.setattr(compilation, "split_graph", split)
+    backends.install(settings.Settings())
+    plain = envs.compile_factors()
+    backends.install(settings.Settings(fuse=True))
+    assert envs.compile_factors() != plain
+    graph = torch.fx.symbolic_trace(lambda x: x + 1)
+    compilation.split_graph(graph, ["vllm::unified_kv_cache_update"])
+    split.assert_called_once_with(
+        graph, ["vllm::unified_kv_cache_update", "kvslice::rope_and_update"]
+    )

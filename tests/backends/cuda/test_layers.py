@@ -1,0 +1,142 @@
+"""Both layouts under vLLM's own attention layer. Only FlashAttention itself is a stand-in."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends import fa_utils, flash_attn
+
+from tests.backends.cuda.layers import HEADS, KV_HEADS, SIZE, attention, building
+from vllm_kvslice import backends, settings
+from vllm_kvslice.backends.cuda import flash, private
+from vllm_kvslice.backends.cuda.batch import Slicing
+from vllm_kvslice.backends.cuda.paged import KVSlicePagedBackend
+
+pytestmark = pytest.mark.vllm
+
+
+def written(layer, cache):
+    key, value = torch.rand(2, 2, KV_HEADS, SIZE, dtype=torch.bfloat16) + 1
+    layer.impl.do_kv_cache_update(layer, key, value, cache, torch.tensor([-1, 37]))
+    assert cache.count_nonzero() == 2 * KV_HEADS * SIZE
+    return key[1], value[1]
+
+
+def test_flash_writes_where_vllm_reads():
+    with building():
+        cache = torch.zeros(3, 16, KV_HEADS, 2 * SIZE).transpose(1, 2)
+        assert torch.equal(torch.cat(written(attention(), cache), dim=-1), cache[2, :, 5])
+
+
+def test_paged_writes_where_vllm_reads():
+    with building():
+        memory = torch.zeros(2, 3, 16, KV_HEADS * SIZE)
+        cache = (
+            memory if backends.vllm_release() == backends.OLDEST_VLLM else memory.transpose(0, 1)
+        )
+        key, value = written(attention(KVSlicePagedBackend), cache)
+    assert torch.equal(memory[0, 2].view(KV_HEADS, -1, 16, 8)[:, :, 5].flatten(1), key)
+    assert torch.equal(memory[1, 2].view(KV_HEADS, SIZE, 16)[:, :, 5], value)
+
+
+def test_paged_refuses_a_cap_that_its_readers_would_ignore():
+    with building(), pytest.raises(ValueError, match="cap logits"):
+        attention(KVSlicePagedBackend, logits_soft_cap=30.0)
+
+
+def test_the_scales_are_the_layers_own():
+    with building():
+        layer = attention(cache_dtype="fp8")
+    buffers = dict(layer.named_buffers())
+    assert all(
+        s is buffers[f"_{n}_scale"] for n, s in zip("qkv", private.scales(layer), strict=True)
+    )
+
+
+def flash_attention(q, k, v, out, softmax_scale, causal, **_):
+    keys, values = (x.float().repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), keys) * softmax_scale
+    if causal:
+        scores += torch.full(scores.shape[1:], -torch.inf).triu(len(k) - len(q) + 1)
+    result = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(q.dtype)
+    return result if out is None else out.copy_(result), scores.logsumexp(-1)
+
+
+def paged_attention(self, layer, query, key, value, cache, metadata, output, *_):
+    starts = metadata.query_start_loc.tolist()
+    assert starts[-1] == metadata.num_actual_tokens
+    for row, length in enumerate(metadata.seq_lens.tolist()):
+        rows = slice(starts[row], starts[row + 1])
+        assert length <= metadata.max_seq_len and len(query[rows]) <= metadata.max_query_len
+        tokens = cache[metadata.block_table[row]].transpose(1, 2).flatten(0, 1)[:length]
+        flash_attention(query[rows], *tokens.chunk(2, -1), output[rows], self.scale, True)
+    return output
+
+
+def step(slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE):
+    """A decode, a long prefill, a short one and another long one."""
+    starts, lengths = (
+        torch.tensor([0, 1, 61, 66, 106]).int(),
+        torch.tensor([150, 155, 90, 70]).int(),
+    )
+    common = CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts,
+        seq_lens=lengths,
+        seq_lens_cpu_upper_bound=lengths,
+        num_reqs=4,
+        num_actual_tokens=106,
+        max_query_len=60,
+        max_seq_len=155,
+        block_table_tensor=torch.randperm(40, generator=torch.manual_seed(0)).int().view(4, 10),
+        slot_mapping=torch.arange(106),
+    )
+    config = mock.MagicMock()
+    config.compilation_config.configure_mock(cudagraph_mode=mode, max_cudagraph_capture_size=512)
+    config.model_config.configure_mock(rswa_window=None, is_mm_prefix_lm=False)
+    config.parallel_config.decode_context_parallel_size = 1
+    config.scheduler_config.max_num_seqs = 4
+    with (
+        mock.patch.object(flash, "_slicing", return_value=slicing),
+        mock.patch.object(flash_attn, "get_flash_attn_version", return_value=2),
+    ):
+        spec = mock.MagicMock(dcp_sharded=False, sliding_window=None)
+        builder = flash.KVSliceFlashBuilder(spec, [], config, "cpu")
+    return builder.build(common_prefix_len=0, common_attn_metadata=common)
+
+
+SLICING = Slicing(threshold=64, min_query=16, chunk_size=64, longest_slice=64, may_merge=True)
+
+
+def test_a_mixed_batch_gives_the_same_sliced(monkeypatch):
+    monkeypatch.setattr(fa_utils, "flash_attn_varlen_func", flash_attention, raising=False)
+    monkeypatch.setattr(flash_attn.FlashAttentionImpl, "forward", paged_attention)
+    with building():
+        layer = attention()
+        query, cache = torch.randn(106, HEADS, SIZE) * 2, torch.randn(40, KV_HEADS, 16, 2 * SIZE)
+    layer.impl.slicing, metadata = SLICING, step(SLICING)
+    assert [len(prefill.plan.tiles) for prefill in metadata.long] == [3, 2]
+    ours, stock = (
+        layer.impl.forward(layer, query, None, None, cache, each, torch.full_like(query, torch.nan))
+        for each in (metadata, step(None))
+    )
+    torch.testing.assert_close(ours, stock, rtol=0.02, atol=0.02)
+
+
+def test_a_step_that_a_cuda_graph_may_hold_is_not_sliced():
+    assert type(step(SLICING, CUDAGraphMode.FULL)) is flash_attn.FlashAttentionMetadata
+
+
+def test_speculative_decoding_is_not_sliced_and_says_so(monkeypatch):
+    monkeypatch.setenv(settings.SLICE_ENABLED, "1")
+    with building() as config, mock.patch.object(flash.log, "warning_once") as warn:
+        config.model_config = SimpleNamespace(
+            max_model_len=9000, is_mm_prefix_lm=False, rswa_window=None
+        )
+        assert flash._slicing(config).threshold == config.scheduler_config.max_num_batched_tokens
+        config.speculative_config = object()
+        assert flash._slicing(config) is None
+    warn.assert_called_once_with("prefill is not sliced with speculative decoding")

@@ -1,0 +1,76 @@
+"""One engine run for test_engine.py: `python -m tests.gpu.generate SPEC_JSON RESULT_FILE`."""
+
+import json
+import sys
+
+import torch
+
+from tests.tiny_model import VOCABULARY, random_prompt
+
+NEW_TOKENS = 40
+LONG = random_prompt(5000, 0)
+# Chunked prefills beside decodes and short prefills; then hits on the first batch's prefix.
+BATCHES = [
+    [random_prompt(7, 1), LONG, random_prompt(90, 2), random_prompt(1500, 3), random_prompt(33, 4)],
+    [random_prompt(60, 5), LONG[:3000] + random_prompt(700, 6), LONG[:4800] + random_prompt(9, 7)],
+    [random_prompt(1330, seed) for seed in range(10, 14)],  # These outgrow a small cache.
+]
+
+
+def drop_the_last_head():
+    """The fault that the comparisons must be able to see."""
+    from vllm_kvslice import ops
+
+    write = ops.reshape_and_cache_flash
+    ops.reshape_and_cache_flash = lambda *args: write(
+        *(rows[..., :-1, :] for rows in args[:4]), *args[4:]
+    )
+
+
+def count_calls(owner, name):
+    calls, original = [], getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        calls.append(None)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, counted)
+    return calls
+
+
+def main(spec, result_file):
+    from vllm import LLM, SamplingParams
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    from vllm_kvslice.backends.cuda import sliced
+
+    if spec.pop("broken", False):
+        drop_the_last_head()
+    preemptions, claims = (
+        count_calls(Scheduler, "_preempt_request"),
+        count_calls(sliced, "claim_memory"),
+    )
+    llm = LLM(**spec)
+    params = SamplingParams(
+        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=VOCABULARY, detokenize=False
+    )
+    outputs = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for batch in BATCHES:
+            outputs += llm.generate(
+                [{"prompt_token_ids": p} for p in batch], params, use_tqdm=False
+            )
+    steps = [step for output in outputs for step in output.outputs[0].logprobs]
+    result = {
+        "tokens": [list(output.outputs[0].token_ids) for output in outputs],
+        "logprobs": torch.tensor([[step[t].logprob for t in range(VOCABULARY)] for step in steps]),
+        "kernels": sorted({event.key for event in profile.key_averages()}),
+        "cached_tokens": sum(output.num_cached_tokens or 0 for output in outputs),
+        "preemptions": len(preemptions),
+        "memory_claims": len(claims),
+    }
+    torch.save(result, result_file)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), sys.argv[2])

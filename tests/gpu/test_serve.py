@@ -1,0 +1,80 @@
+"""`vllm serve` with every option on, under a few thousand mixed requests."""
+
+import http.client
+import json
+import random
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.gpu import models
+from tests.gpu.test_engine import FAST
+from tests.tiny_model import random_prompt
+from vllm_kvslice import server
+
+pytestmark = pytest.mark.gpu
+
+ARGUMENTS = [
+    "--dtype=bfloat16",
+    "--skip-tokenizer-init",
+    "--max-model-len=6144",
+    "--max-num-batched-tokens=2048",
+    "--max-num-seqs=32",
+    "--gpu-memory-utilization=0.02",
+    "--kv-cache-memory-bytes=200M",
+    "--max-cudagraph-capture-size=64",
+    "--worker-extension-cls=tests.gpu.test_serve.Memory",
+]
+ROUNDS, REQUESTS = 5, 1000
+
+
+class Memory:
+    def memory(self):
+        import psutil
+
+        held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        return [*held, psutil.Process().memory_info().rss]
+
+
+def request(running, seed):
+    """Returns whether it was left to finish."""
+    rng = random.Random(seed)
+    length = rng.choice((rng.randint(1, 60), rng.randint(1, 600), rng.randint(1000, 5800)))
+    prompt = random_prompt(length, rng.choice((0, seed)))  # Seed 0 shares its prefix.
+    body = {"prompt": prompt, "max_tokens": rng.randint(1, 12), "ignore_eos": True}
+    if rng.random() < 0.85:
+        usage = running.post("/v1/completions", body)["usage"]
+        assert usage["completion_tokens"] == body["max_tokens"]
+        return True
+    connection = http.client.HTTPConnection(running.url.removeprefix("http://"))
+    data = json.dumps(body | {"max_tokens": 300, "stream": True})
+    connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
+    time.sleep(rng.random() * 0.05)
+    connection.close()
+    return False
+
+
+def test_many_requests_leave_no_error_and_no_growth(tmp_path):
+    models.save("qwen3", tmp_path)
+    environment = FAST | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    with server.serve(str(tmp_path), ARGUMENTS, environment) as running:
+        running.wait_until_ready()
+        memory, finished, start_up = [], [], running.log_file.read_text()
+        for first in range(0, ROUNDS * REQUESTS, REQUESTS):
+            with ThreadPoolExecutor(32) as pool:
+                finished += pool.map(lambda s: request(running, s), range(first, first + REQUESTS))
+            memory += running.post("/collective_rpc", {"method": "memory"})["results"]
+        with urllib.request.urlopen(f"{running.url}/health") as response:
+            assert response.status == 200
+        paths, text = running.paths(), running.log_file.read_text().removeprefix(start_up)
+    print(memory, sum(finished))
+    assert 0 < sum(finished) < len(finished)
+    assert paths.first_slice and "the write is fused in 3 of 3 layers" in paths.notes
+    assert "ERROR" not in text and "Traceback" not in text
+    (allocated, reserved, host), last = memory[0], memory[-1]
+    assert last[0] <= allocated + 2**20 and last[2] <= host + 2**25
+    # The allocator keeps a few more free segments after a batch of a shape that it has not seen.
+    assert last[1] <= reserved + 2**27

@@ -1,0 +1,63 @@
+"""Which requests of a step are sliced on CUDA. Pure Python."""
+
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+from vllm_kvslice.settings import Settings
+
+# From 32K up the speed is the same, and a prefill that fits in one slice is rounded only once.
+DEFAULT_CHUNK_SIZE = 128 * 1024
+# Gathering costs the same for any query, and the gain grows with the query's length.
+_MIN_QUERY = 2048
+
+
+class Part(NamedTuple):
+    """Adjacent requests of a batch, and their query tokens."""
+
+    requests: slice
+    tokens: slice
+    max_query_len: int
+    max_seq_len: int
+
+
+@dataclass(frozen=True)
+class Slicing:
+    threshold: int
+    min_query: int
+    chunk_size: int
+    longest_slice: int  # The workspace holds this many tokens.
+    may_merge: bool
+
+    @classmethod
+    def of(cls, chosen: Settings, max_batched_tokens: int, max_model_len: int) -> "Slicing | None":
+        resolved = chosen.slicing(max_batched_tokens, default_chunk_size=DEFAULT_CHUNK_SIZE)
+        if not resolved.enabled:
+            return None
+        return cls(
+            threshold=resolved.threshold,
+            min_query=max(min(resolved.threshold // 4, _MIN_QUERY), 2),
+            chunk_size=resolved.chunk_size,
+            longest_slice=min(max(resolved.chunk_size, max_batched_tokens), max_model_len),
+            may_merge=max_model_len > resolved.chunk_size,
+        )
+
+    def divide(self, query_starts: list[int], seq_lens: list[int]) -> tuple[list[Part], list[Part]]:
+        """A part for each long prefill, and one for each run of other requests between them."""
+        query_lens = [stop - start for start, stop in pairwise(query_starts)]
+
+        def part(first: int, stop: int) -> Part:
+            rows, tokens = slice(first, stop), slice(query_starts[first], query_starts[stop])
+            return Part(rows, tokens, max(query_lens[rows]), max(seq_lens[rows]))
+
+        def is_long(row: int) -> bool:
+            return query_lens[row] >= self.min_query and seq_lens[row] >= self.threshold
+
+        long, rest = [], []
+        for are_long, group in groupby(range(len(seq_lens)), is_long):
+            rows = list(group)
+            if are_long:
+                long += [part(row, row + 1) for row in rows]
+            elif any(query_lens[row] for row in rows):
+                rest.append(part(rows[0], rows[-1] + 1))
+        return long, rest

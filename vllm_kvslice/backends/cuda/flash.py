@@ -1,0 +1,221 @@
+"""The `flash` layout: vLLM's FlashAttention backend with our write and sliced prefill."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config import CUDAGraphMode, get_current_vllm_config_or_none, get_layers_from_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.flash_attn import (
+    FlashAttentionBackend,
+    FlashAttentionImpl,
+    FlashAttentionMetadata,
+    FlashAttentionMetadataBuilder,
+)
+
+from vllm_kvslice import log, ops, settings
+from vllm_kvslice.backends.cuda import private, sliced
+from vllm_kvslice.backends.cuda.batch import Part, Slicing
+
+
+class KVSliceFlashBackend(FlashAttentionBackend):
+    """It keeps the name FLASH_ATTN, which vLLM tests for in many places."""
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return KVSliceFlashImpl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return KVSliceFlashBuilder
+
+
+@dataclass
+class SlicedMetadata(FlashAttentionMetadata):
+    """A step with long prefills. The inherited fields still describe the whole batch."""
+
+    long: tuple[sliced.Prefill, ...] = ()
+    rest: tuple[tuple[Part, FlashAttentionMetadata], ...] = ()
+
+
+def _slicing(config: Any) -> Slicing | None:
+    """None where slicing is off, or where the host does not know each prefill's exact keys."""
+    if config is None or config.model_config is None:
+        return None
+    slicing = Slicing.of(
+        settings.load(),
+        config.scheduler_config.max_num_batched_tokens,
+        config.model_config.max_model_len,
+    )
+    if slicing is None:
+        return None
+    parallel, model = config.parallel_config, config.model_config
+    obstacles = {
+        "speculative decoding": config.speculative_config is not None,
+        "context parallelism": parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        "micro-batching": parallel.use_ubatching,
+        "batch invariance": envs.VLLM_BATCH_INVARIANT,
+        "a mask other than the causal one": model.is_mm_prefix_lm or model.rswa_window is not None,
+    }
+    for name, is_present in obstacles.items():
+        if is_present:
+            log.warning_once(f"prefill is not sliced with {name}")
+            return None
+    return slicing
+
+
+class KVSliceFlashBuilder(FlashAttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.slicing = _slicing(self.vllm_config)
+        if self.slicing and type(self) is not KVSliceFlashBuilder:
+            # vLLM derives builders that rearrange the batch, as for chunked attention.
+            log.info_once(f"prefill is not sliced in the layers of {type(self).__name__}")
+            self.slicing = None
+        if self.slicing:
+            self.supports_update_block_table = False  # It would leave the parts' tables stale.
+        if settings.load().fuse:
+            self._log_fusion()
+
+    def _log_fusion(self) -> None:
+        """Builders come after the profiling run, so this counts what really ran, cached or not."""
+        layers = get_layers_from_vllm_config(self.vllm_config, Attention).values()
+        fused = sum(
+            type(layer.impl) is KVSliceFlashImpl and layer.impl.is_fused for layer in layers
+        )
+        message = f"the write is fused in {fused} of {len(layers)} layers"
+        if fused:
+            log.info_once(message)
+        else:
+            log.warning_once(
+                f"{message}: that needs torch.compile, and RoPE right before attention"
+            )
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        ops.raise_if_faulted()  # A step that replays a CUDA graph calls no op.
+        whole = super().build(common_prefix_len, common_attn_metadata, *args, **kwargs)
+        common, slicing = common_attn_metadata, self.slicing
+        if (
+            slicing is None
+            or common.max_query_len < slicing.min_query
+            or common.max_seq_len < slicing.threshold
+            or common.causal is not True
+            or common.seq_lens_cpu_upper_bound is None
+            or common_prefix_len
+            or self._may_be_captured(common.num_actual_tokens)
+        ):
+            return whole
+        long, rest = slicing.divide(
+            common.query_start_loc_cpu[: common.num_reqs + 1].tolist(),
+            common.seq_lens_cpu_upper_bound[: common.num_reqs].tolist(),
+        )
+        if not long:
+            return whole
+        return SlicedMetadata(
+            **vars(whole),
+            long=tuple(sliced.Prefill(part, slicing, whole.block_table) for part in long),
+            rest=tuple((part, _narrowed(whole, part)) for part in rest),
+        )
+
+    def _may_be_captured(self, tokens: int) -> bool:
+        """A plan follows true lengths, so it must not be frozen into a CUDA graph."""
+        config = self.vllm_config.compilation_config
+        captures_attention = config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
+        return captures_attention and tokens <= config.max_cudagraph_capture_size
+
+
+def _narrowed(whole: FlashAttentionMetadata, part: Part) -> FlashAttentionMetadata:
+    """The metadata of a batch that holds only `part`."""
+    first, stop = part.requests.start, part.requests.stop
+    return replace(
+        whole,
+        num_actual_tokens=part.tokens.stop - part.tokens.start,
+        max_query_len=part.max_query_len,
+        max_seq_len=part.max_seq_len,
+        query_start_loc=whole.query_start_loc[first : stop + 1] - part.tokens.start,
+        seq_lens=whole.seq_lens[part.requests],
+        block_table=whole.block_table[part.requests],
+        scheduler_metadata=None,
+        max_num_splits=0,
+    )
+
+
+class KVSliceFlashImpl(FlashAttentionImpl):
+    is_fused = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.slicing = _slicing(get_current_vllm_config_or_none())
+        obstacles = {
+            "a sliding window": self.sliding_window != (-1, -1),
+            "attention sinks": self.sinks is not None,
+            "encoder attention": self.attn_type != AttentionType.DECODER,
+            "a FlashAttention other than 3": self.vllm_flash_attn_version != 3,
+        }
+        for name, is_present in obstacles.items():
+            if self.slicing and is_present:
+                log.info_once(f"prefill is not sliced in layers with {name}")
+                self.slicing = None
+
+    @property
+    def reads_only_the_cache(self) -> bool:
+        """Whether `forward` ignores its `key` and `value`."""
+        return self.attn_type == AttentionType.DECODER and self.dcp_world_size == 1
+
+    def halves(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """[blocks, heads, block size, 2 * D] as keys and values [blocks, block size, heads, D]."""
+        keys, values = kv_cache.transpose(1, 2).chunk(2, dim=-1)
+        return keys, values
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if self.attn_type in (AttentionType.ENCODER_ONLY, AttentionType.ENCODER):
+            return
+        key_cache, value_cache = self.halves(kv_cache)
+        _, k_scale, v_scale = private.scales(layer)
+        ops.reshape_and_cache_flash(
+            key, value, key_cache, value_cache, slot_mapping, self.kv_cache_dtype, k_scale, v_scale
+        )
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Any,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        paged, fusions = super().forward, (output_scale, output_block_scale)
+        if self.slicing and attn_metadata is None:
+            sliced.claim_memory(self.slicing, query, output, self.num_kv_heads)
+        if not self.slicing or type(attn_metadata) is not SlicedMetadata:
+            return paged(layer, query, key, value, kv_cache, attn_metadata, output, *fusions)
+
+        for prefill in attn_metadata.long:
+            prefill.attend(
+                query,
+                *self.halves(kv_cache.view(query.dtype)),
+                output,
+                scale=self.scale,
+                softcap=self.logits_soft_cap,
+                descales=private.scales(layer) if query.itemsize == 1 else None,
+            )
+        for part, metadata in attn_metadata.rest:
+            rows = part.tokens
+            paged(layer, query[rows], key, value, kv_cache, metadata, output[rows], *fusions)
+        return output

@@ -1,0 +1,93 @@
+"""`VLLM_KVSLICE_FUSE`: puts one op in place of each layer's QK-norm, RoPE and cache write."""
+
+import hashlib
+import operator
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+from vllm import envs
+from vllm.forward_context import get_forward_context, is_forward_context_available
+
+from vllm_kvslice.backends.cuda import private
+from vllm_kvslice.backends.cuda.fusion import layer, op, rope
+from vllm_kvslice.backends.cuda.fusion.nodes import Mismatch, calls, example
+
+_STOCK_WRITE = "vllm::unified_kv_cache_update"
+
+
+def install() -> None:
+    private.rope_op()  # Looks up the last hook before the first is changed.
+    private.before_graph_split(rewrite)
+    private.trace_rope_as_one_op()
+    # vLLM keys its compile cache on these, and on the code that it traces, which ours is not.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    envs.environment_variables["VLLM_KVSLICE_FUSION_HASH"] = hashlib.sha256(sources).hexdigest
+
+
+def rewrite(module: GraphModule, splitting_ops: list[str]) -> list[str]:
+    """Fuse every layer that matches. The fused op runs where the stock write would."""
+    from vllm_kvslice.backends.cuda.flash import KVSliceFlashImpl
+
+    layers = get_forward_context().no_compile_layers if is_forward_context_available() else {}
+    as_table = cache(partial(_as_table, module.graph))  # Layers share their angles.
+    for attention in list(module.graph.nodes):
+        if not calls(attention, torch.ops.vllm.unified_attention_with_output):
+            continue
+        write = attention.kwargs.get("kv_cache_dummy_dep")
+        if write is None or write.args[:2] != attention.args[1:3] or len(write.users) != 1:
+            continue
+        name = private.layer_name(write.args[2])
+        impl = layers[name].impl if name in layers else None
+        if type(impl) is KVSliceFlashImpl and impl.reads_only_the_cache:
+            with suppress(Mismatch):
+                _fuse(attention, write, name, layer.find(attention), as_table)
+    module.recompile()
+    return [*splitting_ops, op.NAME] if _STOCK_WRITE in splitting_ops else splitting_ops
+
+
+def _add(graph: Graph, function: Callable[..., Any], *args: Any) -> Node:
+    node = graph.call_function(function, args)
+    node.meta["example_value"] = function(*map_arg(args, example))
+    return node
+
+
+def _as_table(graph: Graph, angles: rope.Table | rope.PerToken) -> Node:
+    """Each token's cosines and sines. One look-up a step spares each layer a trip to memory."""
+    if isinstance(angles, rope.Table):
+        return _add(graph, torch.index_select, angles.cos_sin_cache, 0, angles.positions)
+    first_half = (0, slice(None), slice(example(angles.cos).shape[-1] // 2))
+    halves = [_add(graph, operator.getitem, node, first_half) for node in angles]
+    return _add(graph, torch.cat, halves, -1)
+
+
+def _fuse(
+    attention: Node, write: Node, name: str, found: layer.Layer, as_table: Callable[..., Any]
+) -> None:
+    """The replaced nodes stay, unread, for the compiler to drop."""
+    graph = attention.graph
+    for reader in found.rope.readers:
+        # The `maybe_inplace` overload may overwrite the inputs that the fused op is to read.
+        if isinstance(reader.target, torch._ops.OpOverload):
+            reader.target = reader.target.overloadpacket.default
+    with graph.inserting_before(write):
+        query, key = (
+            _add(graph, torch.reshape, side.rows, (-1, *example(like).shape[1:]))
+            for side, like in zip((found.query, found.key), attention.all_input_nodes, strict=False)
+        )
+        args: tuple[Any, ...] = (
+            *(query, key, write.args[1], as_table(found.rope.angles), found.rope.is_neox),
+            *(found.query.weight, found.key.weight, found.query.epsilon),
+            *(found.quantizes_query, name),
+        )
+        fused = graph.call_function(torch.ops.kvslice.rope_and_update.default, args)
+    fused.meta["example_value"] = op.result_like(*map_arg(args, example))
+    attention.update_arg(0, fused)
+    attention.update_arg(1, key)  # Never read; the rotated keys exist only in the cache.
+    attention.update_kwarg("kv_cache_dummy_dep", None)
+    graph.erase_node(write)

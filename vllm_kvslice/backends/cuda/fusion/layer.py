@@ -1,0 +1,99 @@
+"""Finds `[RMSNorm] -> RoPE -> [fp8 query] -> write, attention` in a traced model.
+
+It follows the data, not the model's classes, so whatever a model does in between is seen, and
+that layer then does not match.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from vllm_kvslice.backends.cuda.fusion import rope
+from vllm_kvslice.backends.cuda.fusion.nodes import (
+    Mismatch,
+    arguments,
+    before_reshapes,
+    example,
+    expect,
+    may_mutate,
+)
+from vllm_kvslice.ops.write import rope_fits
+
+
+class Input(NamedTuple):
+    """The query or the key as the fused op takes it."""
+
+    rows: Node
+    norm: Node | None = None
+    weight: Node | None = None
+    epsilon: float = 0.0
+
+
+class Layer(NamedTuple):
+    rope: rope.Rope
+    query: Input
+    key: Input
+    quantizes_query: bool
+
+
+def find(attention: Node) -> Layer:
+    """What can be fused ahead of one call of vLLM's attention op."""
+    query, key, value = attention.all_input_nodes[:3]
+    size, dtype = example(key).shape[-1], example(key).dtype
+    query = before_reshapes(query)
+    quantizer = _quantizer(query)
+    if quantizer:
+        inputs = {n for node in quantizer for n in node.all_input_nodes if n not in quantizer}
+        tensors = [n for n in inputs if n.op != "placeholder" and torch.is_tensor(example(n))]
+        expect(len(tensors) == 1)
+        query = before_reshapes(tensors[0])
+
+    rotation = rope.find(query, before_reshapes(key))
+    angles = rotation.angles[1]
+    expect(dtype in (torch.float16, torch.bfloat16))
+    expect(all(example(n).dtype == dtype for n in (rotation.query, rotation.key, value, angles)))
+    expect(rotation.head_size == size == example(value).shape[-1])
+    expect(rope_fits(size, example(angles).shape[-1]))
+
+    sides = Input(rotation.query), Input(rotation.key)
+    with suppress(Mismatch):  # Any other norm stays where it is.
+        normed = _before_norm(rotation.query, size), _before_norm(rotation.key, size)
+        expect(normed[0].epsilon == normed[1].epsilon)
+        sides = normed
+    expect(all(example(n).stride(-1) == 1 for n in (sides[0].rows, sides[1].rows, value)))
+
+    # The fused op reads its inputs later than the replaced ones did, so nothing may change them.
+    node, readers = attention, {*rotation.readers, *(side.norm for side in sides if side.norm)}
+    while readers:
+        node = node.prev
+        expect(node in readers or node in quantizer or not may_mutate(node))
+        readers.discard(node)
+    return Layer(rotation, *sides, bool(quantizer))
+
+
+def _quantizer(node: Node) -> set[Node]:
+    """The nodes by which an attention layer made its fp8 query, if `node` is that."""
+    stack = node.meta.get("nn_module_stack", {})
+    call = next(reversed(stack), None)
+    if call is None or "query_quant" not in stack[call][0].rpartition(".")[2]:
+        return set()
+    return {
+        other
+        for other in node.graph.nodes
+        if other.op != "placeholder" and call in other.meta.get("nn_module_stack", ())
+    }
+
+
+def _before_norm(node: Node, size: int) -> Input:
+    """Match a weighted RMSNorm over whole heads."""
+    norm = before_reshapes(node)
+    rows, weight, epsilon, *variance_size = arguments(norm, torch.ops.vllm_ir.rms_norm)
+    expect(weight is not None and not any(variance_size) and isinstance(epsilon, float))
+    if getattr(weight.target, "__name__", "") == "_get_data_attr":  # `parameter.data`
+        weight = weight.args[0]
+    gain = example(weight)
+    expect(example(rows).shape[-1] == size and gain.shape == (size,))
+    expect(gain.dtype == example(rows).dtype and gain.is_contiguous())
+    return Input(rows, norm, weight, epsilon)

@@ -1,0 +1,88 @@
+"""Every private vLLM name that the CUDA backend uses, and every difference between releases."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+
+
+def scales(layer: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """An attention layer's fp8 scales for the query, the keys and the values."""
+    return layer._q_scale, layer._k_scale, layer._v_scale
+
+
+def objections(backend: Any, attn_selector_config: Any) -> list[str]:
+    """Why `backend` cannot serve a layer."""
+    return backend.validate_configuration(
+        device_capability=current_platform.get_device_capability(),
+        **attn_selector_config._asdict(),
+    )
+
+
+def keys_and_values_first(backend: Any, kv_cache: torch.Tensor) -> torch.Tensor:
+    """A paged cache as [2, blocks, ...]. Backends that no longer state a shape get blocks first."""
+    return kv_cache if hasattr(backend, "get_kv_cache_shape") else kv_cache.transpose(0, 1)
+
+
+def before_graph_split(rewrite: Callable[[torch.fx.GraphModule, list[str]], list[str]]) -> None:
+    """Let `rewrite` change each traced model, and the ops that it is split at.
+
+    vLLM's custom passes come too late: they see the pieces, and the write is in none of them.
+    """
+    from vllm.compilation import backends
+
+    split = backends.split_graph
+    backends.split_graph = lambda graph, at: split(graph, rewrite(graph, at))
+
+
+def layer_name(argument: Any) -> str:
+    """The name that a traced call of vLLM's ops passes: a string, or an opaque graph input."""
+    if isinstance(argument, str):
+        return argument
+    opaque = argument.meta.get("example_value")
+    return getattr(getattr(opaque, "real_obj", opaque), "value", "")
+
+
+@cache
+def rope_op() -> Any:
+    """The op (positions, query, key, head_size, cos_sin_cache, is_neox) that stands for RoPE.
+
+    Newer releases have one. Older ones get ours, which the compiler expands into vLLM's own code.
+    """
+    import_module("vllm.ir")
+    if hasattr(torch.ops.vllm_ir, "rotary_embedding"):
+        return torch.ops.vllm_ir.rotary_embedding
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+
+    static = RotaryEmbedding.forward_static
+
+    def expand(positions: Any, query: Any, key: Any, size: int, table: Any, is_neox: bool) -> Any:
+        return static(positions, query, key, size, table.shape[-1], table, is_neox)
+
+    torch.library.define(
+        "kvslice::rotary_embedding",
+        "(Tensor positions, Tensor query, Tensor key, int head_size, Tensor cos_sin_cache, "
+        "bool is_neox) -> (Tensor, Tensor)",
+    )
+    torch.library.impl("kvslice::rotary_embedding", "CompositeImplicitAutograd", expand)
+    return torch.ops.kvslice.rotary_embedding
+
+
+def trace_rope_as_one_op() -> None:
+    """Make a release without such an op call `rope_op`."""
+    if hasattr(torch.ops.vllm_ir, "rotary_embedding"):
+        return
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+
+    native, op = RotaryEmbedding.forward_native, rope_op()
+
+    def forward_native(self: Any, positions: Any, query: Any, key: Any = None) -> Any:
+        if key is None:
+            return native(self, positions, query)
+        table = self._match_cos_sin_cache_dtype(query)
+        return op(positions, query, key, self.head_size, table, self.is_neox_style)
+
+    RotaryEmbedding.forward_native = forward_native
