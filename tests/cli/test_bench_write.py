@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from vllm_kvslice.bench.write_cases import PRESETS, Case
+from vllm_kvslice.cli import bench_write, main
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--heads", "4"], "--heads needs --tokens"),
+        (["--tokens", "8", "--layout", "paged", "--head-size", "72"], "multiple"),
+        (["--plot", "plot.txt"], "must end in .png"),
+        (["--plot", "no/such/plot.png"], "there is no folder"),
+    ],
+)
+def test_bad_options_are_named_before_any_work(arguments, message, capsys):
+    assert main(["bench", "write", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_pull_requests_table():
+    cases = PRESETS["pr25955"]()
+    assert [case.tokens for case in cases] == [2**n for n in range(1, 17)]
+    assert {(case.heads, case.blocks, case.host_timed) for case in cases} == {(128, 16384, True)}
+
+
+def report(ours):
+    writers = {
+        "kvslice": ours,
+        "vLLM": {"status": "wrong", "microseconds": None},
+        "Triton": {"status": "ok", "microseconds": 6.0},
+        "FlashInfer": {"status": "unsupported: [no] fp8", "microseconds": None},
+        "copy": {"status": "ok", "microseconds": 1.8},
+    }
+    case = vars(Case("flash", 7, "run"))
+    return {
+        "system": {"GPU": "A GPU"},
+        "results": [{"case": case, "writers": writers}],
+        "out_of_memory": [case],
+    }
+
+
+def test_table_and_plot(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(
+        bench_write, "_measure", lambda _: report({"status": "ok", "microseconds": 2.0})
+    )
+    assert main(["bench", "write", "--plot", str(tmp_path / "plot.svg")]) == 0
+    text = capsys.readouterr().out
+    assert all(part in text for part in ("6.00 (3.00x)", "wrong", "[no] fp8", "Skipped for lack"))
+    assert "vLLM: wrong bytes" in (tmp_path / "plot.svg").read_text()
+
+
+def test_wrong_bytes_of_our_own_fail_the_command(monkeypatch):
+    monkeypatch.setattr(
+        bench_write, "_measure", lambda _: report({"status": "wrong", "microseconds": None})
+    )
+    assert main(["bench", "write"]) == 1
+
+
+@pytest.mark.gpu
+def test_a_peer_that_drops_a_token_is_not_timed(monkeypatch, capsys):
+    from vllm_kvslice import ops
+    from vllm_kvslice.backends.cuda import peers
+
+    def lossy(*args):
+        return lambda: ops.reshape_and_cache(*args[:4], args[4][:-1], *args[5:])
+
+    monkeypatch.setattr(peers, "installed", lambda paged: {"lossy": lossy})
+    assert main(["bench", "write", "--json", "--layout", "paged", "--tokens", "40"]) == 0
+    writers = json.loads(capsys.readouterr().out)["results"][0]["writers"]
+    assert writers["lossy"] == {"status": "wrong", "microseconds": None}
+    assert writers["kvslice"]["status"] == "ok" and writers["kvslice"]["microseconds"] > 0

@@ -1,0 +1,160 @@
+"""Checks each cache writer's bytes against the reference, then times those that are right."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from vllm_kvslice import ops
+from vllm_kvslice.bench.write_cases import CACHE_BYTES, Case
+from vllm_kvslice.ops import reference
+
+OURS, COPY = "kvslice", "copy"
+_SENTINEL = 0xA5
+_MAX_CALLS = 64
+_SOURCE_BYTES = 2**30  # Many times any L2 cache, so that every call reads from memory.
+_REPLAYS = 7
+_HOST_REPLAYS = 20
+
+# Takes the arguments of `ops.reshape_and_cache_flash`, and returns the call to time. A writer
+# that needs its inputs in another form prepares them here, outside the timing.
+Writer = Callable[..., Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Timing:
+    status: str  # ok, wrong, or "unsupported: why"
+    microseconds: float | None = None
+
+
+def plain(op: Callable[..., object]) -> Writer:
+    return lambda *args: partial(op, *args)
+
+
+class _Workload:
+    """A cache, and distinct inputs for as many calls as one graph holds."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self.dtype = case, getattr(torch, case.dtype)
+        self.stored = self.dtype if case.kv_cache_dtype == "auto" else torch.uint8
+        row = case.heads * case.head_size
+        block_bytes = 2 * row * case.block_size * self.stored.itemsize
+        needed = case.tokens // case.block_size + 2
+        self.blocks = case.blocks or max(min(CACHE_BYTES // block_bytes, 2**16), needed)
+        self.memory = torch.empty(self.blocks * block_bytes, dtype=torch.uint8, device="cuda")
+        self.scale = torch.tensor(0.037, device="cuda")
+
+        calls = _SOURCE_BYTES // (2 * row * case.tokens * self.dtype.itemsize)
+        self.calls = 1 if case.host_timed else min(max(calls, 2), _MAX_CALLS)
+        query_heads = min(4 * case.heads, max(32, case.heads))
+        shape = (self.calls, case.tokens, query_heads + 2 * case.heads, case.head_size)
+        qkv = torch.randn(shape, dtype=self.dtype, device="cuda")
+        _, keys, values = qkv.split([query_heads, case.heads, case.heads], dim=2)
+        self.inputs = [(k, v, self._slots()) for k, v in zip(keys, values, strict=True)]
+
+    def _slots(self) -> torch.Tensor:
+        tokens, size = self.case.tokens, self.case.block_size
+        if self.case.slots == "scatter":
+            return torch.randperm(self.blocks * size, device="cuda")[:tokens].clone()
+        places = torch.arange(tokens, device="cuda") + (5 if self.case.slots == "offset" else 0)
+        return torch.randperm(self.blocks, device="cuda")[places // size] * size + places % size
+
+    def arguments(self, call: int, memory: torch.Tensor) -> tuple[object, ...]:
+        case, cache = self.case, memory.view(self.stored)
+        blocks, slots, heads, size = self.blocks, case.block_size, case.heads, case.head_size
+        if case.layout == "flash":
+            caches = cache.view(blocks, slots, heads, 2 * size).chunk(2, dim=-1)
+        elif case.layout == "flash-split":
+            caches = cache.view(2, blocks, slots, heads, size).unbind()
+        else:
+            keys, values = cache.view(2, blocks, heads, size, slots)
+            caches = keys.view(blocks, heads, -1, slots, 16 // cache.itemsize), values
+        key, value, slot_mapping = self.inputs[call]
+        return key, value, *caches, slot_mapping, case.kv_cache_dtype, self.scale, self.scale
+
+    def copies(self) -> list[Callable[[], object]]:
+        """Contiguous copies that read and write as many bytes in all as a write does."""
+        size = self.inputs[0][0].numel() * (self.dtype.itemsize + self.stored.itemsize)
+        page = 2**16  # A copy that starts off such a boundary can be a third slower.
+        shape = (self.calls, 2, -(-size // page) * page)
+        pairs = torch.randint(256, shape, dtype=torch.uint8, device="cuda")[..., :size]
+        return [partial(target.copy_, source) for target, source in pairs]
+
+
+def _capture(calls: Iterable[Callable[[], object]]) -> torch.cuda.CUDAGraph:
+    # Not torch.cuda.graph, which collects garbage and empties the allocator's cache every time.
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def _device_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph.replay()  # Keeps the device busy while the host queues what is timed.
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+def _host_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    graph.replay()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6
+
+
+def _verdicts(work: _Workload, writers: Mapping[str, Writer]) -> dict[str, str]:
+    paged = work.case.layout == "paged"
+    expected = torch.full_like(work.memory, _SENTINEL)
+    oracle = reference.reshape_and_cache if paged else reference.reshape_and_cache_flash
+    plain(oracle)(*work.arguments(0, expected))()
+    verdicts = {}
+    for name, writer in writers.items():
+        work.memory.fill_(_SENTINEL)
+        try:
+            writer(*work.arguments(0, work.memory))()
+        except Exception as error:
+            if name == OURS:
+                raise
+            verdicts[name] = f"unsupported: {(str(error) or repr(error)).splitlines()[0]}"
+            continue
+        same = torch.equal(work.memory.view(torch.int64), expected.view(torch.int64))
+        verdicts[name] = "ok" if same else "wrong"
+    return verdicts
+
+
+def measure(case: Case, peers: Mapping[str, Writer]) -> dict[str, Timing]:
+    """Microseconds a call: the median over replays of a CUDA graph, the writers taking turns."""
+    torch.manual_seed(0)
+    work = _Workload(case)
+    ours = ops.reshape_and_cache if case.layout == "paged" else ops.reshape_and_cache_flash
+    writers = {OURS: plain(ours), **peers}
+    verdicts = _verdicts(work, writers)
+
+    calls = {
+        name: [writer(*work.arguments(call, work.memory)) for call in range(work.calls)]
+        for name, writer in writers.items()
+        if verdicts[name] == "ok"
+    } | {COPY: work.copies()}
+    graphs = {name: _capture(each) for name, each in calls.items()}
+    clock = _host_microseconds if case.host_timed else _device_microseconds
+    rounds = [
+        {name: clock(graph) / work.calls for name, graph in graphs.items()}
+        for _ in range(_HOST_REPLAYS if case.host_timed else _REPLAYS)
+    ]
+    return {name: Timing(verdict) for name, verdict in verdicts.items()} | {
+        name: Timing("ok", statistics.median(each[name] for each in rounds)) for name in graphs
+    }
