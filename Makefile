@@ -19,7 +19,7 @@ GAUDI_SITE := $(shell $(PYTHON) -c 'import importlib.util as u, sys; \
 # Without cached bytecode every process takes three times as long to import vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint test-newest test-oldest test-gpu
+.PHONY: help demo test lint test-newest test-oldest test-oldest-held test-gpu
 .DELETE_ON_ERROR:
 
 help:
@@ -30,7 +30,14 @@ help:
 demo: $(VENV)/.plugin
 	@$(BIN)/kvslice demo
 
-test: lint test-newest test-oldest
+# Most of the time goes into importing vLLM, on one core, so the two releases run side by side.
+# OpenMP threads that spin while they wait would slow both several times over.
+test: lint $(OLDEST)/.plugin
+	@OMP_WAIT_POLICY=PASSIVE $(MAKE) --no-print-directory --jobs=2 test-newest test-oldest-held
+
+# Its output comes in one piece, when it ends.
+test-oldest-held:
+	@$(MAKE) test-oldest > $(OLDEST)/test.log 2>&1; status=$$?; echo; cat $(OLDEST)/test.log; exit $$status
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -73,7 +80,7 @@ $(VENV)/.tools: $(VENV)/.plugin
 	@touch $@
 
 # It compiles nothing: the binary that .venv built into the tree must load here too.
-$(OLDEST)/.plugin: $(VENV)/.plugin
+$(OLDEST)/.plugin: $(VENV)/.tools
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OLDEST)
 	$(INSTALL) $(OLDEST) --requirements pyproject.toml --extra test vllm==$(OLDEST_VLLM)
 	KVSLICE_BUILD_CUDA=0 $(INSTALL) $(OLDEST) --reinstall-package vllm-kvslice $(EDITABLE) .
