@@ -17,4 +17,6 @@ class KVSliceCpuWorker(CPUWorker):
         torch.set_num_threads(max(1, min(torch.get_num_threads(), share)))
         super().init_device()
         # With nothing to compile and a cache of known size, a full-length pass only costs time.
-        self.model_runner.warming_up_model = lambda: None
+        # In a pipeline, though, it is what allocates vLLM 0.26's receive buffers.
+        if self.parallel_config.pipeline_parallel_size == 1:
+            self.model_runner.warming_up_model = lambda: None
