@@ -4,12 +4,13 @@ It never imports torch and never asks a GPU. Without nvcc, a C++ compiler or a C
 torch, the package installs as pure Python. A compile error is never swallowed.
 
 KVSLICE_BUILD_CUDA   0 skips the library; 1 makes it an error when it cannot be built
-KVSLICE_CUDA_ARCHS   compute capabilities, such as "8.0 9.0"; the highest also gets PTX
+KVSLICE_CUDA_ARCHS   compute capabilities, such as "8.0 9.0"; both ends also get PTX
 CUDA_HOME, CXX       the toolkit and the C++ compiler
 """
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -67,7 +68,11 @@ def find_toolchain() -> Toolchain:
         raise CannotBuild(f"{torch} is not a CUDA build")
     if not (torch / "include/torch/csrc/stable/macros.h").exists():
         raise CannotBuild(f"{torch} is too old; the library needs torch 2.11 or later")
-    host_compiler = shutil.which(os.environ.get("CXX") or "g++")
+    # nvcc takes one program, so a launcher before it and flags after it are dropped.
+    named = [word for word in shlex.split(os.environ.get("CXX", "")) if not word.startswith("-")]
+    host_compiler = shutil.which(named[-1] if named else "g++")
+    if named and not host_compiler:
+        raise SystemExit(f"CXX={os.environ['CXX']!r} names no program.")
     if not host_compiler:
         raise CannotBuild("there is no C++ compiler")
     cuda = built_for[1]
@@ -93,8 +98,8 @@ def architecture_flags(nvcc: Path) -> list[str]:
             f"KVSLICE_CUDA_ARCHS={chosen!r} is not valid. "
             f"Allowed: capabilities from 8.0 that {nvcc} knows, such as {ARCHITECTURES!r}."
         )
-    highest = max(numbers, key=int)
-    codes = [*((n, f"sm_{n}") for n in numbers), (highest, f"compute_{highest}")]
+    ends = {min(numbers, key=int), max(numbers, key=int)}
+    codes = [*((n, f"sm_{n}") for n in numbers), *((n, f"compute_{n}") for n in sorted(ends))]
     return [f"-gencode=arch=compute_{number},code={code}" for number, code in codes]
 
 

@@ -42,14 +42,9 @@ def main(spec, result_file):
     from vllm import LLM, SamplingParams
     from vllm.v1.core.sched.scheduler import Scheduler
 
-    from vllm_kvslice.backends.cuda import sliced
-
     if spec.pop("broken", False):
         drop_the_last_head()
-    preemptions, claims = (
-        count_calls(Scheduler, "_preempt_request"),
-        count_calls(sliced, "claim_memory"),
-    )
+    preemptions = count_calls(Scheduler, "_preempt_request")
     llm = LLM(**spec)
     params = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=VOCABULARY, detokenize=False
@@ -67,7 +62,9 @@ def main(spec, result_file):
         "kernels": sorted({event.key for event in profile.key_averages()}),
         "cached_tokens": sum(output.num_cached_tokens or 0 for output in outputs),
         "preemptions": len(preemptions),
-        "memory_claims": len(claims),
+        "profiled_bytes": llm.collective_rpc(
+            lambda worker: getattr(worker, "peak_activation_memory", None)
+        )[0],
     }
     torch.save(result, result_file)
 

@@ -43,6 +43,12 @@ ENGINE = {
     },
 }
 SMALL_CACHE = {"block_size": 16, "num_gpu_blocks_override": 340}
+PROFILED = {
+    "kv_cache_memory_bytes": None,
+    "gpu_memory_utilization": 0.6,
+    "num_gpu_blocks_override": 400,
+    "enforce_eager": True,
+}
 
 # name: (model, environment, engine arguments)
 RUNS = {
@@ -59,6 +65,9 @@ RUNS = {
     "llama fast": ("llama", FAST, SMALL_CACHE),
     "window stock": ("window", STOCK, {}),
     "window fast": ("window", FAST, {}),
+    "window paged": ("window", PAGED, {}),
+    "profiled stock": ("40 heads", STOCK, PROFILED),
+    "profiled sliced": ("40 heads", FAST, PROFILED),
     "wide stock": ("40 heads", STOCK, {}),
     "wide paged": ("40 heads", PAGED, {}),
 }
@@ -76,7 +85,7 @@ class Engines:
         self.models = {name: models.save(name, folder / name) for name in models.MODELS}
         self.logs = {}
         for runs in (RUNS, LATER):
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
+            with ThreadPoolExecutor(os.cpu_count() + 2) as pool:
                 self.logs |= dict(zip(runs, pool.map(self.run, runs), strict=True))
 
     def run(self, name):
@@ -154,7 +163,9 @@ def test_the_comparisons_see_a_dropped_head(engines):
     assert engines.error("qwen3 broken").mean() > 2 * engines.error("qwen3-fp8 stock").mean()
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name.endswith(("paged", "fast"))])
+@pytest.mark.parametrize(
+    "name", [name for name in RUNS if name.endswith(("paged", "fast", "sliced"))]
+)
 def test_logprobs_are_as_near_float32_as_stocks(engines, name):
     assert engines.is_as_exact_as_stock(name)
     if not name.startswith("window"):  # vLLM keeps too little of a windowed prefix to reuse it.
@@ -168,7 +179,13 @@ def test_the_fast_paths_ran(engines, name):
     slices = name != "window fast"
     assert ("first sliced prefill" in engines.logs[name]) == slices
     assert engines.ran(name, "gather_tokens") == engines.ran(name, "merge_rows") == slices
-    assert (engines.result(name)["memory_claims"] > 0) == slices
+
+
+def test_vllms_memory_profiling_counts_the_workspace(engines):
+    stock, ours = (
+        engines.result(f"profiled {kind}")["profiled_bytes"] for kind in ("stock", "sliced")
+    )
+    assert ours - stock >= 2 * 2048 * 40 * 128 * 2  # The keys and values of one slice.
 
 
 @pytest.mark.parametrize("name", ["qwen3 fast", "llama fast"])

@@ -58,8 +58,8 @@ def test_ours_stands_in_for_flash_attention(platform, selected, layout, ours):
     backends.install(settings.Settings(layout=layout))
     assert chosen_class(platform, selected) is ours
     assert ours.get_name() in Backend.__members__
-    (line,) = platform.said
-    assert line.startswith(f"active on CUDA: our cache write in the {layout} layout; ")
+    assert len(platform.said) == (1 if layout == "flash" else 2)
+    assert platform.said[-1].startswith(f"active on CUDA: our cache write in the {layout} layout; ")
 
 
 def test_another_choice_wins(platform):
@@ -80,6 +80,13 @@ def test_without_the_kernels_it_stands_aside_and_says_why(platform, monkeypatch)
     backends.install(settings.Settings(fuse=True))
     assert platform.get_attn_backend_cls is before and not Backend.CUSTOM.is_overridden()
     assert platform.said == ["inactive: no binary"]
+
+
+def test_an_older_release_is_left_alone(platform, monkeypatch):
+    monkeypatch.setattr(backends, "vllm_release", lambda: (0, 25, 0))
+    before = platform.get_attn_backend_cls
+    backends.install(settings.Settings())
+    assert platform.get_attn_backend_cls is before and "this old" in platform.said[-1]
 
 
 def test_an_unknown_release_without_a_hook_is_left_whole(platform, monkeypatch):

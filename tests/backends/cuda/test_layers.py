@@ -42,9 +42,22 @@ def test_paged_writes_where_vllm_reads():
     assert torch.equal(memory[1, 2].view(KV_HEADS, SIZE, 16)[:, :, 5], value)
 
 
-def test_paged_refuses_a_cap_that_its_readers_would_ignore():
-    with building(), pytest.raises(ValueError, match="cap logits"):
-        attention(KVSlicePagedBackend, logits_soft_cap=30.0)
+@pytest.mark.parametrize(
+    ("options", "model", "message"),
+    [
+        ({"logits_soft_cap": 30.0}, {}, "capped logits"),
+        ({"kv_sharing_target_layer_name": "layers.0.other"}, {}, "layers share"),
+        ({"per_layer_sliding_window": 64}, {}, "sliding window in this vLLM"),
+        ({}, {"is_mm_prefix_lm": True}, "mask other than"),
+        ({}, {"rswa_window": 128}, "mask other than"),
+    ],
+)
+def test_paged_refuses_what_its_readers_would_get_wrong(monkeypatch, options, model, message):
+    monkeypatch.setattr(private, "vllm_release", lambda: (0, 26, 0))
+    plain = {"is_mm_prefix_lm": False, "rswa_window": None, "dtype": torch.bfloat16}
+    with building() as config, pytest.raises(settings.SettingsError, match=message):
+        config.model_config = SimpleNamespace(**plain | model)
+        attention(KVSlicePagedBackend, **options)
 
 
 def test_the_scales_are_the_layers_own():

@@ -17,6 +17,9 @@ def install(chosen: settings.Settings) -> None:
 
     from vllm_kvslice import ops
 
+    if backends.vllm_release() < backends.OLDEST_VLLM:
+        log.warning_once("inactive: a vLLM this old may lay its cache out in another way")
+        return
     status = ops.extension_status()
     if not status.loaded:
         log.warning_once(f"inactive: {status.reason}")
@@ -29,12 +32,17 @@ def install(chosen: settings.Settings) -> None:
         import_module(f"{__name__}.fusion").install()
     if not custom.is_overridden():
         register_backend(custom, ours)
+    # Some models name a backend of their own, and never ask the platform.
+    has_options = describe(chosen) != describe(settings.Settings())
+    if has_options:
+        log.info_once("the CUDA options apply only to layers that a later line calls active")
 
     def choose_ours(selected: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> str:
         answer = choose(selected, attn_selector_config, *args, **kwargs)
         who = "vLLM chose" if selected is None else "you chose"
         if answer not in (stock, ours):
-            log.info_once(f"inactive for layers on {answer.rpartition('.')[2]}, which {who}")
+            say = log.warning_once if has_options else log.info_once
+            say(f"inactive for layers on {answer.rpartition('.')[2]}, which {who}")
             return answer
         if answer == stock and chosen.layout == "paged":
             _require_paged_support(attn_selector_config)

@@ -51,14 +51,14 @@ def _slicing(config: Any) -> Slicing | None:
     )
     if slicing is None:
         return None
-    parallel, model = config.parallel_config, config.model_config
+    parallel = config.parallel_config
     obstacles = {
         "speculative decoding": config.speculative_config is not None,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "micro-batching": parallel.use_ubatching,
         "batch invariance": envs.VLLM_BATCH_INVARIANT,
-        "a mask other than the causal one": model.is_mm_prefix_lm or model.rswa_window is not None,
+        "a mask other than the causal one": private.has_own_mask(config.model_config),
     }
     for name, is_present in obstacles.items():
         if is_present:

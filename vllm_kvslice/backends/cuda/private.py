@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
+from vllm_kvslice.backends import vllm_release
+
 
 def scales(layer: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """An attention layer's fp8 scales for the query, the keys and the values."""
@@ -25,6 +27,16 @@ def objections(backend: Any, attn_selector_config: Any) -> list[str]:
 def keys_and_values_first(backend: Any, kv_cache: torch.Tensor) -> torch.Tensor:
     """A paged cache as [2, blocks, ...]. Backends that no longer state a shape get blocks first."""
     return kv_cache if hasattr(backend, "get_kv_cache_shape") else kv_cache.transpose(0, 1)
+
+
+def paged_window_is_exact() -> bool:
+    """In 0.26 the paged readers' window is one token short. 0.35 is the first known to be right."""
+    return vllm_release() >= (0, 35, 0)
+
+
+def has_own_mask(model_config: Any) -> bool:
+    """Whether tokens see more or less than their predecessors, as in some multimodal models."""
+    return model_config.is_mm_prefix_lm or model_config.rswa_window is not None
 
 
 def before_graph_split(rewrite: Callable[[torch.fx.GraphModule, list[str]], list[str]]) -> None:

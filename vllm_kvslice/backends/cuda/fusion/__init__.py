@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 from vllm import envs
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
+from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda import private
 from vllm_kvslice.backends.cuda.fusion import layer, op, rope
 from vllm_kvslice.backends.cuda.fusion.nodes import Mismatch, calls, example
@@ -26,7 +27,8 @@ def install() -> None:
     private.before_graph_split(rewrite)
     private.trace_rope_as_one_op()
     # vLLM keys its compile cache on these, and on the code that it traces, which ours is not.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    folders = (Path(private.__file__).parent, Path(ops.__file__).parent)
+    sources = b"".join(path.read_bytes() for at in folders for path in sorted(at.rglob("*.py")))
     envs.environment_variables["VLLM_KVSLICE_FUSION_HASH"] = hashlib.sha256(sources).hexdigest
 
 
