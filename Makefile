@@ -57,7 +57,7 @@ test-gpu: $(VENV)/.tools
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(if $(GAUDI_SITE),--system-site-packages) $(VENV)
-	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/python -m pip install --quiet --ignore-installed uv
 
 $(VENV)/.vllm: Makefile | $(BIN)/uv
 ifeq ($(GAUDI_SITE),)
@@ -70,12 +70,13 @@ endif
 	@touch $@
 
 $(VENV)/.plugin: $(VENV)/.vllm $(SOURCES)
-	@echo "Installing the plugin: a minute or two where there is a CUDA compiler"
+	@echo "Installing the plugin: a few minutes where there is a CUDA compiler"
 	$(INSTALL) $(VENV) --reinstall-package vllm-kvslice $(EDITABLE) .
 	@touch $@
 
 # Naming vLLM again keeps the tools from moving anything that it depends on.
 $(VENV)/.tools: $(VENV)/.plugin
+	$(if $(GAUDI_SITE),$(error The tests use vLLM's PyPI wheel: delete .venv and set PYTHON to one without vllm-gaudi))
 	$(INSTALL) $(VENV) --requirements pyproject.toml --extra test --extra eval vllm==$(NEWEST_VLLM)
 	@touch $@
 
