@@ -2,7 +2,7 @@
 
 import sys
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -42,3 +42,8 @@ def hide_triton() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and "HAS_TRITON" in vars(module):
             vars(module)["HAS_TRITON"] = False
+
+
+def skip_warm_up(worker: Any) -> None:
+    """Drop the full-length forward pass that vLLM 0.26 makes before it sizes the cache."""
+    worker.model_runner.warming_up_model = lambda: None

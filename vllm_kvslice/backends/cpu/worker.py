@@ -19,4 +19,4 @@ class KVSliceCpuWorker(CPUWorker):
         # With nothing to compile and a cache of known size, a full-length pass only costs time.
         # In a pipeline, though, it is what allocates vLLM 0.26's receive buffers.
         if self.parallel_config.pipeline_parallel_size == 1:
-            self.model_runner.warming_up_model = lambda: None
+            internals.skip_warm_up(self)
