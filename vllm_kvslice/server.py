@@ -96,7 +96,7 @@ class Server:
                     raise self.failure(
                         f"vllm serve does not answer at {self.url}", str(error)
                     ) from None
-            show(lines[-1] if lines else "")
+            show(lines[-1] if lines else "importing vLLM")
             time.sleep(_POLL_SECONDS)
         raise self.failure("vllm serve did not start")
 
