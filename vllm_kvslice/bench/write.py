@@ -78,9 +78,7 @@ class _Workload:
     def copies(self) -> list[Callable[[], object]]:
         """Contiguous copies that read and write as many bytes in all as a write does."""
         size = self.inputs[0][0].numel() * (self.dtype.itemsize + self.stored.itemsize)
-        page = 2**16  # A copy that starts off such a boundary can be a third slower.
-        shape = (self.calls, 2, -(-size // page) * page)
-        pairs = torch.randint(256, shape, dtype=torch.uint8, device="cuda")[..., :size]
+        pairs = torch.randint(256, (self.calls, 2, size), dtype=torch.uint8, device="cuda")
         return [partial(target.copy_, source) for target, source in pairs]
 
 
