@@ -35,7 +35,7 @@ ENGINE = {
     "max_num_seqs": 8,
     "max_logprobs": -1,
     "gpu_memory_utilization": 0.02,
-    "kv_cache_memory_bytes": 2**30,
+    "kv_cache_memory_bytes": 2**29,
     "compilation_config": {
         "cudagraph_capture_sizes": [1, 2, 4, 8, 64],
         # Kernels chosen by timing would differ between engines, and so would their rounding.

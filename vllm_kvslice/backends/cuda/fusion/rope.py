@@ -95,9 +95,9 @@ def _before_transpose(node: Node) -> Node:
 def _halves(node: Any) -> Any:
     """The two tensors that `node` joins along the last axis."""
     expect(calls(node, torch.cat))
-    parts, *axis = [*node.args, *node.kwargs.values()]
-    expect(axis == [-1] and len(parts) == 2)
-    return parts
+    values = [*node.args, *node.kwargs.values()]
+    expect(values[1:] == [-1] and len(values[0]) == 2)
+    return values[0]
 
 
 def _columns(node: Node, start: int | None, stop: int | None) -> Node:
