@@ -8,6 +8,7 @@
 namespace kvslice {
 
 constexpr int kWarp = 32;
+constexpr int kLineBytes = 128;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 template <class T>

@@ -11,7 +11,7 @@
 namespace kvslice {
 namespace {
 
-constexpr const char* kArguments[] = {"slot_mapping", "positions", "block_table"};
+constexpr const char* kArguments[] = {"slot_mapping", "positions", "block_table", "seq_lens"};
 constexpr size_t kKinds = std::size(kArguments);
 
 std::atomic<Fault*> records{nullptr};

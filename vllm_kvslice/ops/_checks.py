@@ -143,3 +143,40 @@ def check_rope(
             require_shape(name, weight, "[head size]", size)
     if q_scale is not None:
         require_scale("q_scale", q_scale, key)
+
+
+def check_decode(
+    out: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    window: int | None,
+    scales: dict[str, Tensor | None],
+) -> None:
+    rows, cache = "[requests, heads, head size]", "[blocks, block size, heads, head size]"
+    require_shape("query", query, rows, None, None, None)
+    requests, heads, size = query.shape
+    require_shape("out", out, rows, *query.shape)
+    require_shape("key_cache", key_cache, cache, None, None, None, size)
+    require_shape("value_cache", value_cache, cache, *key_cache.shape)
+    require_shape("block_table", block_table, "[requests, blocks]", requests, None)
+    require_shape("seq_lens", seq_lens, "[requests]", requests)
+    kv_heads = key_cache.shape[2]
+    require(
+        query.dtype in (torch.float8_e4m3fn, out.dtype),
+        "query must be float8_e4m3fn or have out's dtype",
+    )
+    require(
+        kv_heads > 0 and heads > 0 and heads % kv_heads == 0,
+        "query must have a multiple of key_cache's heads",
+    )
+    for name, tensor in {"key_cache": key_cache, "value_cache": value_cache}.items():
+        require(tensor.dtype == query.dtype, f"{name} must have query's dtype")
+    for name, tensor in {"block_table": block_table, "seq_lens": seq_lens}.items():
+        require(tensor.dtype == torch.int32, f"{name} must be int32")
+    require(window is None or window >= 1, "window must be at least 1")
+    for name, scale in scales.items():
+        if scale is not None:
+            require_scale(name, scale, key_cache[:0].flatten(0, 1))

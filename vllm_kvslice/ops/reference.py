@@ -162,3 +162,33 @@ def merge_attention(
     share = torch.sigmoid(b_lse - a_lse)[..., None]
     out.copy_(torch.where(b_lse[..., None] == -torch.inf, a, a * (1 - share) + b * share))
     out_lse.copy_(torch.logaddexp(a_lse, b_lse))
+
+
+def decode_attention(
+    out: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    window: int | None,
+    q_scale: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+) -> None:
+    scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+    _checks.check_decode(out, query, key_cache, value_cache, block_table, seq_lens, window, scales)
+    block_size, heads = key_cache.shape[1:3]
+    _report_outside("seq_lens", seq_lens, block_table.shape[1] * block_size + 1)
+    q, k, v = (1 if each is None else each.reshape(-1, 1, 1) for each in scales.values())
+    for request, length in enumerate(seq_lens.tolist()):
+        tokens = torch.arange(max(length - (window or length), 0), length, device=query.device)
+        blocks = block_table[request, tokens // block_size]
+        _report_outside("block_table", blocks, len(key_cache))
+        keys, values = (
+            cache[blocks, tokens % block_size].double().transpose(0, 1)
+            for cache in (key_cache, value_cache)
+        )
+        scores = query[request].double().unflatten(0, (heads, -1)) @ keys.mT * q * k * scale
+        out[request] = (scores.softmax(-1) @ values * v).flatten(0, 1)
