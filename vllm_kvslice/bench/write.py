@@ -2,13 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from vllm_kvslice import ops
+from vllm_kvslice.bench.graphs import capture, device_microseconds
 from vllm_kvslice.bench.write_cases import CACHE_BYTES, Case
 from vllm_kvslice.ops import reference
 
@@ -82,30 +83,6 @@ class _Workload:
         return [partial(target.copy_, source) for target, source in pairs]
 
 
-def _capture(calls: Iterable[Callable[[], object]]) -> torch.cuda.CUDAGraph:
-    # Not torch.cuda.graph, which collects garbage and empties the allocator's cache every time.
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph.capture_end()
-    return graph
-
-
-def _device_microseconds(graph: torch.cuda.CUDAGraph) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()  # Keeps the device busy while the host queues what is timed.
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3
-
-
 def _host_microseconds(graph: torch.cuda.CUDAGraph) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -147,8 +124,8 @@ def measure(case: Case, peers: Mapping[str, Writer]) -> dict[str, Timing]:
         for name, writer in writers.items()
         if verdicts[name] == "ok"
     } | {COPY: work.copies()}
-    graphs = {name: _capture(each) for name, each in calls.items()}
-    clock = _host_microseconds if case.host_timed else _device_microseconds
+    graphs = {name: capture(each) for name, each in calls.items()}
+    clock = _host_microseconds if case.host_timed else device_microseconds
     rounds = [
         {name: clock(graph) / work.calls for name, graph in graphs.items()}
         for _ in range(_HOST_REPLAYS if case.host_timed else _REPLAYS)

@@ -1,4 +1,4 @@
-"""The other cache writers that are installed, as `bench.write` wants them."""
+"""What the benchmarks time beside our kernels: other cache writers, and vLLM's attention."""
 
 from collections.abc import Callable
 from functools import partial
@@ -49,4 +49,46 @@ def _flashinfer_append(
         kv_indices=torch.arange(blocks, dtype=torch.int32, device=key.device),
         kv_indptr=ints([0, blocks]),
         kv_last_page_len=ints([block_size]),
+    )
+
+
+def paged_attention(
+    out: torch.Tensor,
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+) -> Callable[[], object]:
+    """FlashAttention 3 as vLLM calls it, for requests with queries of one length."""
+    from vllm.config import AttentionConfig
+    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+    query_len, longest = len(query) // len(seq_lens), int(seq_lens.max())
+    starts = torch.arange(0, len(query) + 1, query_len, dtype=torch.int32, device=query.device)
+    # vLLM runs decodes from CUDA graphs, where the splits have a bound.
+    splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph if query_len == 1 else 0
+    shared = {"cu_seqlens_q": starts, "max_seqlen_q": query_len, "max_seqlen_k": longest}
+    shared |= {"causal": True, "num_splits": splits}
+    schedule = get_scheduler_metadata(
+        batch_size=len(seq_lens),
+        num_heads_q=query.shape[1],
+        num_heads_kv=key_cache.shape[2],
+        headdim=query.shape[2],
+        cache_seqlens=seq_lens,
+        qkv_dtype=query.dtype,
+        page_size=key_cache.shape[1],
+        **shared,
+    )
+    return partial(
+        flash_attn_varlen_func,
+        query,
+        key_cache,
+        value_cache,
+        out=out,
+        seqused_k=seq_lens,
+        block_table=block_table,
+        scheduler_metadata=schedule,
+        fa_version=3,
+        **shared,
     )

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+import torch
+
+from vllm_kvslice.cli import bench_layer, main
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [("8K+100", (1, 8192, 8292, 8292)), ("32x320", (32, 1, 320, 320)), ("8x1-2k", (8, 1, 1, 2000))],
+)
+def test_steps_are_read(text, fields):
+    assert bench_layer._step(text) == (text, fields)
+
+
+@pytest.mark.parametrize("text", ["32", "0x5", "1+100", "4x", "4x0-9", "2x3+4"])
+def test_a_bad_step_is_refused(text, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "layer", text])
+    assert "is not a" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--heads", "30"], "not a multiple of --kv-heads"),
+        (["--block-size", "24"], "not a multiple of 16"),
+        (["--head-size", "256"], "name prefill steps only"),
+    ],
+)
+def test_bad_options_are_named_before_any_work(arguments, message, capsys):
+    assert main(["bench", "layer", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_without_a_gpu_it_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", "layer"]) == 2
+    assert "no cuda device" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("time", "status", "words"), [(5.0, 0, "2.00x"), (None, 1, "wrong")])
+def test_the_table_and_the_status(monkeypatch, capsys, time, status, words):
+    figures = {
+        "stock": {"error": 0.002, "microseconds": 10.0},
+        "ours": {"error": None, "microseconds": time},
+    }
+    shape = {"heads": 4, "kv_heads": 2, "head_size": 64, "block_size": 16, "fp8": False}
+    results = [{"step": "1x9", "figures": figures}]
+    report = {"device": "A GPU", "torch": "2", "shape": shape, "results": results}
+    monkeypatch.setattr(bench_layer, "_measure", lambda _: report)
+    assert main(["bench", "layer"]) == status
+    assert words in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", [[], ["--fp8"]])
+def test_ours_is_no_further_from_float64_than_flash_attention(capsys, cache):
+    assert main(["bench", "layer", "--json", "2K+3K", "1x320", "40x1-3K", *cache]) == 0
+    for result in json.loads(capsys.readouterr().out)["results"]:
+        stock, ours = result["figures"].values()
+        assert stock["microseconds"] and ours["error"] <= 1.02 * stock["error"]
+
+
+@pytest.mark.gpu
+def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
+    from vllm_kvslice.bench import layer
+
+    right = layer.decode_attention
+    monkeypatch.setattr(
+        layer, "decode_attention", lambda *args, scale: right(*args, scale=scale, window=319)
+    )
+    assert main(["bench", "layer", "1x320"]) == 1
+    assert "wrong" in capsys.readouterr().out

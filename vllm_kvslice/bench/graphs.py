@@ -1,0 +1,29 @@
+"""Times kernels by replaying them from a CUDA graph, which leaves the host's work out."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+
+def capture(calls: Iterable[Callable[[], object]]) -> torch.cuda.CUDAGraph:
+    # Not torch.cuda.graph, which collects garbage and empties the allocator's cache every time.
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def device_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph.replay()  # Keeps the device busy while the host queues what is timed.
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
