@@ -183,3 +183,11 @@ def test_the_settings_page_names_every_variable():
 def test_loading_needs_neither_torch_nor_vllm():
     code = "import sys, vllm_kvslice.settings; print({'torch', 'vllm'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("fuse", "decode", "expected"),
+    [("", "", False), ("1", "", True), ("1", "0", False), ("0", "1", True)],
+)
+def test_decode_attention_follows_fusion_unless_it_is_set(fuse, decode, expected):
+    assert settings.load({settings.FUSE: fuse, settings.DECODE: decode}).decode is expected

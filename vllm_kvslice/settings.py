@@ -13,6 +13,7 @@ from vllm_kvslice import log
 ENABLED = "VLLM_KVSLICE_ENABLED"
 LAYOUT = "VLLM_KVSLICE_LAYOUT"
 FUSE = "VLLM_KVSLICE_FUSE"
+DECODE = "VLLM_KVSLICE_DECODE"
 CAUSAL_TILES = "VLLM_KVSLICE_CAUSAL_TILES"
 CPU = "VLLM_KVSLICE_CPU"
 SLICE_ENABLED = "VLLM_HPU_FSDPA_SLICE_ENABLED"
@@ -92,6 +93,7 @@ _KINDS = {
     ENABLED: _FLAG,
     LAYOUT: _choice("flash", "paged"),
     FUSE: _FLAG,
+    DECODE: _FLAG,
     CAUSAL_TILES: _FLAG,
     CPU: _FLAG,
     SLICE_ENABLED: _FLAG,
@@ -157,6 +159,7 @@ class Settings:
     slice_graph_breaks: bool | None = None
     query_buckets: BucketOverrides = field(default_factory=BucketOverrides)
     context_buckets: BucketOverrides = field(default_factory=BucketOverrides)
+    decode: bool = False
 
     def slicing(
         self,
@@ -206,9 +209,11 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
         values = {name: read(bucket_variable(dimension, name), environ) for name in _BUCKET_FIELDS}
         return {name: value for name, value in values.items() if value is not None}
 
+    fuse, decode = bool(read(FUSE, environ)), read(DECODE, environ)
     return Settings(
         layout=read(LAYOUT, environ) or "flash",
-        fuse=bool(read(FUSE, environ)),
+        fuse=fuse,
+        decode=fuse if decode is None else decode,
         causal_tiles=bool(read(CAUSAL_TILES, environ)),
         cpu=bool(read(CPU, environ)),
         strategy=read(STRATEGY, environ),

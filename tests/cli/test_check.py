@@ -70,7 +70,19 @@ def test_broken_ops_and_a_broken_merge_each_fail(check, monkeypatch):
         ("cpu", {settings.CPU: "1"}, ["plugin", "CPU platform"], "neither"),
         ("cuda", {settings.ENABLED: "0"}, [], "ENABLED is off"),
         ("cuda", {"VLLM_PLUGINS": "other"}, [], "does not name kvslice"),
-        ("cuda", {settings.FUSE: "1"}, ["plugin", "cache write", "fused write"], "flash layout"),
+        (
+            "cuda",
+            {settings.FUSE: "1"},
+            ["plugin", "cache write", "fused write", "decode attention"],
+            "flash layout",
+        ),
+        (
+            "cuda",
+            {settings.FUSE: "1", settings.DECODE: "0"},
+            ["plugin", "cache write", "fused write"],
+            "DECODE is off",
+        ),
+        ("cuda", {settings.DECODE: "1"}, ["plugin", "cache write", "decode attention"], "is on"),
         (
             "cuda",
             {settings.STRATEGY: "pad"},

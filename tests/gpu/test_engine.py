@@ -20,12 +20,12 @@ pytestmark = pytest.mark.gpu
 
 STOCK = {"VLLM_KVSLICE_ENABLED": "0"}
 PAGED = {"VLLM_KVSLICE_LAYOUT": "paged"}
-FAST = {
+UNMERGED = {
     "VLLM_KVSLICE_FUSE": "1",
     "VLLM_HPU_FSDPA_SLICE_ENABLED": "1",
     "VLLM_HPU_FSDPA_SLICE_SEQ_LEN_THLD": "1024",
-    "VLLM_HPU_FSDPA_SLICE_CHUNK_SIZE": "2048",
 }
+FAST = UNMERGED | {"VLLM_HPU_FSDPA_SLICE_CHUNK_SIZE": "2048"}
 FP8 = {"kv_cache_dtype": "fp8"}
 ENGINE = {
     "dtype": "bfloat16",
@@ -49,6 +49,8 @@ PROFILED = {
     "num_gpu_blocks_override": 400,
     "enforce_eager": True,
 }
+# One graph serves prefills and decodes alike.
+FULL_GRAPHS = {"compilation_config": ENGINE["compilation_config"] | {"cudagraph_mode": "FULL"}}
 
 # name: (model, environment, engine arguments)
 RUNS = {
@@ -63,6 +65,8 @@ RUNS = {
     "qwen3-fp8 fast": ("qwen3", FAST, FP8),
     "llama stock": ("llama", STOCK, {}),
     "llama fast": ("llama", FAST, SMALL_CACHE),
+    "llama unmerged": ("llama", UNMERGED, {}),
+    "llama in full graphs": ("llama", UNMERGED, FULL_GRAPHS),
     "window stock": ("window", STOCK, {}),
     "window fast": ("window", FAST, {}),
     "window paged": ("window", PAGED, {}),
@@ -164,7 +168,7 @@ def test_the_comparisons_see_a_dropped_head(engines):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in RUNS if name.endswith(("paged", "fast", "sliced"))]
+    "name", [name for name in RUNS if not name.endswith(("stock", "flash", "broken"))]
 )
 def test_logprobs_are_as_near_float32_as_stocks(engines, name):
     assert engines.is_as_exact_as_stock(name)
@@ -179,6 +183,17 @@ def test_the_fast_paths_ran(engines, name):
     slices = name != "window fast"
     assert ("first sliced prefill" in engines.logs[name]) == slices
     assert engines.ran(name, "gather_tokens") == engines.ran(name, "merge_rows") == slices
+    assert engines.ran(name, "attend_splits")
+
+
+def test_the_default_chunk_size_merges_nothing(engines):
+    assert engines.ran("llama unmerged", "gather_tokens")
+    assert not engines.ran("llama unmerged", "merge_rows")
+
+
+def test_graphs_that_serve_prefills_too_hold_vllms_attention(engines):
+    assert not engines.ran("llama in full graphs", "attend_splits")
+    assert "CUDA graphs that also serve prefills" in engines.logs["llama in full graphs"]
 
 
 def test_vllms_memory_profiling_counts_the_workspace(engines):

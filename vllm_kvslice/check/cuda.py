@@ -1,4 +1,4 @@
-"""A long prefill as the CUDA backend serves it: gather, FlashAttention 3, merge."""
+"""Attention from the paged cache as the CUDA backend serves it: a long prefill, and decodes."""
 
 from importlib.util import find_spec
 
@@ -7,6 +7,7 @@ import torch
 from vllm_kvslice.backends.cuda.batch import Part, Slicing
 from vllm_kvslice.check.attention import CONTEXT, QUERY, Case
 from vllm_kvslice.check.outcome import Check, Finding, within
+from vllm_kvslice.ops.decode import decode_attention
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
 
@@ -15,9 +16,36 @@ _HOPPER = 9
 
 
 def checks() -> dict[str, Check]:
-    """Nothing where a server would not slice: that takes vLLM's FlashAttention 3."""
+    """Nothing where a server would use neither: they stand in for vLLM's FlashAttention 3."""
     served = find_spec("vllm") and torch.cuda.get_device_capability()[0] == _HOPPER
-    return {"attention, from the paged cache": _paged_prefill} if served else {}
+    found = {"attention, from the paged cache": _paged_prefill, "attention, decode": _decode}
+    return dict(found) if served else {}
+
+
+def _paged(key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """One sequence in shuffled blocks on the GPU: both caches and the block table."""
+    order = torch.randperm(key.shape[2] // _BLOCK, generator=torch.Generator().manual_seed(0))
+    caches = (x[0].transpose(0, 1).unflatten(0, (-1, _BLOCK))[order].cuda() for x in (key, value))
+    return *caches, order.argsort()[None].int().cuda()
+
+
+def _decode() -> Finding:
+    """Each token of a prefill, as a request of its own."""
+    case = Case(heads=4)
+    query, key, value = case.inputs()
+    key_cache, value_cache, table = _paged(key, value)
+    tokens = query[0].transpose(0, 1).cuda()
+    out, tables = torch.empty_like(tokens), table.expand(QUERY, -1)
+    lengths = torch.arange(1, QUERY + 1, dtype=torch.int32).cuda() + CONTEXT
+    decode_attention(
+        out, tokens, key_cache, value_cache, tables, lengths, scale=case.head_size**-0.5
+    )
+    return _judge(out, query, key, value)
+
+
+def _judge(out: torch.Tensor, *inputs: torch.Tensor) -> Finding:
+    error = worst_head_error(out.transpose(0, 1)[None], reference_attention(*inputs))
+    return within(error, TOLERANCE[torch.bfloat16])
 
 
 def _paged_prefill() -> Finding:
@@ -25,16 +53,12 @@ def _paged_prefill() -> Finding:
 
     case, length = Case(heads=4), CONTEXT + QUERY
     query, key, value = case.inputs()
-    order = torch.randperm(length // _BLOCK, generator=torch.Generator().manual_seed(0))
-    key_cache, value_cache = (
-        x[0].transpose(0, 1).unflatten(0, (-1, _BLOCK))[order].cuda() for x in (key, value)
-    )
+    key_cache, value_cache, table = _paged(key, value)
     slicing = Slicing.of(Settings(slice_enabled=True, slice_chunk_size=1024), QUERY, length)
     assert slicing is not None
     request = Part(slice(0, 1), slice(0, QUERY), QUERY, length)
     tokens = query[0].transpose(0, 1).cuda()
     out = torch.empty_like(tokens)
-    prefill = Prefill(request, slicing, order.argsort()[None].int().cuda())
+    prefill = Prefill(request, slicing, table)
     prefill.attend(tokens, key_cache, value_cache, out, scale=case.head_size**-0.5)
-    error = worst_head_error(out.transpose(0, 1)[None], reference_attention(query, key, value))
-    return within(error, TOLERANCE[torch.bfloat16])
+    return _judge(out, query, key, value)

@@ -45,6 +45,7 @@ def setting_rows(chosen: Settings, device: str, engine: Engine) -> list[dict[str
         settings.ENABLED: chosen.enabled,
         settings.LAYOUT: chosen.layout,
         settings.FUSE: chosen.fuse,
+        settings.DECODE: chosen.decode,
         settings.CAUSAL_TILES: chosen.causal_tiles,
         settings.CPU: chosen.cpu,
         settings.SLICE_ENABLED: slicing.enabled,
@@ -86,10 +87,14 @@ def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
         found.append(Path("cache write", loaded, why if loaded else without_home(reason)))
         if not loaded:
             return found
-        why = f"{settings.FUSE} is {'on' if chosen.fuse else 'off'}"
-        if chosen.fuse and chosen.layout != "flash":
-            why = "it needs the flash layout"
-        found.append(Path("fused write", chosen.fuse and chosen.layout == "flash", why))
+        for name, variable, is_on in (
+            ("fused write", settings.FUSE, chosen.fuse),
+            ("decode attention", settings.DECODE, chosen.decode),
+        ):
+            why = f"{variable} is {'on' if is_on else 'off'}"
+            if is_on and chosen.layout != "flash":
+                why = "it needs the flash layout"
+            found.append(Path(name, is_on and chosen.layout == "flash", why))
     else:
         found.append(Path("cache write", False, "on Gaudi, vllm-gaudi writes the cache"))
     slicing, reason_off = _slicing(chosen, device, engine)

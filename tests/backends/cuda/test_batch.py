@@ -2,12 +2,12 @@ import random
 from itertools import accumulate
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.cuda.batch import Part, Slicing
+from vllm_kvslice.backends.cuda.batch import DEFAULT_CHUNK_SIZE, Part, Slicing
 
 
-def slicing(**variables):
+def slicing(longest=40000, **variables):
     chosen = settings.load({f"VLLM_HPU_FSDPA_SLICE_{n}": v for n, v in variables.items()})
-    return Slicing.of(chosen, max_batched_tokens=8192, max_model_len=40000)
+    return Slicing.of(chosen, max_batched_tokens=8192, max_model_len=longest)
 
 
 def test_off_unless_asked_for():
@@ -19,6 +19,16 @@ def test_the_workspace_is_bounded_by_the_chunk_the_budget_and_the_model():
     default, small = slicing(ENABLED="1"), slicing(ENABLED="1", CHUNK_SIZE="1024")
     assert (default.longest_slice, default.may_merge) == (40000, False)
     assert (small.longest_slice, small.may_merge) == (8192, True)
+
+
+def test_only_a_chunk_size_that_was_asked_for_leads_to_a_merge():
+    longest = 3 * DEFAULT_CHUNK_SIZE
+    default, small = slicing(longest, ENABLED="1"), slicing(longest, ENABLED="1", CHUNK_SIZE="32K")
+    starts, lengths = [0, 4096, 8192], [DEFAULT_CHUNK_SIZE, DEFAULT_CHUNK_SIZE + 1]
+    assert [len(parts) for parts in default.divide(starts, lengths)] == [1, 1]
+    assert [len(parts) for parts in small.divide(starts, lengths)] == [2, 0]
+    assert "not sliced beyond" in default.caveat(longest) and "once more" in small.caveat(longest)
+    assert slicing(ENABLED="1").caveat(40000) is None
 
 
 def test_decodes_and_short_prefills_stay_together():

@@ -12,7 +12,7 @@ from vllm.v1.attention.backends import fa_utils, flash_attn
 from tests.backends.cuda.layers import HEADS, KV_HEADS, SIZE, attention, building
 from vllm_kvslice import backends, settings
 from vllm_kvslice.backends.cuda import flash, private
-from vllm_kvslice.backends.cuda.batch import Slicing
+from vllm_kvslice.backends.cuda.batch import MAX_DECODES, Slicing
 from vllm_kvslice.backends.cuda.paged import KVSlicePagedBackend
 
 pytestmark = pytest.mark.vllm
@@ -89,31 +89,35 @@ def paged_attention(self, layer, query, key, value, cache, metadata, output, *_)
     return output
 
 
-def step(slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE):
-    """A decode, a long prefill, a short one and another long one."""
-    starts, lengths = (
-        torch.tensor([0, 1, 61, 66, 106]).int(),
-        torch.tensor([150, 155, 90, 70]).int(),
-    )
+# Query lengths and sequence lengths.
+MIXED = [1, 60, 5, 40], [150, 155, 90, 70]  # A decode, a long prefill, a short one, a long one.
+DECODES = [1, 1, 1, 0], [150, 1, 90, 0]  # The last pads the batch for a CUDA graph.
+
+
+def step(slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE, batch=MIXED, decodes=False):
+    queries, requests = batch[0], len(batch[0])
+    starts, lengths = torch.tensor([0, *queries]).cumsum(0).int(), torch.tensor(batch[1]).int()
+    table = torch.randperm(10 * requests, generator=torch.manual_seed(0)).int().view(-1, 10)
     common = CommonAttentionMetadata(
         query_start_loc=starts,
         query_start_loc_cpu=starts,
         seq_lens=lengths,
         seq_lens_cpu_upper_bound=lengths,
-        num_reqs=4,
-        num_actual_tokens=106,
-        max_query_len=60,
-        max_seq_len=155,
-        block_table_tensor=torch.randperm(40, generator=torch.manual_seed(0)).int().view(4, 10),
-        slot_mapping=torch.arange(106),
+        num_reqs=requests,
+        num_actual_tokens=sum(queries),
+        max_query_len=max(queries),
+        max_seq_len=max(batch[1]),
+        block_table_tensor=table,
+        slot_mapping=torch.arange(sum(queries)),
     )
     config = mock.MagicMock()
     config.compilation_config.configure_mock(cudagraph_mode=mode, max_cudagraph_capture_size=512)
     config.model_config.configure_mock(rswa_window=None, is_mm_prefix_lm=False)
     config.parallel_config.decode_context_parallel_size = 1
-    config.scheduler_config.max_num_seqs = 4
+    config.scheduler_config.max_num_seqs = requests
     with (
         mock.patch.object(flash, "_slicing", return_value=slicing),
+        mock.patch.object(flash, "_decodes", return_value=decodes),
         mock.patch.object(flash_attn, "get_flash_attn_version", return_value=2),
     ):
         spec = mock.MagicMock(dcp_sharded=False, sliding_window=None)
@@ -153,3 +157,75 @@ def test_speculative_decoding_is_not_sliced_and_says_so(monkeypatch):
         config.speculative_config = object()
         assert flash._slicing(config) is None
     warn.assert_called_once_with("prefill is not sliced with speculative decoding")
+
+
+def test_speculative_decoding_keeps_vllms_decode_and_says_so(monkeypatch):
+    monkeypatch.setenv(settings.DECODE, "1")
+    with building() as config, mock.patch.object(flash.log, "warning_once") as warn:
+        config.model_config = SimpleNamespace(is_mm_prefix_lm=False, rswa_window=None)
+        assert flash._decodes(config)
+        config.speculative_config = object()
+        assert not flash._decodes(config)
+    warn.assert_called_once_with("decode attention is vLLM's own with speculative decoding")
+
+
+def decoding_layer(monkeypatch, **options):
+    monkeypatch.setenv(settings.DECODE, "1")
+    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
+    with building():
+        return attention(**options)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_decodes_see_their_own_keys(monkeypatch, window, fp8):
+    kind, dtype = ("fp8", torch.float8_e4m3fn) if fp8 else ("auto", torch.bfloat16)
+    layer = decoding_layer(monkeypatch, per_layer_sliding_window=window, cache_dtype=kind)
+    q, k, v = (0.5, 3, 0.25) if fp8 else (1, 1, 1)
+    for tensor, value in zip(private.scales(layer), (0.5, 3, 0.25), strict=True):
+        tensor.fill_(value)  # Only an fp8 cache is scaled.
+    query = torch.randn(8, SIZE, HEADS).to(dtype).mT
+    cache = torch.randn(40, KV_HEADS, 16, 2 * SIZE).to(dtype)
+    out = torch.zeros(8, HEADS, SIZE, dtype=torch.bfloat16)
+    metadata = step(None, batch=DECODES, decodes=True)
+    layer.impl.forward(
+        layer, query, None, None, cache.view(torch.uint8) if fp8 else cache, metadata, out
+    )
+    for row, length in enumerate(DECODES[1][:3]):
+        tokens = cache.float()[metadata.block_table[row]].transpose(1, 2).flatten(0, 1)[:length]
+        keys, values = tokens[-(window or length) :].chunk(2, -1)
+        expected, _ = flash_attention(
+            query[row, None].float() * q, keys * k, values * v, None, SIZE**-0.5, False
+        )
+        torch.testing.assert_close(out[row], expected[0].bfloat16())
+    assert not out[3:].any()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"batch": MIXED},
+        {"batch": ([1] * (MAX_DECODES + 1), [9] * (MAX_DECODES + 1))},
+        {"batch": DECODES, "mode": CUDAGraphMode.FULL},  # Its graph may be replayed for prefills.
+    ],
+)
+def test_other_steps_keep_vllms_attention(how):
+    assert type(step(None, decodes=True, **how)) is flash_attn.FlashAttentionMetadata
+
+
+@pytest.mark.parametrize(
+    ("options", "obstacle"),
+    [
+        ({"logits_soft_cap": 30.0}, "capped logits"),
+        ({"sinks": torch.zeros(HEADS)}, "attention sinks"),
+    ],
+)
+def test_a_layer_that_the_kernel_cannot_serve_stays_vllms(monkeypatch, options, obstacle):
+    monkeypatch.setattr(flash_attn, "flash_attn_supports_sinks", lambda: True, raising=False)
+    with mock.patch.object(flash.log, "info_once") as say:
+        layer = decoding_layer(monkeypatch, **options)
+    say.assert_called_once_with(f"decode attention is vLLM's own in layers with {obstacle}")
+    metadata = step(None, batch=DECODES, decodes=True)
+    with mock.patch.object(flash_attn.FlashAttentionImpl, "forward") as stock:
+        layer.impl.forward(layer, *[None] * 4, metadata, None)
+    stock.assert_called_once()

@@ -33,7 +33,7 @@ def install(chosen: settings.Settings) -> None:
     if not custom.is_overridden():
         register_backend(custom, ours)
     # Some models name a backend of their own, and never ask the platform.
-    has_options = describe(chosen) != describe(settings.Settings())
+    has_options = chosen.layout != "flash" or bool(_options(chosen))
     if has_options:
         log.info_once("the CUDA options apply only to layers that a later line calls active")
 
@@ -53,13 +53,18 @@ def install(chosen: settings.Settings) -> None:
     current_platform.get_attn_backend_cls = choose_ours
 
 
-def describe(chosen: settings.Settings) -> str:
-    """Which of our paths these settings switch on."""
+def _options(chosen: settings.Settings) -> list[str]:
     wanted = {
         "fused with QK-norm and RoPE": chosen.fuse,
+        "our decode attention": chosen.decode,
         "sliced prefill": chosen.slicing(max_num_batched_tokens=1).enabled,
     }
-    extras = [name for name, is_wanted in wanted.items() if is_wanted]
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def describe(chosen: settings.Settings) -> str:
+    """Which of our paths these settings switch on."""
+    extras = _options(chosen)
     write = f"our cache write in the {chosen.layout} layout"
     if chosen.layout == "paged" and extras:
         return f"{write} (off, for want of the flash layout: {', '.join(extras)})"

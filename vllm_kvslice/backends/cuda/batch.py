@@ -1,15 +1,17 @@
-"""Which requests of a step are sliced on CUDA. Pure Python."""
+"""Which requests of a step take our attention on CUDA. Pure Python."""
 
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from vllm_kvslice.settings import Settings
+from vllm_kvslice.settings import SLICE_CHUNK_SIZE, Settings
 
-# From 32K up the speed is the same, and a prefill that fits in one slice is rounded only once.
-DEFAULT_CHUNK_SIZE = 128 * 1024
+# One slice is as fast as two and faster than more, and its result is rounded only once.
+DEFAULT_CHUNK_SIZE = 1024 * 1024
 # Gathering costs the same for any query, and the gain grows with the query's length.
 _MIN_QUERY = 2048
+# In a larger batch of uneven lengths, FlashAttention 3 catches up with our decode attention.
+MAX_DECODES = 64
 
 
 class Part(NamedTuple):
@@ -39,7 +41,18 @@ class Slicing:
             min_query=max(min(resolved.threshold // 4, _MIN_QUERY), 2),
             chunk_size=resolved.chunk_size,
             longest_slice=min(max(resolved.chunk_size, max_batched_tokens), max_model_len),
-            may_merge=max_model_len > resolved.chunk_size,
+            may_merge=chosen.slice_chunk_size is not None and max_model_len > resolved.chunk_size,
+        )
+
+    def caveat(self, max_model_len: int) -> str | None:
+        """What befalls a prefill that is longer than a slice, if there can be one."""
+        if max_model_len <= self.chunk_size:
+            return None
+        if not self.may_merge:
+            return f"prefill is not sliced beyond {self.chunk_size} tokens"
+        return (
+            f"a prefill beyond {self.chunk_size} tokens is merged from slices, which rounds it "
+            f"once more than vLLM does. Unset {SLICE_CHUNK_SIZE} to avoid that"
         )
 
     def divide(self, query_starts: list[int], seq_lens: list[int]) -> tuple[list[Part], list[Part]]:
@@ -51,7 +64,8 @@ class Slicing:
             return Part(rows, tokens, max(query_lens[rows]), max(seq_lens[rows]))
 
         def is_long(row: int) -> bool:
-            return query_lens[row] >= self.min_query and seq_lens[row] >= self.threshold
+            fits = self.may_merge or seq_lens[row] <= self.chunk_size
+            return fits and query_lens[row] >= self.min_query and seq_lens[row] >= self.threshold
 
         long, rest = [], []
         for are_long, group in groupby(range(len(seq_lens)), is_long):

@@ -1,10 +1,9 @@
-"""The `flash` layout: vLLM's FlashAttention backend with our write and sliced prefill."""
+"""The `flash` layout: vLLM's FlashAttention backend with our write, prefill and decode."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.config import CUDAGraphMode, get_current_vllm_config_or_none, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionType
@@ -16,8 +15,11 @@ from vllm.v1.attention.backends.flash_attn import (
 )
 
 from vllm_kvslice import log, ops, settings
-from vllm_kvslice.backends.cuda import private, sliced
-from vllm_kvslice.backends.cuda.batch import Part, Slicing
+from vllm_kvslice.backends.cuda import obstacles, private, sliced
+from vllm_kvslice.backends.cuda.batch import MAX_DECODES, Part, Slicing
+from vllm_kvslice.ops.decode import decode_attention
+
+_STOCK_DECODE = "decode attention is vLLM's own"
 
 
 class KVSliceFlashBackend(FlashAttentionBackend):
@@ -40,8 +42,13 @@ class SlicedMetadata(FlashAttentionMetadata):
     rest: tuple[tuple[Part, FlashAttentionMetadata], ...] = ()
 
 
+@dataclass
+class DecodeMetadata(FlashAttentionMetadata):
+    """A step for our decode attention: request i has token i and no other."""
+
+
 def _slicing(config: Any) -> Slicing | None:
-    """None where slicing is off, or where the host does not know each prefill's exact keys."""
+    """None where slicing is off, or where the engine does not allow it."""
     if config is None or config.model_config is None:
         return None
     slicing = Slicing.of(
@@ -51,30 +58,31 @@ def _slicing(config: Any) -> Slicing | None:
     )
     if slicing is None:
         return None
-    parallel = config.parallel_config
-    obstacles = {
-        "speculative decoding": config.speculative_config is not None,
-        "context parallelism": parallel.decode_context_parallel_size > 1
-        or parallel.prefill_context_parallel_size > 1,
-        "micro-batching": parallel.use_ubatching,
-        "batch invariance": envs.VLLM_BATCH_INVARIANT,
-        "a mask other than the causal one": private.has_own_mask(config.model_config),
-    }
-    for name, is_present in obstacles.items():
-        if is_present:
-            log.warning_once(f"prefill is not sliced with {name}")
-            return None
+    if obstacle := obstacles.in_engine(config):
+        log.warning_once(f"prefill is not sliced with {obstacle}")
+        return None
+    if caveat := slicing.caveat(config.model_config.max_model_len):
+        log.warning_once(caveat)
     return slicing
+
+
+def _decodes(config: Any) -> bool:
+    """Whether our decode attention is on, and the engine allows it."""
+    if not settings.load().decode:
+        return False
+    if obstacle := obstacles.in_engine(config):
+        log.warning_once(f"{_STOCK_DECODE} with {obstacle}")
+    return obstacle is None
 
 
 class KVSliceFlashBuilder(FlashAttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.slicing = _slicing(self.vllm_config)
-        if self.slicing and type(self) is not KVSliceFlashBuilder:
+        self.slicing, self.decodes = _slicing(self.vllm_config), _decodes(self.vllm_config)
+        if (self.slicing or self.decodes) and type(self) is not KVSliceFlashBuilder:
             # vLLM derives builders that rearrange the batch, as for chunked attention.
-            log.info_once(f"prefill is not sliced in the layers of {type(self).__name__}")
-            self.slicing = None
+            log.info_once(f"attention is vLLM's own in the layers of {type(self).__name__}")
+            self.slicing, self.decodes = None, False
         if self.slicing:
             self.supports_update_block_table = False  # It would leave the parts' tables stale.
         if settings.load().fuse:
@@ -101,13 +109,19 @@ class KVSliceFlashBuilder(FlashAttentionMetadataBuilder):
         whole = super().build(common_prefix_len, common_attn_metadata, *args, **kwargs)
         common, slicing = common_attn_metadata, self.slicing
         if (
+            not (slicing or self.decodes)
+            or common.causal is not True
+            or common_prefix_len
+            or self._may_be_captured(common.num_actual_tokens)
+        ):
+            return whole
+        if self.decodes and common.max_query_len == 1 and common.num_reqs <= MAX_DECODES:
+            return DecodeMetadata(**vars(whole))
+        if (
             slicing is None
             or common.max_query_len < slicing.min_query
             or common.max_seq_len < slicing.threshold
-            or common.causal is not True
             or common.seq_lens_cpu_upper_bound is None
-            or common_prefix_len
-            or self._may_be_captured(common.num_actual_tokens)
         ):
             return whole
         long, rest = slicing.divide(
@@ -123,10 +137,12 @@ class KVSliceFlashBuilder(FlashAttentionMetadataBuilder):
         )
 
     def _may_be_captured(self, tokens: int) -> bool:
-        """A plan follows true lengths, so it must not be frozen into a CUDA graph."""
+        """Whether the step may be frozen into a CUDA graph that other kinds of step replay."""
         config = self.vllm_config.compilation_config
         captures_attention = config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
-        return captures_attention and tokens <= config.max_cudagraph_capture_size
+        if captured := captures_attention and tokens <= config.max_cudagraph_capture_size:
+            log.warning_once("attention is vLLM's own in CUDA graphs that also serve prefills")
+        return captured
 
 
 def _narrowed(whole: FlashAttentionMetadata, part: Part) -> FlashAttentionMetadata:
@@ -151,16 +167,13 @@ class KVSliceFlashImpl(FlashAttentionImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.slicing = _slicing(get_current_vllm_config_or_none())
-        obstacles = {
-            "a sliding window": self.sliding_window != (-1, -1),
-            "attention sinks": self.sinks is not None,
-            "encoder attention": self.attn_type != AttentionType.DECODER,
-            "a FlashAttention other than 3": self.vllm_flash_attn_version != 3,
-        }
-        for name, is_present in obstacles.items():
-            if self.slicing and is_present:
-                log.info_once(f"prefill is not sliced in layers with {name}")
-                self.slicing = None
+        if self.slicing and (obstacle := obstacles.to_slicing(self)):
+            log.info_once(f"prefill is not sliced in layers with {obstacle}")
+            self.slicing = None
+        self.decodes = settings.load().decode
+        if self.decodes and (obstacle := obstacles.to_decode(self)):
+            log.info_once(f"{_STOCK_DECODE} in layers with {obstacle}")
+            self.decodes = False
 
     @property
     def reads_only_the_cache(self) -> bool:
@@ -201,6 +214,9 @@ class KVSliceFlashImpl(FlashAttentionImpl):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         paged, fusions = super().forward, (output_scale, output_block_scale)
+        if self.decodes and type(attn_metadata) is DecodeMetadata and output_scale is None:
+            self._decode(layer, query, kv_cache, attn_metadata, output)
+            return output
         if self.slicing and attn_metadata is None:
             sliced.claim_memory(self.slicing, query, output, self.num_kv_heads)
         if not self.slicing or type(attn_metadata) is not SlicedMetadata:
@@ -219,3 +235,27 @@ class KVSliceFlashImpl(FlashAttentionImpl):
             rows = part.tokens
             paged(layer, query[rows], key, value, kv_cache, metadata, output[rows], *fusions)
         return output
+
+    def _decode(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        kv_cache: torch.Tensor,
+        metadata: DecodeMetadata,
+        output: torch.Tensor,
+    ) -> None:
+        rows = slice(min(metadata.num_actual_tokens, len(metadata.seq_lens)))  # Either is padded.
+        q_scale, k_scale, v_scale = private.scales(layer) if query.itemsize == 1 else (None,) * 3
+        earlier = self.sliding_window[0]
+        decode_attention(
+            output[rows],
+            query[rows] if query.stride(-1) == 1 else query[rows].contiguous(),
+            *self.halves(kv_cache.view(query.dtype)),
+            metadata.block_table[rows],
+            metadata.seq_lens[rows],
+            scale=self.scale,
+            window=None if earlier < 0 else earlier + 1,
+            q_scale=q_scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+        )

@@ -13,7 +13,7 @@ from vllm.v1.attention.backends.rocm_attn import (
 from vllm.v1.attention.ops.paged_attn import PagedAttention
 
 from vllm_kvslice import ops
-from vllm_kvslice.backends.cuda import private
+from vllm_kvslice.backends.cuda import obstacles, private
 from vllm_kvslice.settings import LAYOUT, SettingsError
 
 
@@ -36,19 +36,8 @@ class KVSlicePagedBuilder(RocmAttentionMetadataBuilder):
 class KVSlicePagedImpl(RocmAttentionImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        config = get_current_vllm_config_or_none()
-        model = config and config.model_config
-        # vLLM's readers would take each of these without a word, and get it wrong.
-        obstacles = {
-            "capped logits": self.logits_soft_cap,
-            "a cache that layers share": self.kv_sharing_target_layer_name is not None,
-            "a mask other than the causal one": model and private.has_own_mask(model),
-            "a sliding window in this vLLM": self.sliding_window != (-1, -1)
-            and not private.paged_window_is_exact(),
-        }
-        for name, is_present in obstacles.items():
-            if is_present:
-                raise SettingsError(f"{LAYOUT}=paged cannot serve a model with {name}. Unset it.")
+        if obstacle := obstacles.to_paged(self, get_current_vllm_config_or_none()):
+            raise SettingsError(f"{LAYOUT}=paged cannot serve a model with {obstacle}. Unset it.")
 
     def do_kv_cache_update(
         self,
