@@ -89,7 +89,7 @@ class Engines:
         self.models = {name: models.save(name, folder / name) for name in models.MODELS}
         self.logs = {}
         for runs in (RUNS, LATER):
-            with ThreadPoolExecutor(os.cpu_count() + 2) as pool:
+            with ThreadPoolExecutor(os.cpu_count() + 4) as pool:
                 self.logs |= dict(zip(runs, pool.map(self.run, runs), strict=True))
 
     def run(self, name):
@@ -183,7 +183,7 @@ def test_the_fast_paths_ran(engines, name):
     slices = name != "window fast"
     assert ("first sliced prefill" in engines.logs[name]) == slices
     assert engines.ran(name, "gather_tokens") == engines.ran(name, "merge_rows") == slices
-    assert engines.ran(name, "attend_splits")
+    assert engines.ran(name, "attend_splits") and "attention is in use" in engines.logs[name]
 
 
 def test_the_default_chunk_size_merges_nothing(engines):

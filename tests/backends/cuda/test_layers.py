@@ -94,7 +94,7 @@ MIXED = [1, 60, 5, 40], [150, 155, 90, 70]  # A decode, a long prefill, a short 
 DECODES = [1, 1, 1, 0], [150, 1, 90, 0]  # The last pads the batch for a CUDA graph.
 
 
-def step(slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE, batch=MIXED, decodes=False):
+def step(slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE, batch=MIXED, decodes=False, window=None):
     queries, requests = batch[0], len(batch[0])
     starts, lengths = torch.tensor([0, *queries]).cumsum(0).int(), torch.tensor(batch[1]).int()
     table = torch.randperm(10 * requests, generator=torch.manual_seed(0)).int().view(-1, 10)
@@ -120,7 +120,7 @@ def step(slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE, batch=MIXED, decodes=Fa
         mock.patch.object(flash, "_decodes", return_value=decodes),
         mock.patch.object(flash_attn, "get_flash_attn_version", return_value=2),
     ):
-        spec = mock.MagicMock(dcp_sharded=False, sliding_window=None)
+        spec = mock.MagicMock(dcp_sharded=False, sliding_window=window)
         builder = flash.KVSliceFlashBuilder(spec, [], config, "cpu")
     return builder.build(common_prefix_len=0, common_attn_metadata=common)
 
@@ -141,6 +141,20 @@ def test_a_mixed_batch_gives_the_same_sliced(monkeypatch):
         for each in (metadata, step(None))
     )
     torch.testing.assert_close(ours, stock, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("slicing", [None, SLICING])
+@pytest.mark.parametrize(("own", "expected"), [(None, [-1, -1]), (20, [19, 0])])
+def test_a_layer_keeps_its_own_window_in_a_mixed_cache_group(monkeypatch, slicing, own, expected):
+    monkeypatch.setattr(fa_utils, "flash_attn_varlen_func", flash_attention, raising=False)
+    monkeypatch.setattr(flash_attn, "flash_attn_varlen_func", paged := mock.Mock(), raising=False)
+    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 3)
+    with building():
+        layer = attention(per_layer_sliding_window=own)
+        query, cache = torch.randn(106, HEADS, SIZE), torch.randn(40, KV_HEADS, 16, 2 * SIZE)
+    layer.impl.slicing = None if own else slicing
+    layer.impl.forward(layer, query, None, None, cache, step(slicing, window=20), query.clone())
+    assert {tuple(call.kwargs["window_size"]) for call in paged.call_args_list} == {tuple(expected)}
 
 
 def test_a_step_that_a_cuda_graph_may_hold_is_not_sliced():
@@ -205,12 +219,18 @@ def test_decodes_see_their_own_keys(monkeypatch, window, fp8):
     "how",
     [
         {"batch": MIXED},
-        {"batch": ([1] * (MAX_DECODES + 1), [9] * (MAX_DECODES + 1))},
         {"batch": DECODES, "mode": CUDAGraphMode.FULL},  # Its graph may be replayed for prefills.
     ],
 )
 def test_other_steps_keep_vllms_attention(how):
     assert type(step(None, decodes=True, **how)) is flash_attn.FlashAttentionMetadata
+
+
+def test_a_large_batch_keeps_vllms_attention_and_says_so():
+    with mock.patch.object(flash.log, "info_once") as say:
+        metadata = step(None, decodes=True, batch=[[1] * (MAX_DECODES + 1)] * 2)
+    assert type(metadata) is flash_attn.FlashAttentionMetadata
+    assert f"more than {MAX_DECODES} requests" in say.call_args.args[0]
 
 
 @pytest.mark.parametrize(

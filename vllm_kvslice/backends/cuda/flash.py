@@ -115,8 +115,10 @@ class KVSliceFlashBuilder(FlashAttentionMetadataBuilder):
             or self._may_be_captured(common.num_actual_tokens)
         ):
             return whole
-        if self.decodes and common.max_query_len == 1 and common.num_reqs <= MAX_DECODES:
-            return DecodeMetadata(**vars(whole))
+        if self.decodes and common.max_query_len == 1:
+            if common.num_reqs <= MAX_DECODES:
+                return DecodeMetadata(**vars(whole))
+            log.info_once(f"{_STOCK_DECODE} in batches of more than {MAX_DECODES} requests")
         if (
             slicing is None
             or common.max_query_len < slicing.min_query
@@ -213,14 +215,21 @@ class KVSliceFlashImpl(FlashAttentionImpl):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        paged, fusions = super().forward, (output_scale, output_block_scale)
+        stock = super().forward
+
+        def paged(queries: torch.Tensor, metadata: Any, out: torch.Tensor) -> torch.Tensor:
+            if self.sliding_window[0] < 0:
+                metadata = private.without_group_window(metadata)
+            fusions = output_scale, output_block_scale
+            return stock(layer, queries, key, value, kv_cache, metadata, out, *fusions)
+
         if self.decodes and type(attn_metadata) is DecodeMetadata and output_scale is None:
             self._decode(layer, query, kv_cache, attn_metadata, output)
             return output
         if self.slicing and attn_metadata is None:
             sliced.claim_memory(self.slicing, query, output, self.num_kv_heads)
         if not self.slicing or type(attn_metadata) is not SlicedMetadata:
-            return paged(layer, query, key, value, kv_cache, attn_metadata, output, *fusions)
+            return paged(query, attn_metadata, output)
 
         for prefill in attn_metadata.long:
             prefill.attend(
@@ -232,8 +241,7 @@ class KVSliceFlashImpl(FlashAttentionImpl):
                 descales=private.scales(layer) if query.itemsize == 1 else None,
             )
         for part, metadata in attn_metadata.rest:
-            rows = part.tokens
-            paged(layer, query[rows], key, value, kv_cache, metadata, output[rows], *fusions)
+            paged(query[part.tokens], metadata, output[part.tokens])
         return output
 
     def _decode(
@@ -247,6 +255,7 @@ class KVSliceFlashImpl(FlashAttentionImpl):
         rows = slice(min(metadata.num_actual_tokens, len(metadata.seq_lens)))  # Either is padded.
         q_scale, k_scale, v_scale = private.scales(layer) if query.itemsize == 1 else (None,) * 3
         earlier = self.sliding_window[0]
+        log.info_once("our decode attention is in use")
         decode_attention(
             output[rows],
             query[rows] if query.stride(-1) == 1 else query[rows].contiguous(),

@@ -1,6 +1,7 @@
 """Every private vLLM name that the CUDA backend uses, and every difference between releases."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
+from vllm_kvslice import log
 from vllm_kvslice.backends import vllm_release
 
 
@@ -32,6 +34,24 @@ def keys_and_values_first(backend: Any, kv_cache: torch.Tensor) -> torch.Tensor:
 def paged_window_is_exact() -> bool:
     """In 0.26 the paged readers' window is one token short. 0.35 is the first known to be right."""
     return vllm_release() >= (0, 35, 0)
+
+
+def without_group_window(metadata: Any) -> Any:
+    """Metadata for a layer that has no sliding window.
+
+    0.26 takes the window from the layer's cache group, which holds windowed layers too when the
+    hybrid cache manager is off. Given none, it uses the layer's own, as later releases always do.
+    """
+    window = getattr(metadata, "sliding_window", None)
+    if window is None or window[0] < 0:
+        return metadata
+    log.warning_once(
+        "this vLLM would give global layers the sliding window of others; they keep their own "
+        "mask, so results differ from its"
+    )
+    own = copy(metadata)
+    own.sliding_window = None
+    return own
 
 
 def has_own_mask(model_config: Any) -> bool:
