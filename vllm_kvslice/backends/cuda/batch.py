@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from vllm_kvslice.settings import SLICE_CHUNK_SIZE, Settings
 
-# One slice is as fast as two and faster than more, and its result is rounded only once.
-DEFAULT_CHUNK_SIZE = 1024 * 1024
+# One slice is as fast as two and faster than more, and its result is rounded only once. The bound
+# is for the workspace, which the KV cache pays for.
+DEFAULT_CHUNK_SIZE = 128 * 1024
 # Gathering costs the same for any query, and the gain grows with the query's length.
 _MIN_QUERY = 2048
 # In a larger batch of uneven lengths, FlashAttention 3 catches up with our decode attention.
@@ -49,7 +50,10 @@ class Slicing:
         if max_model_len <= self.chunk_size:
             return None
         if not self.may_merge:
-            return f"prefill is not sliced beyond {self.chunk_size} tokens"
+            return (
+                f"prefill is not sliced beyond {self.chunk_size} tokens. For longer ones, set "
+                f"{SLICE_CHUNK_SIZE}={max_model_len}, which takes memory from the KV cache"
+            )
         return (
             f"a prefill beyond {self.chunk_size} tokens is merged from slices, which rounds it "
             f"once more than vLLM does. Unset {SLICE_CHUNK_SIZE} to avoid that"
