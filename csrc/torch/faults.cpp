@@ -40,7 +40,8 @@ void raise_if_faulted() {
     all[kind].seen = 0;
     throw std::runtime_error("kvslice: an earlier call's " + std::string(kArguments[kind]) +
                              " held " + std::to_string(all[kind].index) + ", outside [0, " +
-                             std::to_string(all[kind].limit) + "); that entry was skipped");
+                             std::to_string(all[kind].limit) +
+                             "); that entry was not followed, so the call's result is incomplete");
   }
 }
 

@@ -27,6 +27,7 @@ def test_a_bad_step_is_refused(text, capsys):
         (["--heads", "30"], "not a multiple of --kv-heads"),
         (["--block-size", "24"], "not a multiple of 16"),
         (["--head-size", "256"], "name prefill steps only"),
+        (["--head-size", "512", "8K+0"], "at most 256"),
     ],
 )
 def test_bad_options_are_named_before_any_work(arguments, message, capsys):

@@ -18,7 +18,7 @@ from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst
 STOCK, OURS = "FlashAttention 3", "kvslice"
 _CACHE_BYTES = 2**30  # Many times any L2 cache, so that every call reads from memory.
 _DECODE_CALLS, _PREFILL_CALLS, _ROUNDS = 16, 2, 7
-_CHECKED_REQUESTS, _CHECKED_ROWS = 4, 16
+_CHECKED_REQUESTS, _CHECKED_ROWS = 64, 16
 _FP8_TOLERANCE = 0.08  # FlashAttention rounds its weights to fp8 too.
 
 

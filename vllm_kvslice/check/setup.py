@@ -14,6 +14,7 @@ from vllm_kvslice.slicing.buckets import pad_ladder
 
 _PACKAGES = ("torch", "vllm", "vllm-gaudi", "habana-torch-plugin", "neural-compressor-pt")
 _ENTRY_POINT = "kvslice"
+_ON_HOPPER = ", for layers on FlashAttention 3 (Hopper)"
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,12 @@ def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
         found.append(Path("cache write", loaded, why if loaded else without_home(reason)))
         if not loaded:
             return found
-        for name, variable, is_on in (
-            ("fused write", settings.FUSE, chosen.fuse),
-            ("decode attention", settings.DECODE, chosen.decode),
+        decode = settings.FUSE if settings.read(settings.DECODE) is None else settings.DECODE
+        for name, variable, is_on, where in (
+            ("fused write", settings.FUSE, chosen.fuse, ""),
+            ("decode attention", decode, chosen.decode, _ON_HOPPER),
         ):
-            why = f"{variable} is {'on' if is_on else 'off'}"
+            why = f"{variable} is on{where}" if is_on else f"{variable} is off"
             if is_on and chosen.layout != "flash":
                 why = "it needs the flash layout"
             found.append(Path(name, is_on and chosen.layout == "flash", why))
@@ -100,7 +102,7 @@ def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
     slicing, reason_off = _slicing(chosen, device, engine)
     why = f"from {slicing.threshold} tokens, in chunks of {slicing.chunk_size}"
     if device == "cuda":
-        why += ", for layers on FlashAttention 3 (Hopper)"
+        why += _ON_HOPPER
     return [*found, Path("sliced prefill", slicing.enabled, reason_off or why)]
 
 

@@ -8,12 +8,13 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
+from vllm_kvslice.backends.cuda.batch import MAX_DECODES
 from vllm_kvslice.cli._options import check_heads, require_torch, whole_number
 from vllm_kvslice.errors import UserError
 
 _SHAPE = {"--heads": 32, "--kv-heads": 8, "--head-size": 128, "--block-size": 64}
 _STEPS = "8K+0 8K+24K 2K+24K 8K+120K 1x320 1x4K 1x32K 8x1-8K 32x320 32x4K 32x1-8K 64x1-2K"
-_HOPPER, _BLOCK_MULTIPLE = 9, 16
+_HOPPER, _BLOCK_MULTIPLE, _MAX_HEAD_SIZE = 9, 16, 256
 
 
 def _step(text: str) -> tuple[str, tuple[int, int, int, int]]:
@@ -72,6 +73,8 @@ def _check(args: argparse.Namespace) -> None:
     for option, value in (("--block-size", args.block_size), ("--head-size", args.head_size)):
         if value % _BLOCK_MULTIPLE:
             raise UserError(f"{option} {value} is not a multiple of {_BLOCK_MULTIPLE}")
+    if args.head_size > _MAX_HEAD_SIZE:
+        raise UserError(f"FlashAttention 3 takes a --head-size of at most {_MAX_HEAD_SIZE}")
     decodes = any(query_len == 1 for _, query_len, _, _ in args.steps.values())
     if decodes and not decode_fits(args.head_size, args.heads // args.kv_heads):
         raise UserError(
@@ -139,3 +142,7 @@ def _print(report: dict[str, Any]) -> None:
             )
         table.add_section()
     console.print(table)
+    console.print(
+        f"A server uses our kernels for up to {MAX_DECODES} decodes, and for prefills that reach "
+        "the slicing threshold."
+    )
