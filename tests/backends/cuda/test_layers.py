@@ -94,7 +94,9 @@ MIXED = [1, 60, 5, 40], [150, 155, 90, 70]  # A decode, a long prefill, a short 
 DECODES = [1, 1, 1, 0], [150, 1, 90, 0]  # The last pads the batch for a CUDA graph.
 
 
-def step(slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE, batch=MIXED, decodes=False, window=None):
+def step(
+    slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE, batch=MIXED, decodes=False, window=None, **more
+):
     queries, requests = batch[0], len(batch[0])
     starts, lengths = torch.tensor([0, *queries]).cumsum(0).int(), torch.tensor(batch[1]).int()
     table = torch.randperm(10 * requests, generator=torch.manual_seed(0)).int().view(-1, 10)
@@ -109,6 +111,7 @@ def step(slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE, batch=MIXED, decodes=Fa
         max_seq_len=max(batch[1]),
         block_table_tensor=table,
         slot_mapping=torch.arange(sum(queries)),
+        **more,
     )
     config = mock.MagicMock()
     config.compilation_config.configure_mock(cudagraph_mode=mode, max_cudagraph_capture_size=512)
@@ -226,11 +229,18 @@ def test_other_steps_keep_vllms_attention(how):
     assert type(step(None, decodes=True, **how)) is flash_attn.FlashAttentionMetadata
 
 
-def test_a_large_batch_keeps_vllms_attention_and_says_so():
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ({"batch": [[1] * (MAX_DECODES + 1)] * 2}, f"more than {MAX_DECODES} requests"),
+        ({"batch": DECODES, "causal": False}, "not causal"),
+    ],
+)
+def test_decodes_that_keep_vllms_attention_say_so(how, words):
     with mock.patch.object(flash.log, "info_once") as say:
-        metadata = step(None, decodes=True, batch=[[1] * (MAX_DECODES + 1)] * 2)
+        metadata = step(None, decodes=True, **how)
     assert type(metadata) is flash_attn.FlashAttentionMetadata
-    assert f"more than {MAX_DECODES} requests" in say.call_args.args[0]
+    assert words in say.call_args.args[0]
 
 
 @pytest.mark.parametrize(

@@ -108,12 +108,10 @@ class KVSliceFlashBuilder(FlashAttentionMetadataBuilder):
         ops.raise_if_faulted()  # A step that replays a CUDA graph calls no op.
         whole = super().build(common_prefix_len, common_attn_metadata, *args, **kwargs)
         common, slicing = common_attn_metadata, self.slicing
-        if (
-            not (slicing or self.decodes)
-            or common.causal is not True
-            or common_prefix_len
-            or self._may_be_captured(common.num_actual_tokens)
-        ):
+        if not (slicing or self.decodes) or self._may_be_captured(common.num_actual_tokens):
+            return whole
+        if common_prefix_len or common.causal is not True:
+            log.info_once("attention is vLLM's own in steps that cascade or are not causal")
             return whole
         if self.decodes and common.max_query_len == 1:
             if common.num_reqs <= MAX_DECODES:
