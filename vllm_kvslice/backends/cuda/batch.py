@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from vllm_kvslice.settings import SLICE_CHUNK_SIZE, Settings
 
-# One slice is as fast as two and faster than more, and its result is rounded only once. The bound
-# is for the workspace, which the KV cache pays for.
+# One slice is faster than several, and its result is rounded only once. The bound is for the
+# workspace, which the KV cache pays for.
 DEFAULT_CHUNK_SIZE = 128 * 1024
 # Gathering costs the same for any query, and the gain grows with the query's length.
 _MIN_QUERY = 2048
