@@ -13,6 +13,7 @@ import torch
 from vllm_kvslice.errors import UserError
 
 Label = TypeVar("Label")
+_HOPPER = 9
 
 
 def pick(wanted: str | None) -> str:
@@ -29,6 +30,11 @@ def pick(wanted: str | None) -> str:
     if wanted is not None and wanted not in present:
         raise UserError(f"there is no {wanted} device on this machine")
     return wanted or present[-1]
+
+
+def has_flash_attention_3() -> bool:
+    """Whether vLLM is installed, and the CUDA device is one that its FlashAttention 3 serves."""
+    return find_spec("vllm") is not None and torch.cuda.get_device_capability()[0] == _HOPPER
 
 
 def name(device: str) -> str:

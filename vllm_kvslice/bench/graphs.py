@@ -1,6 +1,7 @@
 """Times kernels by replaying them from a CUDA graph, which leaves the host's work out."""
 
-from collections.abc import Callable, Iterable
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -27,3 +28,16 @@ def device_microseconds(graph: torch.cuda.CUDAGraph) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end) * 1e3
+
+
+def replay_in_turns(
+    calls: Mapping[str, Sequence[Callable[[], object]]],
+    rounds: int,
+    clock: Callable[[torch.cuda.CUDAGraph], float] = device_microseconds,
+) -> dict[str, float]:
+    """Median microseconds a call, with each name's calls in one graph."""
+    graphs = {name: capture(each) for name, each in calls.items()}
+    times = [{name: clock(graph) for name, graph in graphs.items()} for _ in range(rounds)]
+    return {
+        name: statistics.median(each[name] for each in times) / len(calls[name]) for name in graphs
+    }

@@ -1,7 +1,6 @@
 """One layer's attention from the paged cache: ours beside FlashAttention 3, on Hopper."""
 
 import random
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 
 from vllm_kvslice.backends.cuda import peers
 from vllm_kvslice.backends.cuda.batch import Part, Slicing
-from vllm_kvslice.bench.graphs import capture, device_microseconds
+from vllm_kvslice.bench.graphs import replay_in_turns
 from vllm_kvslice.ops.decode import decode_attention
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
@@ -129,10 +128,6 @@ def measure(shape: Shape, step: Step, chunk_sizes: list[int]) -> dict[str, Figur
     calls = {name: [make(table) for table in layer.tables] for name, make in makers.items()}
     errors = layer.errors({name: each[0] for name, each in calls.items()})
     limit = _FP8_TOLERANCE if shape.fp8 else TOLERANCE[torch.bfloat16]
-    graphs = {name: capture(each) for name, each in calls.items() if errors[name] <= limit}
-    rounds = [{name: device_microseconds(graphs[name]) for name in graphs} for _ in range(_ROUNDS)]
-    times = {
-        name: statistics.median(each[name] for each in rounds) / len(layer.tables)
-        for name in graphs
-    }
+    right = {name: each for name, each in calls.items() if errors[name] <= limit}
+    times = replay_in_turns(right, _ROUNDS)
     return {name: Figure(error, times.get(name)) for name, error in errors.items()}

@@ -1,6 +1,5 @@
 """Checks each cache writer's bytes against the reference, then times those that are right."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from functools import partial
 import torch
 
 from vllm_kvslice import ops
-from vllm_kvslice.bench.graphs import capture, device_microseconds
+from vllm_kvslice.bench.graphs import replay_in_turns
 from vllm_kvslice.bench.write_cases import CACHE_BYTES, Case
 from vllm_kvslice.ops import reference
 
@@ -124,12 +123,10 @@ def measure(case: Case, peers: Mapping[str, Writer]) -> dict[str, Timing]:
         for name, writer in writers.items()
         if verdicts[name] == "ok"
     } | {COPY: work.copies()}
-    graphs = {name: capture(each) for name, each in calls.items()}
-    clock = _host_microseconds if case.host_timed else device_microseconds
-    rounds = [
-        {name: clock(graph) / work.calls for name, graph in graphs.items()}
-        for _ in range(_HOST_REPLAYS if case.host_timed else _REPLAYS)
-    ]
+    if case.host_timed:
+        times = replay_in_turns(calls, _HOST_REPLAYS, _host_microseconds)
+    else:
+        times = replay_in_turns(calls, _REPLAYS)
     return {name: Timing(verdict) for name, verdict in verdicts.items()} | {
-        name: Timing("ok", statistics.median(each[name] for each in rounds)) for name in graphs
+        name: Timing("ok", microseconds) for name, microseconds in times.items()
     }

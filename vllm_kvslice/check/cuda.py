@@ -1,10 +1,9 @@
 """Attention from the paged cache as the CUDA backend serves it: a long prefill, and decodes."""
 
-from importlib.util import find_spec
-
 import torch
 
 from vllm_kvslice.backends.cuda.batch import Part, Slicing
+from vllm_kvslice.bench.device import has_flash_attention_3
 from vllm_kvslice.check.attention import CONTEXT, QUERY, Case
 from vllm_kvslice.check.outcome import Check, Finding, within
 from vllm_kvslice.ops.decode import decode_attention
@@ -12,14 +11,13 @@ from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
 
 _BLOCK = 16
-_HOPPER = 9
 
 
 def checks() -> dict[str, Check]:
     """Nothing where a server would use neither: they stand in for vLLM's FlashAttention 3."""
-    served = find_spec("vllm") and torch.cuda.get_device_capability()[0] == _HOPPER
-    found = {"attention, from the paged cache": _paged_prefill, "attention, decode": _decode}
-    return dict(found) if served else {}
+    if not has_flash_attention_3():
+        return {}
+    return {"attention, from the paged cache": _paged_prefill, "attention, decode": _decode}
 
 
 def _paged(key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import math
 from dataclasses import asdict
 from typing import Any
 
 from vllm_kvslice import settings
+from vllm_kvslice.cli._figures import as_json
 from vllm_kvslice.cli._options import (
     add_device,
     check_heads,
@@ -91,11 +91,11 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
             {
                 "chunk_size": chunk,
                 "correct": all(figure.ms is not None for figure in served + at_length),
-                "schedules": [_as_json(figure) for figure in figures],
+                "schedules": [as_json(figure) for figure in figures],
                 "longer_context": {
                     "context": longer.case.context_len,
                     "full_mask_bytes": longer.full_mask_bytes,
-                    **_as_json(at_length[0]),
+                    **as_json(at_length[0]),
                 },
                 "tiles": {"side": side, "ms": tiles},
             }
@@ -108,11 +108,6 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         "padded": [1, request.query_len, request.context_len],
         "results": results,
     }
-
-
-def _as_json(figure: Any) -> dict[str, Any]:
-    """JSON has no infinity, so an error that is not finite becomes null."""
-    return asdict(figure) | {"error": figure.error if math.isfinite(figure.error) else None}
 
 
 def _print(report: dict[str, Any]) -> None:

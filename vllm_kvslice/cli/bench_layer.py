@@ -2,19 +2,18 @@
 
 import argparse
 import json
-import math
 import re
 from dataclasses import asdict
-from importlib.util import find_spec
 from typing import Any
 
 from vllm_kvslice.backends.cuda.batch import MAX_DECODES
+from vllm_kvslice.cli._figures import as_json
 from vllm_kvslice.cli._options import check_heads, require_torch, whole_number
 from vllm_kvslice.errors import UserError
 
 _SHAPE = {"--heads": 32, "--kv-heads": 8, "--head-size": 128, "--block-size": 64}
 _STEPS = "8K+0 8K+24K 2K+24K 8K+120K 1x320 1x4K 1x32K 8x1-8K 32x320 32x4K 32x1-8K 64x1-2K"
-_HOPPER, _BLOCK_MULTIPLE, _MAX_HEAD_SIZE = 9, 16, 256
+_BLOCK_MULTIPLE, _MAX_HEAD_SIZE = 16, 256
 
 
 def _step(text: str) -> tuple[str, tuple[int, int, int, int]]:
@@ -93,7 +92,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     device, status = devices.pick("cuda"), ops.extension_status()
     if not status.loaded:
         raise UserError(status.reason)
-    if not find_spec("vllm") or torch.cuda.get_device_capability()[0] != _HOPPER:
+    if not devices.has_flash_attention_3():
         raise UserError("FlashAttention 3 needs vLLM and a Hopper GPU")
     shape = layer.Shape(args.heads, args.kv_heads, args.head_size, args.block_size, args.fp8)
     results = []
@@ -102,18 +101,13 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
             figures = layer.measure(shape, layer.Step(*fields), args.chunk_size)
         except torch.OutOfMemoryError:
             raise UserError(f"the step {name} does not fit in the GPU's memory") from None
-        results.append({"step": name, "figures": {n: _as_json(f) for n, f in figures.items()}})
+        results.append({"step": name, "figures": {n: as_json(f) for n, f in figures.items()}})
     return {
         "device": devices.name(device),
         "torch": torch.__version__,
         "shape": asdict(shape),
         "results": results,
     }
-
-
-def _as_json(figure: Any) -> dict[str, Any]:
-    """JSON has no infinity, so an error that is not finite becomes null."""
-    return asdict(figure) | {"error": figure.error if math.isfinite(figure.error) else None}
 
 
 def _print(report: dict[str, Any]) -> None:
