@@ -55,6 +55,13 @@ def test_the_table_and_the_status(monkeypatch, capsys, time, status, words):
     assert words in capsys.readouterr().out
 
 
+def test_what_vllm_prints_stays_out_of_the_json(monkeypatch, capsys):
+    monkeypatch.setattr(bench_layer, "_measure", lambda _: print("INFO vllm") or {"results": []})
+    assert main(["bench", "layer", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out) == {"results": []} and "INFO vllm" in err
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("cache", [[], ["--fp8"]])
 def test_ours_is_no_further_from_float64_than_flash_attention(capsys, cache):

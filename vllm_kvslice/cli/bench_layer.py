@@ -3,6 +3,8 @@
 import argparse
 import json
 import re
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
@@ -56,7 +58,8 @@ def run(args: argparse.Namespace) -> int:
     require_torch()
     args.steps = dict(args.steps or map(_step, _STEPS.split()))
     _check(args)
-    report = _measure(args)
+    with redirect_stdout(sys.stderr):  # vLLM logs to stdout.
+        report = _measure(args)
     if args.json:
         print(json.dumps(report, indent=2))
     else:
