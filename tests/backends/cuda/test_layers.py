@@ -95,7 +95,13 @@ DECODES = [1, 1, 1, 0], [150, 1, 90, 0]  # The last pads the batch for a CUDA gr
 
 
 def step(
-    slicing, mode=CUDAGraphMode.FULL_AND_PIECEWISE, batch=MIXED, decodes=False, window=None, **more
+    slicing,
+    mode=CUDAGraphMode.FULL_AND_PIECEWISE,
+    batch=MIXED,
+    decodes=False,
+    window=None,
+    prefix=0,
+    **more,
 ):
     queries, requests = batch[0], len(batch[0])
     starts, lengths = torch.tensor([0, *queries]).cumsum(0).int(), torch.tensor(batch[1]).int()
@@ -125,7 +131,7 @@ def step(
     ):
         spec = mock.MagicMock(dcp_sharded=False, sliding_window=window)
         builder = flash.KVSliceFlashBuilder(spec, [], config, "cpu")
-    return builder.build(common_prefix_len=0, common_attn_metadata=common)
+    return builder.build(common_prefix_len=prefix, common_attn_metadata=common)
 
 
 SLICING = Slicing(threshold=64, min_query=16, chunk_size=64, longest_slice=64, may_merge=True)
@@ -234,6 +240,7 @@ def test_other_steps_keep_vllms_attention(how):
     [
         ({"batch": [[1] * (MAX_DECODES + 1)] * 2}, f"more than {MAX_DECODES} requests"),
         ({"batch": DECODES, "causal": False}, "not causal"),
+        ({"batch": ([1, 1], [150, 90]), "prefix": 32}, "cascade"),
     ],
 )
 def test_decodes_that_keep_vllms_attention_say_so(how, words):
