@@ -4,11 +4,13 @@ import ast
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import vllm_kvslice
+from vllm_kvslice._moved import MOVED
 
 PACKAGE = Path(vllm_kvslice.__file__).parent
 
@@ -52,12 +54,40 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_down():
-    levels = {"settings": 0, "log": 0, "errors": 0, "ops": 1, "slicing": 2, "backends": 3}
+# Each may import what stands on an earlier line, and nothing beside it on its own line.
+LEVELS = [
+    ["_moved", "errors", "log", "__version__"],
+    ["settings"],
+    ["metrics", "ops"],
+    ["slicing"],
+    ["backends"],
+    ["backends.cpu", "backends.cuda", "backends.hpu"],
+    ["plugin", "tools"],
+    ["bench", "check", "evaluation", "explain"],
+    ["cli"],
+    ["__init__", "__main__"],
+]
+LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+# The benchmarks time vLLM's own kernels, and send requests with its client.
+MAY_IMPORT_VLLM = ("backends.", "bench.peers", "bench.client")
+
+
+def part_of(module):
+    return max((part for part in LEVEL_OF if f"{module}.".startswith(f"{part}.")), key=len)
+
+
+def test_imports_point_down_and_never_sideways():
     for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
         for name in imports_of(path):
-            top, inner, *_ = f"{name}.".split(".")
-            assert top not in ("vllm", "vllm_gaudi") or part == "backends", (path, name)
-            if top == "vllm_kvslice" and inner != "__version__":
-                assert levels.get(inner, 4) <= levels.get(part, 4), (path, name)
+            top, _, inner = name.partition(".")
+            if top in ("vllm", "vllm_gaudi"):
+                assert module.startswith(MAY_IMPORT_VLLM), (module, name)
+            if top == "vllm_kvslice" and part_of(inner) != part_of(module):
+                assert LEVEL_OF[part_of(inner)] < LEVEL_OF[part_of(module)], (module, name)
+
+
+@pytest.mark.parametrize(("old", "new"), MOVED.items())
+def test_a_moved_module_keeps_its_released_name(old, new):
+    package, _, name = old.rpartition(".")
+    assert import_module(old) is import_module(new) is getattr(import_module(package), name)

@@ -7,8 +7,8 @@ import pytest
 
 from vllm_kvslice.bench import serve
 from vllm_kvslice.bench.workloads import workloads
-from vllm_kvslice.server import Paths
-from vllm_kvslice.variants import Variant
+from vllm_kvslice.tools.server import Paths
+from vllm_kvslice.tools.variants import Variant
 
 VARIANTS = [Variant(name, {"NAME": name}) for name in "abc"]
 

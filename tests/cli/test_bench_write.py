@@ -62,7 +62,7 @@ def test_wrong_bytes_of_our_own_fail_the_command(monkeypatch):
 @pytest.mark.gpu
 def test_a_peer_that_drops_a_token_is_not_timed(monkeypatch, capsys):
     from vllm_kvslice import ops
-    from vllm_kvslice.backends.cuda import peers
+    from vllm_kvslice.bench import peers
 
     def lossy(*args):
         return lambda: ops.reshape_and_cache(*args[:4], args[4][:-1], *args[5:])

@@ -11,7 +11,7 @@ import pytest
 from tests.evaluation.data import save_problems
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.evaluation import compare, logbook
-from vllm_kvslice.server import Server
+from vllm_kvslice.tools.server import Server
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import torch
 from tests.gpu import models
 from tests.gpu.test_engine import FAST
 from tests.tiny_model import random_prompt
-from vllm_kvslice import server
+from vllm_kvslice.tools import server
 
 pytestmark = pytest.mark.gpu
 

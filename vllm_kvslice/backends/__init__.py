@@ -1,4 +1,4 @@
-"""Thin adapters to vLLM, one package a device. Nothing else imports vllm or vllm_gaudi."""
+"""Thin adapters to vLLM, one package a device. Only the benchmarks import vLLM too."""
 
 from functools import partial
 from importlib import import_module

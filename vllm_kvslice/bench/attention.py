@@ -1,23 +1,24 @@
 """Sliced attention beside its peers, on one request padded as Gaudi would pad it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from vllm_kvslice.backends.hpu.selftest import BF16_LIMIT
-from vllm_kvslice.bench import device as devices
 from vllm_kvslice.bench.attention_peers import gaudi_schedule, gaudi_tiles
-from vllm_kvslice.settings import Settings
-from vllm_kvslice.slicing.attention import kernel_for
-from vllm_kvslice.slicing.buckets import pad_ladder
 from vllm_kvslice.slicing.masks import Masks
 from vllm_kvslice.slicing.merge import Partial
 from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Causal, Kind, Span, plan_tiles
-from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
-from vllm_kvslice.slicing.runner import rows, run_plan, tensor_source, unpadded_source
+from vllm_kvslice.slicing.reference import (
+    BF16_LIMIT,
+    TOLERANCE,
+)
+from vllm_kvslice.slicing.runner import rows, run_plan, unpadded_source
 from vllm_kvslice.slicing.unsliced import full_mask, unsliced_attention
+from vllm_kvslice.tools import device as devices
+from vllm_kvslice.tools.padded import Case as Case
+from vllm_kvslice.tools.padded import PaddedRequest
 
 ONE_CALL = "one call, full mask"
 GAUDI = "vllm-gaudi's schedule"
@@ -26,25 +27,7 @@ PADDED = "sliced, padded"
 PADDED_CAUSAL = "sliced, padded, causal tiles"
 TRUE_LENGTHS = "sliced, true lengths"
 
-_CHECKED_ROWS = 48
 _TILE_CALLS = 8
-
-
-@dataclass(frozen=True)
-class Case:
-    query_len: int
-    context_len: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    dtype: str
-    block_size: int
-    max_num_batched_tokens: int
-    max_model_len: int
-
-    def with_context(self, context_len: int) -> "Case":
-        length = max(self.max_model_len, 2 * (context_len + self.query_len))
-        return replace(self, context_len=context_len, max_model_len=length)
 
 
 @dataclass(frozen=True)
@@ -55,30 +38,8 @@ class Figure:
     peak_bytes: int | None
 
 
-class Request:
-    """One layer's padded inputs, as views of [B, S, H, D], and the ways to attend over them."""
-
-    def __init__(self, case: Case, settings: Settings, device: str) -> None:
-        self.case, self.device = case, device
-        self.kernel = kernel_for(device)
-        self.scale = case.head_size**-0.5
-        ladder = pad_ladder(
-            settings, case.block_size, case.max_num_batched_tokens, case.max_model_len
-        )
-        bucket = ladder.find(case.query_len, case.context_len)
-        self.query_len, self.context_len = bucket.query, bucket.blocks * case.block_size
-        self.min_context = ladder.min_context(bucket, case.context_len)
-        self.context_lens = torch.tensor([case.context_len], dtype=torch.int32, device=device)
-
-        def draw(tokens: int, heads: int) -> torch.Tensor:
-            shape, dtype = (1, tokens, heads, case.head_size), getattr(torch, case.dtype)
-            return torch.randn(shape, dtype=dtype, device=device).transpose(1, 2)
-
-        torch.manual_seed(0)
-        self.query = draw(self.query_len, case.heads)
-        self.key = draw(self.context_len + self.query_len, case.kv_heads)
-        self.value = draw(self.context_len + self.query_len, case.kv_heads)
-        self._rows = torch.linspace(0, case.query_len - 1, _CHECKED_ROWS).long()
+class Request(PaddedRequest):
+    """A padded request, and the ways to attend over it."""
 
     def sliced(self, chunk_size: int) -> dict[str, Callable[[], torch.Tensor]]:
         return {
@@ -107,31 +68,12 @@ class Request:
     def full_mask_bytes(self) -> int:
         return self.query_len * self.key.shape[2] * self.query.element_size()
 
-    def padded(self, chunk_size: int, causal: Causal) -> torch.Tensor:
-        plan = plan_tiles(
-            self.query_len,
-            self.context_len,
-            chunk_size,
-            causal=causal,
-            min_context=self.min_context,
-        )
-        source, lens = tensor_source(self.key, self.value), self.context_lens
-        return run_plan(plan, self.kernel, self.query, source, scale=self.scale, context_lens=lens)
-
     def _true_lengths(self, chunk_size: int) -> torch.Tensor:
         case = self.case
         plan = plan_tiles(case.query_len, case.context_len, chunk_size, causal=self.kernel.causal)
         source = unpadded_source(self.key, self.value, case.context_len, self.context_len)
         query = rows(self.query, Span(0, case.query_len))
         return run_plan(plan, self.kernel, query, source, scale=self.scale)
-
-    def error(self, out: torch.Tensor) -> float:
-        return worst_head_error(out[:, :, self._rows.to(out.device)], self._expected)
-
-    @cached_property
-    def _expected(self) -> torch.Tensor:
-        inputs = self.query, self.key, self.value, self.context_lens
-        return reference_attention(*inputs, rows=self._rows)
 
 
 @torch.inference_mode()

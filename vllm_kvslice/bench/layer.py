@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from vllm_kvslice.backends.cuda import peers
 from vllm_kvslice.backends.cuda.batch import Part, Slicing
+from vllm_kvslice.bench import peers
 from vllm_kvslice.bench.graphs import replay_in_turns
 from vllm_kvslice.ops.decode import decode_attention
 from vllm_kvslice.settings import Settings

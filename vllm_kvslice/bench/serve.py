@@ -11,8 +11,8 @@ from typing import Any
 
 from vllm_kvslice import __version__
 from vllm_kvslice.bench.workloads import Workload
-from vllm_kvslice.server import Paths, Server, serve
-from vllm_kvslice.variants import Variant
+from vllm_kvslice.tools.server import Paths, Server, serve
+from vllm_kvslice.tools.variants import Variant
 
 _WARM_UP = -1  # the round that is not timed
 
@@ -53,7 +53,7 @@ class Comparison:
                 (variant, stack.enter_context(serve(self.model, arguments, variant.environment)))
                 for variant in variants
             ]
-            import_module("vllm_kvslice.backends.bench_client")  # slow, so while they start
+            import_module("vllm_kvslice.bench.client")  # slow, so while they start
             for variant, server in servers:
                 server.wait_until_ready(self.show)
                 variant.check(server.paths())
@@ -123,7 +123,7 @@ def summarise(seconds: Sequence[float], baseline: Sequence[float]) -> dict[str, 
 
 
 def _measure(server: Server, workload: Workload, prompts: Sequence[list[int]]) -> float:
-    from vllm_kvslice.backends.bench_client import RequestError, time_requests
+    from vllm_kvslice.bench.client import RequestError, time_requests
 
     try:
         timing = time_requests(

@@ -3,12 +3,12 @@
 import torch
 
 from vllm_kvslice.backends.cuda.batch import Part, Slicing
-from vllm_kvslice.bench.device import has_flash_attention_3
 from vllm_kvslice.check.attention import CONTEXT, QUERY, Case
 from vllm_kvslice.check.outcome import Check, Finding, within
 from vllm_kvslice.ops.decode import decode_attention
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
+from vllm_kvslice.tools.device import has_flash_attention_3
 
 _BLOCK = 16
 

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.hpu.selftest import BF16_LIMIT, FP8_LIMIT
 from vllm_kvslice.check.attention import CHUNK, CONTEXT, Case
 from vllm_kvslice.check.outcome import Check, Finding, within
 from vllm_kvslice.slicing.kernels.hpu import (
@@ -19,7 +18,7 @@ from vllm_kvslice.slicing.kernels.hpu import (
 )
 from vllm_kvslice.slicing.masks import hidden_score
 from vllm_kvslice.slicing.merge import Partial
-from vllm_kvslice.slicing.reference import worst_head_error
+from vllm_kvslice.slicing.reference import BF16_LIMIT, FP8_LIMIT, worst_head_error
 
 _DEVICE = "hpu"
 _SCALE = Case.head_size**-0.5

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from vllm_kvslice import settings
-from vllm_kvslice.bench import device as devices
-from vllm_kvslice.bench.attention import Case
 from vllm_kvslice.check import attention, cuda, gaudi, setup, tuning, writes
 from vllm_kvslice.check.outcome import Finding, attempt
+from vllm_kvslice.tools import device as devices
+from vllm_kvslice.tools.padded import Case
 
 _TIMING = "chunk sizes at full size"
 

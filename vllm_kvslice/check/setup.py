@@ -7,10 +7,10 @@ from typing import Any
 
 from vllm_kvslice import __version__, backends, ops, settings
 from vllm_kvslice.backends.cuda.batch import DEFAULT_CHUNK_SIZE
-from vllm_kvslice.backends.hpu.policy import resolve
 from vllm_kvslice.check.outcome import without_home
 from vllm_kvslice.settings import Settings, SliceSettings
 from vllm_kvslice.slicing.buckets import pad_ladder
+from vllm_kvslice.slicing.policy import resolve
 
 _PACKAGES = ("torch", "vllm", "vllm-gaudi", "habana-torch-plugin", "neural-compressor-pt")
 _ENTRY_POINT = "kvslice"

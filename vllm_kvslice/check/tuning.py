@@ -6,11 +6,11 @@ from functools import partial
 import torch
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.hpu.selftest import BF16_LIMIT
-from vllm_kvslice.bench import device as devices
-from vllm_kvslice.bench.attention import Case, Request
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.plan import Causal
+from vllm_kvslice.slicing.reference import BF16_LIMIT
+from vllm_kvslice.tools import device as devices
+from vllm_kvslice.tools.padded import Case, PaddedRequest
 
 _CHUNK_SIZES = (1024, 2048, 4096, 8192)
 _REPEATS = 5
@@ -26,7 +26,7 @@ class Timing:
 @torch.inference_mode()
 def time_candidates(case: Case, chosen: Settings, *, try_causal: bool) -> list[Timing]:
     """Each is checked against float64 at full size before it is timed."""
-    request = Request(case, chosen, "hpu")
+    request = PaddedRequest(case, chosen, "hpu")
     longest = max(request.query_len, request.context_len, _CHUNK_SIZES[0])
     works = {
         (chunk, causal): partial(request.padded, chunk, Causal.TOP_LEFT if causal else Causal.NONE)

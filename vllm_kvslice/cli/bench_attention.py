@@ -61,7 +61,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     from rich.progress import track
 
     from vllm_kvslice.bench import attention
-    from vllm_kvslice.bench import device as devices
+    from vllm_kvslice.tools import device as devices
 
     chosen, device = settings.load(), devices.pick(args.device)
     case = attention.Case(

@@ -89,8 +89,8 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
     from vllm_kvslice import ops
-    from vllm_kvslice.bench import device as devices
     from vllm_kvslice.bench import layer
+    from vllm_kvslice.tools import device as devices
 
     device, status = devices.pick("cuda"), ops.extension_status()
     if not status.loaded:

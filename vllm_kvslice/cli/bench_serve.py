@@ -7,13 +7,13 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from vllm_kvslice import variants
 from vllm_kvslice.bench.serve import Comparison
 from vllm_kvslice.bench.workloads import workloads
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.server import Paths
+from vllm_kvslice.tools import variants
+from vllm_kvslice.tools.server import Paths
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

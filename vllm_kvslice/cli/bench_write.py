@@ -88,8 +88,8 @@ def _measure(cases: list[Case]) -> dict[str, Any]:
     from rich.progress import track
 
     from vllm_kvslice import ops
-    from vllm_kvslice.backends.cuda import peers
-    from vllm_kvslice.bench import device, write
+    from vllm_kvslice.bench import peers, write
+    from vllm_kvslice.tools import device
 
     system = {"GPU": device.name(device.pick("cuda")), "kvslice": __version__}
     if not ops.extension_status().loaded:

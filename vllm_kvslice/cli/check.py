@@ -36,10 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     require_torch()
     check_heads(args.heads, args.kv_heads)
-    from vllm_kvslice.bench import device as devices
-    from vllm_kvslice.bench.attention import Case
     from vllm_kvslice.check import report as reports
     from vllm_kvslice.check.setup import Engine
+    from vllm_kvslice.tools import device as devices
+    from vllm_kvslice.tools.padded import Case
 
     limits = args.block_size, args.max_num_batched_tokens, args.max_model_len
     # The third full step of a long prompt, or as much of it as the model's length allows.

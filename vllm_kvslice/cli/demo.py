@@ -5,10 +5,11 @@ import json
 import time
 from dataclasses import asdict
 
-from vllm_kvslice import settings, variants
+from vllm_kvslice import settings
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
 from vllm_kvslice.evaluation import logbook
-from vllm_kvslice.server import serve
+from vllm_kvslice.tools import variants
+from vllm_kvslice.tools.server import serve
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DOCUMENT_TOKENS = 2600

@@ -12,12 +12,12 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from vllm_kvslice import variants
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.evaluation import compare, problems
-from vllm_kvslice.server import Paths, serve
+from vllm_kvslice.tools import variants
+from vllm_kvslice.tools.server import Paths, serve
 
 # The task files aim past a threshold of 8,192 tokens. The CPU platform's is 2,048.
 _CPU_SHOTS = 16

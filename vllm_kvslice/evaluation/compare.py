@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.server import Server
+from vllm_kvslice.tools.server import Server
 
 TASKS_FOLDER = Path(__file__).parent / "tasks"
 TASKS = {

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.processes import CPU, run_python
-from vllm_kvslice.server import Paths
+from vllm_kvslice.tools.server import Paths
 
 
 def generate(folder, engine, batches, environment):

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.habana_standin import bridge, modules, ops
 from tests.slicing.cases import random_qkv
 from vllm_kvslice import settings
-from vllm_kvslice.backends.hpu.policy import SlicedPrefill, choose_prefill, resolve
 from vllm_kvslice.backends.hpu.sliced_op import SlicedCall, SlicedOp
 from vllm_kvslice.slicing.buckets import pad_ladder
+from vllm_kvslice.slicing.policy import SlicedPrefill, choose_prefill, resolve
 from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
 
 BF16 = modules.ModuleFusedSDPA()

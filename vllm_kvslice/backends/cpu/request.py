@@ -6,11 +6,11 @@ import torch
 from torch.nn.functional import pad
 
 from vllm_kvslice import log
-from vllm_kvslice.backends.hpu.policy import choose_prefill
 from vllm_kvslice.settings import Settings, SliceSettings
 from vllm_kvslice.slicing.buckets import Ladder, pad_ladder
 from vllm_kvslice.slicing.kernels.cpu import CpuKernel
 from vllm_kvslice.slicing.plan import Plan, plan_tiles
+from vllm_kvslice.slicing.policy import choose_prefill
 from vllm_kvslice.slicing.runner import run_plan, tensor_source
 
 _KERNEL = CpuKernel()

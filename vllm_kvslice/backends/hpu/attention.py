@@ -8,11 +8,11 @@ from vllm_gaudi.attention.backends import hpu_attn
 from vllm_gaudi.v1.attention.backends import hpu_attn as hpu_attn_v1
 
 from vllm_kvslice.backends.hpu import hooks
-from vllm_kvslice.backends.hpu.policy import SlicedPrefill
 from vllm_kvslice.backends.hpu.precision import is_calibrating, precision_of
 from vllm_kvslice.backends.hpu.selftest import LayerShape
 from vllm_kvslice.backends.hpu.sliced_op import SlicedCall, SlicedOp
 from vllm_kvslice.backends.hpu.startup import Layer
+from vllm_kvslice.slicing.policy import SlicedPrefill
 
 
 class SlicedAttentionImpl(hpu_attn.HPUAttentionImpl):

@@ -16,14 +16,14 @@ from vllm_gaudi.platform import HpuPlatform
 
 from vllm_kvslice import log
 from vllm_kvslice.backends.hpu import startup
-from vllm_kvslice.backends.hpu.policy import (
+from vllm_kvslice.settings import Settings, SliceSettings, gaudi_mode
+from vllm_kvslice.slicing.policy import (
     OVERFLOW,
     SlicedPrefill,
     choose_prefill,
     full_mask_overflows,
     may_prove_context,
 )
-from vllm_kvslice.settings import Settings, SliceSettings, gaudi_mode
 
 _OUR_MODULE = "vllm_kvslice.backends.hpu.attention"
 _STOCK_BACKENDS = (

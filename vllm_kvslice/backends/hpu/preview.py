@@ -4,7 +4,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.hpu.policy import (
+from vllm_kvslice.settings import GaudiMode, Settings
+from vllm_kvslice.slicing.buckets import Bucket, Ladder
+from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
+from vllm_kvslice.slicing.policy import (
     MASK_ITEM_BYTES,
     OVERFLOW,
     choose_prefill,
@@ -12,9 +15,6 @@ from vllm_kvslice.backends.hpu.policy import (
     may_prove_context,
     resolve,
 )
-from vllm_kvslice.settings import GaudiMode, Settings
-from vllm_kvslice.slicing.buckets import Bucket, Ladder
-from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,12 @@ from typing import Any
 
 import torch
 
-from vllm_kvslice.backends.hpu.policy import SlicedPrefill
 from vllm_kvslice.backends.hpu.precision import kernel_of
 from vllm_kvslice.backends.hpu.sliced_op import SlicedCall, SlicedOp
 from vllm_kvslice.slicing.kernels.hpu import Fp8FusedSdpaKernel
-from vllm_kvslice.slicing.reference import worst_head_error
+from vllm_kvslice.slicing.policy import SlicedPrefill
+from vllm_kvslice.slicing.reference import BF16_LIMIT, FP8_LIMIT, worst_head_error
 from vllm_kvslice.slicing.unsliced import full_mask, unsliced_attention
-
-# Between two runs of a kernel that rounds its scores and, in fp8, its probabilities. A tile that
-# is weighed or masked wrongly costs 0.15 or more on these inputs.
-BF16_LIMIT, FP8_LIMIT = 0.02, 0.08
 
 # These give an unmasked, a row-masked, an empty, a diagonal and a short tile, in a batch of two.
 _QUERY, _CONTEXT, _PROVEN, _CHUNK = 384, 768, 256, 256

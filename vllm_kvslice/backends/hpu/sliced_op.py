@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from vllm_kvslice.backends.hpu.policy import SlicedPrefill
 from vllm_kvslice.backends.hpu.precision import kernel_of
+from vllm_kvslice.slicing.policy import SlicedPrefill
 from vllm_kvslice.slicing.runner import run_plan, tensor_source
 
 

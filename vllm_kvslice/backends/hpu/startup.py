@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from vllm_kvslice import log
-from vllm_kvslice.backends.hpu.policy import may_prove_context, resolve
 from vllm_kvslice.backends.hpu.selftest import LayerShape, self_test
 from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
+from vllm_kvslice.slicing.policy import may_prove_context, resolve
 
 
 @dataclass(frozen=True)

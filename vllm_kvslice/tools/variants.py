@@ -1,4 +1,4 @@
-"""The device at hand, and the sets of variables that a comparison serves a model under."""
+"""The sets of variables that a comparison serves a model under."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.server import Paths
+from vllm_kvslice.tools.server import Paths
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,14 @@ class Variant:
 
 
 def best_device() -> str:
-    """`hpu`, `cuda` or `cpu`."""
+    """Where a server in this environment would run: `hpu`, `cuda` or `cpu`."""
     if settings.read(settings.CPU):
         return "cpu"
-    if find_spec("vllm_gaudi") and find_spec("habana_frameworks"):
-        return "hpu"
     if find_spec("torch") is None:
         raise UserError("vLLM is not installed in this environment")
-    import torch
+    from vllm_kvslice.tools.device import pick
 
-    return "cuda" if torch.cuda.device_count() else "cpu"
+    return pick(None, for_server=True)
 
 
 def baseline(device: str) -> Variant:

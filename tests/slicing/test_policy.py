@@ -1,8 +1,8 @@
 import pytest
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.hpu.policy import choose_prefill, resolve
 from vllm_kvslice.settings import GaudiMode, SliceSettings
+from vllm_kvslice.slicing.policy import choose_prefill, resolve
 
 PAD = {settings.STRATEGY: "pad"}
 FORCED = {settings.SLICE_ENABLED: "1"}

@@ -1,8 +1,9 @@
 import pytest
 
-from vllm_kvslice import settings, variants
+from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.server import Paths
+from vllm_kvslice.tools import variants
+from vllm_kvslice.tools.server import Paths
 
 
 @pytest.fixture(autouse=True)

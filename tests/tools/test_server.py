@@ -7,9 +7,10 @@ import time
 import psutil
 import pytest
 
-from vllm_kvslice import server, settings
+from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.server import Paths, Server
+from vllm_kvslice.tools import server
+from vllm_kvslice.tools.server import Paths, Server
 
 LOG = """\
 \x1b[0;36m(EngineCore pid=7)\x1b[0;0m INFO 12-25 05:18:07 [log.py:27] kvslice: active on cpu: why

@@ -1,4 +1,4 @@
-"""Picks the device that a benchmark or check runs on, and measures time and memory there."""
+"""Picks the device that a command runs on, and measures time and memory there."""
 
 import platform
 import statistics
@@ -16,20 +16,28 @@ Label = TypeVar("Label")
 _HOPPER = 9
 
 
-def pick(wanted: str | None) -> str:
-    """`wanted` if it is present; by default the accelerator, or else the CPU."""
+def pick(wanted: str | None, *, for_server: bool = False) -> str:
+    """`wanted` if it is present; by default the accelerator, or else the CPU.
+
+    A Gaudi card takes one process, so this one leaves the card alone if a server is to use it.
+    """
     present = ["cpu"]
     if wanted != "cpu":
-        if torch.cuda.is_available():
+        if torch.cuda.device_count():
             present.append("cuda")
-        if find_spec("habana_frameworks"):
-            # Importing the bridge is what gives torch the device and its ops.
-            import_module("habana_frameworks.torch.core")
-            if import_module("habana_frameworks.torch.hpu").is_available():
-                present.append("hpu")
+        if find_spec("habana_frameworks") and (
+            find_spec("vllm_gaudi") if for_server else _open_gaudi()
+        ):
+            present.append("hpu")
     if wanted is not None and wanted not in present:
         raise UserError(f"there is no {wanted} device on this machine")
     return wanted or present[-1]
+
+
+def _open_gaudi() -> bool:
+    # Importing the bridge is what gives torch the device and its ops.
+    import_module("habana_frameworks.torch.core")
+    return import_module("habana_frameworks.torch.hpu").is_available()
 
 
 def has_flash_attention_3() -> bool:

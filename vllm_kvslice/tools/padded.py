@@ -1,0 +1,77 @@
+"""One request, padded as Gaudi would pad it, for the checks and benchmarks that time it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from vllm_kvslice.settings import Settings
+from vllm_kvslice.slicing.attention import kernel_for
+from vllm_kvslice.slicing.buckets import pad_ladder
+from vllm_kvslice.slicing.plan import Causal, plan_tiles
+from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
+from vllm_kvslice.slicing.runner import run_plan, tensor_source
+
+_CHECKED_ROWS = 48
+
+
+@dataclass(frozen=True)
+class Case:
+    query_len: int
+    context_len: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: str
+    block_size: int
+    max_num_batched_tokens: int
+    max_model_len: int
+
+    def with_context(self, context_len: int) -> "Case":
+        length = max(self.max_model_len, 2 * (context_len + self.query_len))
+        return replace(self, context_len=context_len, max_model_len=length)
+
+
+class PaddedRequest:
+    """One layer's padded inputs, as views of [B, S, H, D]."""
+
+    def __init__(self, case: Case, settings: Settings, device: str) -> None:
+        self.case, self.device = case, device
+        self.kernel = kernel_for(device)
+        self.scale = case.head_size**-0.5
+        ladder = pad_ladder(
+            settings, case.block_size, case.max_num_batched_tokens, case.max_model_len
+        )
+        bucket = ladder.find(case.query_len, case.context_len)
+        self.query_len, self.context_len = bucket.query, bucket.blocks * case.block_size
+        self.min_context = ladder.min_context(bucket, case.context_len)
+        self.context_lens = torch.tensor([case.context_len], dtype=torch.int32, device=device)
+
+        def draw(tokens: int, heads: int) -> torch.Tensor:
+            shape, dtype = (1, tokens, heads, case.head_size), getattr(torch, case.dtype)
+            return torch.randn(shape, dtype=dtype, device=device).transpose(1, 2)
+
+        torch.manual_seed(0)
+        self.query = draw(self.query_len, case.heads)
+        self.key = draw(self.context_len + self.query_len, case.kv_heads)
+        self.value = draw(self.context_len + self.query_len, case.kv_heads)
+        self._rows = torch.linspace(0, case.query_len - 1, _CHECKED_ROWS).long()
+
+    def padded(self, chunk_size: int, causal: Causal) -> torch.Tensor:
+        plan = plan_tiles(
+            self.query_len,
+            self.context_len,
+            chunk_size,
+            causal=causal,
+            min_context=self.min_context,
+        )
+        source, lens = tensor_source(self.key, self.value), self.context_lens
+        return run_plan(plan, self.kernel, self.query, source, scale=self.scale, context_lens=lens)
+
+    def error(self, out: torch.Tensor) -> float:
+        return worst_head_error(out[:, :, self._rows.to(out.device)], self._expected)
+
+    @cached_property
+    def _expected(self) -> torch.Tensor:
+        inputs = self.query, self.key, self.value, self.context_lens
+        return reference_attention(*inputs, rows=self._rows)
