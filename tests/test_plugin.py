@@ -68,8 +68,8 @@ LEVELS = [
     ["__init__", "__main__"],
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
-# The benchmarks time vLLM's own kernels, and send requests with its client.
-MAY_IMPORT_VLLM = ("backends.", "bench.peers", "bench.client")
+# The benchmarks time vLLM's own kernels.
+MAY_IMPORT_VLLM = ("backends.", "bench.peers")
 
 
 def part_of(module):

@@ -43,19 +43,36 @@ def test_bench_serve_on_a_model_that_is_only_a_config(tiny, tmp_path, capsys):
     shutil.copy(tiny / "config.json", tmp_path)
     command = [*KVSLICE, "bench", "serve", tmp_path, "--json", "--rounds", 2]
     command += ["--long-tokens", "1K", "--short-tokens", 16, "--output-tokens", 4]
+    command += [
+        "--workloads",
+        "ttft",
+        "decode32",
+        "rollouts:1",
+        "--concurrency",
+        4,
+        "--prefixes",
+        2,
+    ]
     command += ["--variant", "[true]", "VLLM_HPU_FSDPA_SLICE_ENABLED=1"]
     command += ["--vllm", "--load-format", "dummy", "--skip-tokenizer-init", *SMALL_STEPS]
+    command += ["--block-size", 16]
     report = json.loads(run_python(command, SERVED | {"HF_HUB_OFFLINE": "1"}))
 
     unsliced, sliced = (variant["paths"] for variant in report["variants"])
     assert unsliced["first_slice"] is None
     assert sliced["first_slice"].endswith("0 masked")
-    assert len(report["workloads"]) == 5
+    rounds = {"ttft": 2, "decode32": 2, "rollouts": 1, "custom": 2}
+    hit_rates = {"ttft": 0, "decode32": 0, "rollouts": 0.87, "custom": 0.95}
+    assert [workload["name"] for workload in report["workloads"]] == list(rounds)
     for workload in report["workloads"]:
         assert list(workload["results"]) == ["unsliced", "[true]"]
-        assert all(len(each["ms"]["rounds"]) == 2 for each in workload["results"].values())
+        for result in workload["results"].values():
+            assert len(result["ms"]["rounds"]) == rounds[workload["name"]]
+            assert result["counters"]["preemptions"] == 0
+            hit_rate = result["counters"]["prefix_hit_rate"]
+            assert hit_rate == pytest.approx(hit_rates[workload["name"]], abs=0.03)
     bench_serve.print_report(report)
-    assert capsys.readouterr().out.count("[true]") == 6  # as text, not as markup
+    assert capsys.readouterr().out.count("[true]") >= 9  # as text, not as markup
 
 
 def test_eval(tiny, tmp_path, capsys):
@@ -86,9 +103,30 @@ def test_plain_lm_eval_with_the_engine_in_its_process(tiny, tmp_path):
     [
         (["eval", "model", "--data", "nowhere"], "nowhere/test.jsonl is missing"),
         (["bench", "serve", "model", "--variant", "a", "--variant", "a"], "a name of its own"),
+        (["bench", "serve", "model", "--only", "other", "ttft"], "takes a variant (plugin)"),
+        (["bench", "serve", "model", "--only", "plugin", "busy"], "its workloads (ttft, "),
+        (["bench", "serve", "model", "--only", "plugin", "ttft"], "no variant to run decode1"),
+        (["bench", "serve", "model", "--prefix-tokens", "1M"], "the limit is 134,217,728"),
     ],
 )
 def test_bad_input_fails_before_a_server_starts(words, message, capsys):
     assert main(words) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("bench serve model --workloads busier", "'busier' is none of ttft, "),
+        ("bench serve model --workloads busy:0", "not a whole number of 1 or more"),
+        ("bench serve model --concurrency 1M", "above the limit of 2,048"),
+        ("bench serve model --rounds 1M", "above the limit of 1,000"),
+        ("bench serve model --arrival-rate nan", "not a number from 0.01 to"),
+        ("bench serve model --arrival-rate 0", "not a number from 0.01 to"),
+    ],
+)
+def test_a_bad_option_is_refused_with_its_limit(words, message, capsys):
+    with pytest.raises(SystemExit):
+        main(words.split())
+    assert message in capsys.readouterr().err

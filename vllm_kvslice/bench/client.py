@@ -1,20 +1,20 @@
-"""Timed requests, through the client that `vllm bench serve` uses."""
+"""Timed completions. vLLM's own client would encode each prompt while the clock runs."""
 
 import asyncio
-import sys
+import json
+import resource
 import time
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 import aiohttp
 
-with redirect_stdout(sys.stderr):  # vLLM's logger binds to stdout, which is for results
-    from vllm.benchmarks.lib.endpoint_request_func import (
-        AIOHTTP_TIMEOUT,
-        RequestFuncInput,
-        async_request_openai_completions,
-    )
+from vllm_kvslice.tools.server import refusal
+
+# An API server that is handed hundreds of long prompts parses them all before it passes the first
+# to the engine. So only this many are on their way at a time, which also keeps them in order.
+_UNACCEPTED = 4
 
 
 class RequestError(Exception):
@@ -23,7 +23,7 @@ class RequestError(Exception):
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds: one value for each request, and the whole from first send to last token."""
+    """Seconds: one value for each completion, and the whole from first send to last token."""
 
     to_first_token: list[float]
     to_last_token: list[float]
@@ -31,36 +31,95 @@ class Timing:
 
 
 def time_requests(
-    url: str, model: str, prompts: Sequence[list[int]], output_tokens: int, concurrency: int
+    url: str,
+    model: str,
+    prompts: Sequence[list[int]],
+    output_tokens: int | Sequence[int],
+    concurrency: int,
+    samples: int = 1,
+    arrivals: Sequence[float] | None = None,
 ) -> Timing:
-    async def send_all() -> Timing:
-        slots = asyncio.Semaphore(concurrency)
-        connector = aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(connector=connector, timeout=AIOHTTP_TIMEOUT) as session:
-            start = time.perf_counter()
-            results = await asyncio.gather(*(send(each, session, slots) for each in prompts))
-            total = time.perf_counter() - start
-        return Timing([first for first, _ in results], [last for _, last in results], total)
+    """With `arrivals`, a request is timed from when it was due, even if it had to wait."""
+    outputs = [output_tokens] * len(prompts) if isinstance(output_tokens, int) else output_tokens
+    bodies = [_body(model, *each, samples) for each in zip(prompts, outputs, strict=True)]
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket a request
 
-    async def send(
-        prompt: list[int], session: aiohttp.ClientSession, slots: asyncio.Semaphore
-    ) -> tuple[float, float]:
-        request = RequestFuncInput(
-            prompt=prompt,
-            api_url=f"{url}/v1/completions",
-            prompt_len=len(prompt),
-            output_len=output_tokens,
-            model=model,
-            ignore_eos=True,
-            extra_body={"temperature": 0},
-        )
-        async with slots:
-            result = await async_request_openai_completions(request, session)
-        if not result.success:
-            reason = result.error.strip().rpartition("\n")[2]
-            raise RequestError(f"{reason}, for {len(prompt)} + {output_tokens} tokens")
-        if result.output_tokens != output_tokens:
-            raise RequestError(f"{result.output_tokens} tokens came back, not {output_tokens}")
-        return result.ttft, result.latency
+    async def send_all() -> Timing:
+        slots, unaccepted = asyncio.Semaphore(concurrency), asyncio.Semaphore(_UNACCEPTED)
+
+        async def send(index: int) -> list[tuple[float, float]]:
+            if arrivals:
+                await asyncio.sleep(start + arrivals[index] - time.perf_counter())
+            async with slots, AsyncExitStack() as stack:
+                sent = start + arrivals[index] if arrivals else time.perf_counter()
+                try:
+                    async with unaccepted:
+                        request = session.post(f"{url}/v1/completions", data=bodies[index])
+                        response = await stack.enter_async_context(request)
+                    times = await _read(response, outputs[index] * samples)
+                except (RequestError, aiohttp.ClientError) as error:
+                    size = f"{len(prompts[index])} + {outputs[index]} tokens"
+                    raise RequestError(f"{error}, for {size}") from None
+            return [(first - sent, last - sent) for first, last in times]
+
+        async with aiohttp.ClientSession(
+            # The server may close an idle connection just as it is used again.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            headers={"Content-Type": "application/json"},
+            timeout=aiohttp.ClientTimeout(),
+            read_bufsize=2**24,  # an event is one line, and may hold a whole completion
+        ) as session:
+            start = time.perf_counter()
+            tasks = [asyncio.create_task(send(index)) for index in range(len(bodies))]
+            try:
+                times = [pair for each in await asyncio.gather(*tasks) for pair in each]
+                total = time.perf_counter() - start
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+        return Timing([first for first, _ in times], [last for _, last in times], total)
 
     return asyncio.run(send_all())
+
+
+def _body(model: str, prompt: list[int], output_tokens: int, samples: int) -> bytes:
+    body = {
+        "model": model,
+        "prompt": prompt,
+        "max_tokens": output_tokens,
+        "ignore_eos": True,
+        "n": samples,
+        "temperature": 0 if samples == 1 else 1,  # vLLM draws one greedy sample only
+        # These three override the model's generation_config.json.
+        "top_p": 1,
+        "top_k": 0,
+        "repetition_penalty": 1,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
+async def _read(response: aiohttp.ClientResponse, tokens: int) -> list[tuple[float, float]]:
+    """When the first and the last token of each sample came."""
+    if not response.ok:
+        raise RequestError(refusal(await response.text()))
+    first: dict[int, float] = {}
+    last: dict[int, float] = {}
+    received = 0
+    async for line in response.content:
+        if not line.startswith(b"data: {"):
+            continue
+        now, event = time.perf_counter(), json.loads(line.removeprefix(b"data: "))
+        if "error" in event:
+            raise RequestError(event["error"]["message"])
+        for choice in event["choices"]:
+            first.setdefault(choice["index"], now)
+            last[choice["index"]] = now
+        if event.get("usage"):
+            received = event["usage"]["completion_tokens"]
+    if received != tokens:
+        raise RequestError(f"{received} tokens came back, not {tokens}")
+    return [(first[index], last[index]) for index in sorted(first)]

@@ -1,20 +1,23 @@
 """`vllm serve` with and without the plugin, in alternating runs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
-from importlib import import_module
 from importlib.metadata import version
-from statistics import median
 from typing import Any
 
 from vllm_kvslice import __version__
+from vllm_kvslice.bench import serve_results
+from vllm_kvslice.bench.serve_results import Run
+from vllm_kvslice.bench.serve_results import summarise as summarise
 from vllm_kvslice.bench.workloads import Workload
+from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools.server import Paths, Server, serve
 from vllm_kvslice.tools.variants import Variant
 
 _WARM_UP = -1  # the round that is not timed
+_Servers = Sequence[tuple[Variant, Server]]
 
 
 @dataclass
@@ -29,41 +32,101 @@ class Comparison:
     restart: bool  # one server at a time, started anew for each round
     vllm_arguments: Sequence[str]
     show: Callable[[str], object]  # what is happening now
-    record: Callable[[str], object]  # a finished measurement
-    _seconds: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
-    _paths: dict[str, Paths] = field(default_factory=dict)
+    record: Callable[[str], object]  # a finished measurement, a warning or a failure
+    rounds_of: Mapping[str, int] = field(default_factory=dict)  # by workload, in place of `rounds`
+    only: Mapping[str, Collection[str]] = field(default_factory=dict)  # a variant's workloads
+
+    def __post_init__(self) -> None:
+        # By workload, then variant. A failure ends a variant's runs, so index i is round i.
+        self._runs: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+        self._failures: dict[tuple[str, str], UserError] = {}
+        self._paths: dict[str, Paths] = {}
+        self._warnings: list[str] = []
 
     def run(self) -> dict[str, Any]:
+        """Measure all that can be measured. If a workload failed, raise its error at the end."""
+        rounds = range(max(map(self._rounds, self.workloads)))
         if self.restart:
-            for number in range(self.rounds):
+            for number in rounds:
                 for variant in rotated(self.variants, number):
-                    with self._running([variant]) as servers:
-                        self._round(servers, number)
+                    if any(self._is_due(each, variant, number) for each in self.workloads):
+                        with self._running([variant]) as servers:
+                            self._round(servers, number)
         else:
             with self._running(self.variants) as servers:
-                for number in range(self.rounds):
-                    self._round(rotated(servers, number), number)
-        return self._report()
+                for number in rounds:
+                    self._round(servers, number)
+        if self._failures:
+            raise next(iter(self._failures.values()))
+        return self.report()
+
+    @property
+    def has_results(self) -> bool:
+        return any(map(self._comparable_runs, self.workloads))
+
+    def report(self) -> dict[str, Any]:
+        """What has been measured so far, also after `run` has failed or was interrupted."""
+        measured = [
+            {
+                **asdict(workload),
+                "cache_tokens": workload.cache_tokens,
+                "results": serve_results.results(workload, runs),
+            }
+            for workload in self.workloads
+            if (runs := self._comparable_runs(workload))
+        ]
+        return {
+            "model": self.model,
+            "device": _device_name(self.device),
+            "versions": {"kvslice": __version__, **{n: version(n) for n in ("vllm", "torch")}},
+            "rounds": self.rounds,
+            "variants": [
+                {**asdict(variant), "paths": asdict(self._paths[variant.name])}
+                for variant in self.variants
+                if variant.name in self._paths
+            ],
+            "workloads": measured,
+            "warnings": self._warnings + serve_results.uneven_speculation(measured),
+            "failures": [str(error) for error in self._failures.values()],
+        }
+
+    def _comparable_runs(self, workload: Workload) -> dict[str, list[Run]]:
+        runs = self._runs[workload.name]
+        if not runs[self.variants[0].name]:
+            return {}
+        return {variant.name: runs[variant.name] for variant in self.variants if runs[variant.name]}
 
     @contextmanager
-    def _running(self, variants: Sequence[Variant]) -> Iterator[list[tuple[Variant, Server]]]:
+    def _running(self, variants: Sequence[Variant]) -> Iterator[_Servers]:
         arguments = self._arguments()
         with ExitStack() as stack:
             servers = [
                 (variant, stack.enter_context(serve(self.model, arguments, variant.environment)))
                 for variant in variants
             ]
-            import_module("vllm_kvslice.bench.client")  # slow, so while they start
+            for _, server in servers:
+                stack.callback(server.process.terminate)  # so that they also stop side by side
+
+            def waiting(line: str) -> None:
+                self.show(line)
+                for _, each in servers:  # one that has failed is reported without delay
+                    each.check_start()
+
             for variant, server in servers:
-                server.wait_until_ready(self.show)
+                server.wait_until_ready(waiting)
                 variant.check(server.paths())
+                counters = server.counters()
+                for workload in self.workloads:
+                    if self._is_due(workload, variant, _WARM_UP):
+                        self._warn(workload, variant, serve_results.foreseen(workload, counters))
             self._round(servers, _WARM_UP)
             yield servers
-            self._paths.update({variant.name: server.paths() for variant, server in servers})
 
     def _arguments(self) -> list[str]:
         """Ours come first, so that the user's override them."""
         ours = ["--max-model-len", str(max(workload.longest for workload in self.workloads))]
+        # Only a request's first and last token are timed, so the server need send no others.
+        ours += ["--stream-interval", str(max(each.output_tokens for each in self.workloads))]
         if self.device == "cuda" and not self.restart:
             import torch
 
@@ -74,34 +137,59 @@ class Comparison:
             ours += ["--kv-cache-memory-bytes", str(share // 3)]
         return [*ours, *self.vllm_arguments]
 
-    def _round(self, servers: Sequence[tuple[Variant, Server]], number: int) -> None:
-        label = "warm-up" if number == _WARM_UP else f"round {number + 1}/{self.rounds}"
+    def _rounds(self, workload: Workload) -> int:
+        return self.rounds_of.get(workload.name, self.rounds)
+
+    def _is_due(self, workload: Workload, variant: Variant, number: int) -> bool:
+        def may_run(each: Variant) -> bool:
+            wanted = workload.name in self.only.get(each.name, [workload.name])
+            return wanted and (workload.name, each.name) not in self._failures
+
+        baseline, *others = self.variants
+        has_pair = may_run(baseline) and any(map(may_run, others or [baseline]))
+        return number < self._rounds(workload) and may_run(variant) and has_pair
+
+    def _round(self, servers: _Servers, number: int) -> None:
         for workload in self.workloads:
+            due = [each for each in servers if self._is_due(workload, each[0], number)]
+            if not due:
+                continue
+            # Gaudi compiles each shape when it first meets it, so it warms up at full size.
+            if number == _WARM_UP and self.device != "hpu":
+                workload = workload.warm_up()
             prompts = workload.prompts(number)
-            for variant, server in servers:
-                self.show(f"{label}: {workload.name}, {variant.name}")
-                seconds = _measure(server, workload, prompts)
-                if number != _WARM_UP:
-                    self._seconds[workload.name, variant.name].append(seconds)
-                    self.record(f"{label}: {workload.name}, {variant.name}: {seconds * 1e3:.3f} ms")
+            for variant, server in rotated(due, max(number, 0)):
+                try:
+                    self._turn(workload, prompts, variant, server, number)
+                except UserError as error:
+                    failure = UserError(f"{workload.name}, {variant.name}: {error}")
+                    self._failures[workload.name, variant.name] = failure
+                    self.record(str(failure))
 
-    def _report(self) -> dict[str, Any]:
-        def results(workload: Workload) -> dict[str, Any]:
-            times = {each.name: self._seconds[workload.name, each.name] for each in self.variants}
-            base = times[self.variants[0].name]
-            return {name: summarise(seconds, base) for name, seconds in times.items()}
+    def _turn(
+        self,
+        workload: Workload,
+        prompts: Sequence[list[int]],
+        variant: Variant,
+        server: Server,
+        number: int,
+    ) -> None:
+        label = "warm-up" if number == _WARM_UP else f"round {number + 1}/{self._rounds(workload)}"
+        label += f": {workload.name}, {variant.name}"
+        self.show(label)
+        run = _measure(server, workload, prompts, number)
+        self._paths[variant.name] = server.paths()
+        if number != _WARM_UP:
+            self._runs[workload.name][variant.name].append(run)
+            self.record(f"{label}: {serve_results.one_line(workload, run)}")
+            self._warn(workload, variant, serve_results.doubts(workload, run))
 
-        return {
-            "model": self.model,
-            "device": _device_name(self.device),
-            "versions": {"kvslice": __version__, **{n: version(n) for n in ("vllm", "torch")}},
-            "rounds": self.rounds,
-            "variants": [
-                {**asdict(variant), "paths": asdict(self._paths[variant.name])}
-                for variant in self.variants
-            ],
-            "workloads": [{**asdict(each), "results": results(each)} for each in self.workloads],
-        }
+    def _warn(self, workload: Workload, variant: Variant, doubts: Sequence[str]) -> None:
+        for doubt in doubts:
+            warning = f"{workload.name}, {variant.name}: {doubt}"
+            if warning not in self._warnings:
+                self._warnings.append(warning)
+                self.record(f"Warning: {warning}")
 
 
 def rotated(items: Sequence[Any], number: int) -> list[Any]:
@@ -110,33 +198,25 @@ def rotated(items: Sequence[Any], number: int) -> list[Any]:
     return [*items[first:], *items[:first]]
 
 
-def summarise(seconds: Sequence[float], baseline: Sequence[float]) -> dict[str, Any]:
-    """A speed-up compares two runs of one round, which met the machine in the same state."""
-
-    def spread(values: Sequence[float]) -> dict[str, Any]:
-        return {"median": median(values), "min": min(values), "max": max(values), "rounds": values}
-
-    return {
-        "ms": spread([value * 1e3 for value in seconds]),
-        "speedup": spread([base / value for base, value in zip(baseline, seconds, strict=True)]),
-    }
-
-
-def _measure(server: Server, workload: Workload, prompts: Sequence[list[int]]) -> float:
+def _measure(server: Server, workload: Workload, prompts: Sequence[list[int]], number: int) -> Run:
     from vllm_kvslice.bench.client import RequestError, time_requests
 
+    target = server.url, server.model_name
     try:
+        if workload.warm and workload.prefix_lengths:
+            time_requests(*target, workload.prefixes(number), 1, workload.concurrency)
+        before = server.counters()
         timing = time_requests(
-            server.url, server.model_name, prompts, workload.output_tokens, workload.concurrency
+            *target,
+            prompts,
+            workload.outputs,
+            workload.concurrency,
+            workload.samples,
+            workload.arrivals(),
         )
     except RequestError as error:
-        raise server.failure(f"workload {workload.name} failed", str(error)) from None
-    if workload.metric == "first token":
-        return median(timing.to_first_token)
-    if workload.metric == "per token":
-        spans = zip(timing.to_first_token, timing.to_last_token, strict=True)
-        return median(last - first for first, last in spans) / (workload.output_tokens - 1)
-    return timing.total
+        raise server.failure("a request failed", str(error)) from None
+    return Run.of(workload, timing, server.counters().since(before))
 
 
 def _device_name(device: str) -> str:

@@ -11,7 +11,7 @@ _DEVICES = ("cpu", "cuda", "hpu")
 _ENGINE_LIMITS = {"--block-size": 128, "--max-num-batched-tokens": 8192, "--max-model-len": 131072}
 
 
-def whole_number(low: int) -> Callable[[str], int]:
+def whole_number(low: int, high: int | None = None) -> Callable[[str], int]:
     """An argparse type that reads numbers as the environment variables are read."""
 
     def parse(text: str) -> int:
@@ -20,6 +20,8 @@ def whole_number(low: int) -> Callable[[str], int]:
             raise argparse.ArgumentTypeError(
                 f"{text!r} is not a whole number of {low} or more, such as 4096 or 8K"
             )
+        if high is not None and value > high:
+            raise argparse.ArgumentTypeError(f"{text!r} is above the limit of {high:,}")
         return value
 
     return parse

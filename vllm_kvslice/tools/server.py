@@ -21,6 +21,7 @@ from typing import Any
 
 from vllm_kvslice import log, settings
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.tools.counters import Counters
 
 HOST = "127.0.0.1"
 
@@ -44,6 +45,7 @@ _ERROR = re.compile(r"(?:[\w.]+(?:Error|Exception):|\s+Value error,|[\w. -]+: er
 _ECHO = re.compile(r"See root cause|See stack trace|\d+ validation errors? for")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports_given_out: set[int] = set()
+_logs_to_keep: set[Path] = set()  # those that an error message has named
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class Server:
     def wait_until_ready(self, show: Callable[[str], object] = lambda line: None) -> None:
         """Block until it answers, passing the newest line of its log to `show` meanwhile."""
         patience = _POLLS_AFTER_START
-        while self.process.poll() is None:
+        while True:
+            self.check_start()
             lines = self._log_lines()
             try:
                 with _DIRECT.open(f"{self.url}/v1/models", timeout=5) as response:
@@ -98,18 +101,28 @@ class Server:
                     ) from None
             show(lines[-1] if lines else "importing vLLM")
             time.sleep(_POLL_SECONDS)
-        raise self.failure("vllm serve did not start")
+
+    def check_start(self) -> None:
+        if self.process.poll() is not None:
+            raise self.failure("vllm serve did not start")
 
     def post(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
         data = json.dumps({"model": self.model_name, **body}).encode()
+        return json.loads(self._request(path, data))
+
+    def counters(self) -> Counters:
+        return Counters.parse(self._request("/metrics").decode())
+
+    def _request(self, path: str, data: bytes | None = None) -> bytes:
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
         )
         try:
             with _DIRECT.open(request) as response:
-                return json.load(response)
+                return response.read()
         except urllib.error.HTTPError as error:
-            raise self.failure("a request failed", error.read().decode(errors="replace")) from None
+            reason = refusal(error.read().decode(errors="replace"))
+            raise self.failure("a request failed", reason) from None
         except (OSError, HTTPException) as error:
             raise self.failure("a request failed", str(error)) from None
 
@@ -120,11 +133,20 @@ class Server:
         """One line with the first error in the log, which is the cause of any later ones."""
         lines = self._log_lines()
         cause = _first_error(lines) or fallback or next(reversed(lines), "no output")
+        _logs_to_keep.add(self.log_file)
         return UserError(f"{what}: {' '.join(cause.split())} (log: {self.log_file})")
 
     def _log_lines(self) -> list[str]:
         text = _DECORATION.sub("", self.log_file.read_text(errors="replace"))
         return [line for line in text.splitlines() if line.strip()]
+
+
+def refusal(body: str) -> str:
+    """The reason in the body of an error response."""
+    try:
+        return json.loads(body)["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        return body
 
 
 def _first_error(lines: Sequence[str]) -> str | None:
@@ -158,18 +180,20 @@ def child(
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+    log_file = Path(output.name)
     # In its own session it hears nothing of a closed terminal or of `kill`, so we pass them on.
     signals = (signal.SIGTERM, signal.SIGHUP)
     heard = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
     try:
         for number in heard:
             signal.signal(number, signal.default_int_handler)
-        yield process, Path(output.name)
-        os.unlink(output.name)
-    except KeyboardInterrupt:
-        os.unlink(output.name)
+        yield process, log_file
+    except Exception:
+        _logs_to_keep.add(log_file)
         raise
     finally:
+        if log_file not in _logs_to_keep:
+            log_file.unlink()
         _stop(process)
         for number in heard:
             signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,185 @@
+"""From the timings and counters of `kvslice bench serve` to its figures and warnings."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+from vllm_kvslice.bench.workloads import Workload
+from vllm_kvslice.tools.counters import Counters
+
+if TYPE_CHECKING:
+    from vllm_kvslice.bench.client import Timing
+
+_CONFIDENCE = 0.95
+_HIT_RATE_SLACK = 0.1  # the cache works in whole blocks
+_ACCEPTANCE_SLACK = 0.02
+_SATURATED = 0.9  # of one core
+_CPU_CLOCK_SECONDS = 0.5  # over a shorter run, a process's CPU time is too coarse to judge
+_PREEMPTIONS = "vllm:num_preemptions_total"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One workload on one server, once. Times are in seconds."""
+
+    seconds: float  # by the workload's metric
+    total: float
+    latencies: Mapping[str, Sequence[float]]  # by kind, one for each completion
+    counters: Counters  # what the run added to them
+
+    @classmethod
+    def of(cls, workload: Workload, timing: "Timing", counters: Counters) -> "Run":
+        partial, outputs = set(workload.partial), workload.outputs
+        times = enumerate(zip(timing.to_first_token, timing.to_last_token, strict=True))
+        whole = [
+            (first, last, outputs[index // workload.samples])
+            for index, (first, last) in times
+            if index // workload.samples not in partial
+        ]
+        latencies = {
+            "first token": [first for first, _, _ in whole],
+            "per token": [(last - first) / (n - 1) for first, last, n in whole if n > 1],
+            "latency": [last for _, last, _ in whole],
+        }
+        seconds = timing.total if workload.metric == "total" else median(latencies[workload.metric])
+        return cls(seconds, timing.total, latencies, counters)
+
+
+def results(workload: Workload, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
+    """By variant. The first is the baseline, and `speedup_over` has the other earlier ones."""
+    seconds = {name: [run.seconds for run in each] for name, each in runs.items()}
+    baseline, *others = runs
+    return {
+        name: {
+            **summarise(seconds[name], seconds[baseline]),
+            "speedup_over": {
+                other: summarise(seconds[name], seconds[other])["speedup"]
+                for other in others[: max(index - 1, 0)]
+            },
+            **_service(workload, each),
+            "counters": _evidence(Counters.sum(run.counters for run in each)),
+        }
+        for index, (name, each) in enumerate(runs.items())
+    }
+
+
+def summarise(seconds: Sequence[float], baseline: Sequence[float]) -> dict[str, Any]:
+    """A speed-up compares two runs of one round, which met the machine in the same state."""
+    ratios = [base / value for base, value in zip(baseline, seconds, strict=False)]
+    return {
+        "ms": _spread([value * 1e3 for value in seconds]),
+        "speedup": {**_spread(ratios), "interval": median_interval(ratios)},
+    }
+
+
+def median_interval(values: Sequence[float]) -> dict[str, float]:
+    """The sign test's confidence interval, which assumes nothing about the noise's shape.
+
+    Fewer than six values cannot reach 95%. They give their range, and the confidence that it has.
+    """
+    count, ordered = len(values), sorted(values)
+
+    def confidence(dropped: int) -> float:
+        return 1 - 2 * sum(math.comb(count, below) for below in range(dropped + 1)) / 2**count
+
+    dropped = max(takewhile(lambda n: confidence(n) >= _CONFIDENCE, range(count)), default=0)
+    return {
+        "low": ordered[dropped],
+        "high": ordered[-1 - dropped],
+        "confidence": confidence(dropped),
+    }
+
+
+def one_line(workload: Workload, run: Run) -> str:
+    line = f"{run.seconds * 1e3:.3f} ms"
+    if workload.metric in ("total", "latency"):
+        service = _service(workload, [run])
+        line += f", {service['tokens_per_second']:.0f} tokens/s; median and p99 in ms:"
+        line += ",".join(
+            f" {kind.replace('_', ' ')} {each['median']:.1f} {each['p99']:.1f}"
+            for kind, each in service["latency_ms"].items()
+        )
+    return line
+
+
+def foreseen(workload: Workload, counters: Counters) -> list[str]:
+    """What a server that has just started already shows to be wrong for this workload."""
+    if counters.total(_PREEMPTIONS) is None:
+        return ["vLLM's statistics are off, so preemptions and cache misses would go unnoticed"]
+    capacity = (counters.info("vllm:cache_config_info") or {}).get("kv_cache_size_tokens", "")
+    # At a given rate, how many requests run at once depends on the server's speed.
+    if capacity.isdigit() and not workload.arrival_rate and int(capacity) < workload.cache_tokens:
+        return [
+            f"the KV cache holds {int(capacity):,} tokens, but the workload needs about "
+            f"{workload.cache_tokens:,}. Raise --kv-cache-memory-bytes, or use --restart"
+        ]
+    return []
+
+
+def doubts(workload: Workload, run: Run) -> list[str]:
+    """Why this run may not have measured what the workload means."""
+    evidence, found = _evidence(run.counters), []
+    if evidence["preemptions"]:
+        found.append("vLLM preempted requests, because its KV cache is too small for this workload")
+    hit_rate = evidence["prefix_hit_rate"]
+    if hit_rate is not None and abs(hit_rate - workload.hit_rate) > _HIT_RATE_SLACK:
+        found.append(
+            f"the prefix cache supplied {hit_rate:.0%} of the prompt tokens, "
+            f"where the workload means {workload.hit_rate:.0%}"
+        )
+    if evidence["draft_tokens"] == 0 and workload.output_tokens > 2:
+        found.append("speculation is on, but no token was drafted")
+    api_seconds = run.counters.total("process_cpu_seconds_total") or 0
+    if api_seconds > _SATURATED * run.total and run.total > _CPU_CLOCK_SECONDS:
+        found.append("the API server was busy throughout. Try --vllm --api-server-count 2")
+    return found
+
+
+def uneven_speculation(workloads: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Servers whose outputs part accept other drafts, and so do different amounts of work."""
+    found = []
+    for workload in workloads:
+        rates = {
+            name: result["counters"]["accepted_tokens"] / result["counters"]["draft_tokens"]
+            for name, result in workload["results"].items()
+            if result["counters"]["draft_tokens"]
+        }
+        if rates and max(rates.values()) - min(rates.values()) > _ACCEPTANCE_SLACK:
+            shares = ", ".join(f"{name} {rate:.0%}" for name, rate in rates.items())
+            found.append(f"{workload['name']}: the servers accepted unequal drafts: {shares}")
+    return found
+
+
+def _spread(values: Sequence[float]) -> dict[str, Any]:
+    return {"median": median(values), "min": min(values), "max": max(values), "rounds": values}
+
+
+def _service(workload: Workload, runs: Sequence[Run]) -> dict[str, Any]:
+    """Throughput in the median round, and latencies over the requests of all rounds."""
+    latencies = {}
+    for kind in runs[0].latencies:
+        if ms := sorted(value * 1e3 for run in runs for value in run.latencies[kind]):
+            key = "request" if kind == "latency" else kind.replace(" ", "_")
+            latencies[key] = {"median": median(ms), "p99": ms[math.ceil(0.99 * len(ms)) - 1]}
+    tokens = sum(workload.outputs) * workload.samples
+    return {
+        "tokens_per_second": median(tokens / run.total for run in runs),
+        "latency_ms": latencies,
+    }
+
+
+def _evidence(counters: Counters) -> dict[str, Any]:
+    """None stands for a count that the server does not keep."""
+    hits = counters.total("vllm:prefix_cache_hits_total")
+    queries = counters.total("vllm:prefix_cache_queries_total")
+    return {
+        "preemptions": counters.total(_PREEMPTIONS),
+        "prefix_hit_rate": None if hits is None else hits / (queries or 1),
+        "draft_tokens": counters.total("vllm:spec_decode_num_draft_tokens_total"),
+        "accepted_tokens": counters.total("vllm:spec_decode_num_accepted_tokens_total"),
+        "attention_tokens": counters.by("kvslice_attention_tokens_total", "path"),
+        "kv_tokens": counters.by("kvslice_kv_tokens_total", "kind"),
+    }
