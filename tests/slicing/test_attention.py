@@ -87,6 +87,31 @@ def test_scores_far_apart_do_not_overflow():
     assert_right(query * 300, key, value, chunk_size=8)
 
 
+@on_each_device
+def test_a_float16_mask_hides_a_key_whose_score_is_far_higher(device):
+    def column(*values):
+        return torch.tensor(values, dtype=torch.float16, device=device).view(1, 1, -1, 1)
+
+    out = sliced_attention(column(200, 200), column(200, 0), column(1, 2), chunk_size=2, window=1)
+    assert out.flatten().tolist() == [1, 2]
+
+
+@on_each_device
+@pytest.mark.parametrize("window", [None, 100])
+def test_float16_padding_stays_hidden_when_every_real_score_is_far_below_zero(device, window):
+    """Padding is zeroed, so it scores 0 where the real keys score -40,000."""
+    query, key, value = random_qkv(64, 128, lens=[0, 70], dtype=torch.float16, device=device)
+    query, key = torch.full_like(query, 50), torch.where(key.isnan(), key, -25)
+    lens = torch.tensor([0, 70], device=device)
+    # Only a compiled call or one on an accelerator masks the padding. Others skip it.
+    call = torch.compile(sliced_attention, backend="eager") if device == "cpu" else sliced_attention
+    options = {"scale": 1.0, "window": window}
+    out = call(query, key, value, lens, chunk_size=128, **options)
+    expected = reference_attention(query, key, value, lens, **options)
+    # float32 holds a log-sum-exp of this size to 0.004, and each tile's weight is that exact.
+    assert worst_head_error(out, expected) <= 0.008
+
+
 def test_no_tokens_give_no_rows():
     out = sliced_attention(*random_qkv(0, 8, value_size=16), chunk_size=4)
     assert out.shape == (1, 4, 0, 16)

@@ -14,8 +14,13 @@ class Mask(NamedTuple):
 
 
 def hidden_score(dtype: torch.dtype) -> float:
-    """Finite, since kernels differ on a row of -inf, and still finite when scaled by log2(e)."""
-    return torch.finfo(dtype).min / 2
+    """What a mask adds to the score of a hidden key.
+
+    It is finite where it can be, because what FusedSDPA makes of -inf is unknown, and it stays
+    finite when a kernel scales it by log2(e). No finite float16 is low enough: scores are
+    computed in float32, and two of them can lie more than 65,504 apart.
+    """
+    return -torch.inf if dtype == torch.float16 else torch.finfo(dtype).min / 2
 
 
 class Masks:

@@ -27,10 +27,10 @@ class TileKernel(ABC):
     ) -> Partial:
         """Attend with a prepared query [B, H, Q, D], key [B, Hkv, KV, D] and value [.., Dv].
 
-        `mask` [B or 1, 1, Q or 1, KV] is additive and finite, and never comes with `causal`.
-        Rows that it hides wholly may return anything. `out` is given when the tile's output is
-        the final one; a kernel that can write there saves a copy. The result must stay valid
-        across later calls.
+        `mask` [B or 1, 1, Q or 1, KV] is additive, finite except in float16, and never comes with
+        `causal`. Rows that it hides wholly may return anything. `out` is given when the tile's
+        output is the final one; a kernel that can write there saves a copy. The result must stay
+        valid across later calls.
         """
 
     def prepare_query(self, query: torch.Tensor) -> torch.Tensor:
