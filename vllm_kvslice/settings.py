@@ -15,6 +15,7 @@ LAYOUT = "VLLM_KVSLICE_LAYOUT"
 FUSE = "VLLM_KVSLICE_FUSE"
 DECODE = "VLLM_KVSLICE_DECODE"
 CAUSAL_TILES = "VLLM_KVSLICE_CAUSAL_TILES"
+FINE_DIAGONAL = "VLLM_KVSLICE_FINE_DIAGONAL"
 CPU = "VLLM_KVSLICE_CPU"
 SLICE_ENABLED = "VLLM_HPU_FSDPA_SLICE_ENABLED"
 SLICE_THRESHOLD = "VLLM_HPU_FSDPA_SLICE_SEQ_LEN_THLD"
@@ -95,6 +96,7 @@ _KINDS = {
     FUSE: _FLAG,
     DECODE: _FLAG,
     CAUSAL_TILES: _FLAG,
+    FINE_DIAGONAL: _FLAG,
     CPU: _FLAG,
     SLICE_ENABLED: _FLAG,
     SLICE_THRESHOLD: _integer(),
@@ -103,7 +105,8 @@ _KINDS = {
     STRATEGY: _choice("exp", "lin", "pad"),
     **{
         bucket_variable(dimension, name): kind
-        for dimension in ("query", "seq", "ctx")  # `seq` is vllm-gaudi's older name for `query`
+        # `seq` is vllm-gaudi's older name for `query`.
+        for dimension in ("query", "seq", "ctx", "bs")
         for name, kind in _BUCKET_FIELDS.items()
     },
 }
@@ -141,6 +144,8 @@ class GaudiMode:
     fused_sdpa: bool = True
     bucket_file: bool = False
     full_warmup: bool = False  # after it, torch.compile skips most of its guards
+    strategy_override: str | None = None  # VLLM_EXPONENTIAL_BUCKETING's, which wins
+    window_kernel: bool = False  # with it, vllm-gaudi drops some buckets that have no context
 
 
 @dataclass(frozen=True)
@@ -160,6 +165,8 @@ class Settings:
     query_buckets: BucketOverrides = field(default_factory=BucketOverrides)
     context_buckets: BucketOverrides = field(default_factory=BucketOverrides)
     decode: bool = False
+    fine_diagonal: bool = True
+    batch_buckets: BucketOverrides = field(default_factory=BucketOverrides)
 
     def slicing(
         self,
@@ -223,6 +230,8 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
         slice_graph_breaks=read(SLICE_GRAPH_BREAKS, environ),
         query_buckets=BucketOverrides(**buckets("seq") | buckets("query")),
         context_buckets=BucketOverrides(**buckets("ctx")),
+        fine_diagonal=read(FINE_DIAGONAL, environ) is not False,
+        batch_buckets=BucketOverrides(**buckets("bs")),
     )
 
 
@@ -233,6 +242,8 @@ def gaudi_mode(environ: Mapping[str, str] = os.environ) -> GaudiMode:
         # vllm-gaudi's rule: anything but a word for true is false.
         return environ[name].lower() in _TRUE if name in environ else default
 
+    exponential = "VLLM_EXPONENTIAL_BUCKETING"
+    override = "exp" if flag(exponential, False) else "lin"
     return GaudiMode(
         lazy=environ.get("PT_HPU_LAZY_MODE", "0").strip() in ("1", "2"),
         bucketing=flag("VLLM_ENABLE_BUCKETING", True),
@@ -241,6 +252,8 @@ def gaudi_mode(environ: Mapping[str, str] = os.environ) -> GaudiMode:
         and not flag("VLLM_PROMPT_USE_FLEX_ATTENTION", False),
         bucket_file=bool(environ.get("VLLM_BUCKETING_FROM_FILE")),
         full_warmup=environ.get("VLLM_FULL_WARMUP", "").strip().lower() in ("1", "true"),
+        strategy_override=override if exponential in environ else None,
+        window_kernel=flag("PT_HPU_SDPA_QKV_SLICE_MODE_FWD", False),
     )
 
 

@@ -48,6 +48,7 @@ def setting_rows(chosen: Settings, device: str, engine: Engine) -> list[dict[str
         settings.FUSE: chosen.fuse,
         settings.DECODE: chosen.decode,
         settings.CAUSAL_TILES: chosen.causal_tiles,
+        settings.FINE_DIAGONAL: chosen.fine_diagonal,
         settings.CPU: chosen.cpu,
         settings.SLICE_ENABLED: slicing.enabled,
         settings.SLICE_THRESHOLD: slicing.threshold,
