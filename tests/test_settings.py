@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from vllm_kvslice import log, settings
+from vllm_kvslice.backends import cuda
 from vllm_kvslice.settings import (
     SLICE_CHUNK_SIZE,
     SLICE_ENABLED,
@@ -191,3 +192,20 @@ def test_loading_needs_neither_torch_nor_vllm():
 )
 def test_decode_attention_follows_fusion_unless_it_is_set(fuse, decode, expected):
     assert settings.load({settings.FUSE: fuse, settings.DECODE: decode}).decode is expected
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        ({}, ["fusion", "decode", "share", "slice"]),
+        ({settings.FUSE: "0"}, ["decode", "share", "slice"]),
+        ({settings.DECODE: "0"}, ["fusion", "slice"]),
+        ({settings.SHARE: "0"}, ["fusion", "decode", "slice"]),
+        ({SLICE_ENABLED: "0"}, ["fusion", "decode", "share"]),
+        ({settings.FAST: "0"}, []),
+    ],
+)
+def test_fast_turns_on_every_cuda_option_whose_own_variable_is_unset(environ, expected):
+    chosen = settings.load({settings.FAST: "1"} | environ)
+    assert cuda.options(chosen) == expected
+    assert not chosen.slicing(8192).enabled  # as Gaudi and the CPU ask

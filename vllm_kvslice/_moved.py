@@ -10,6 +10,7 @@ MOVED = {
     for old, new in {
         "backends.bench_client": "bench.client",
         "backends.cuda.peers": "bench.peers",
+        "backends.cuda.sliced": "backends.cuda.paths.slice",
         "backends.hpu.policy": "slicing.policy",
         "bench.device": "tools.device",
         "server": "tools.server",

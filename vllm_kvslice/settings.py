@@ -12,8 +12,10 @@ from vllm_kvslice import log
 
 ENABLED = "VLLM_KVSLICE_ENABLED"
 LAYOUT = "VLLM_KVSLICE_LAYOUT"
+FAST = "VLLM_KVSLICE_FAST"
 FUSE = "VLLM_KVSLICE_FUSE"
 DECODE = "VLLM_KVSLICE_DECODE"
+SHARE = "VLLM_KVSLICE_SHARE"
 CAUSAL_TILES = "VLLM_KVSLICE_CAUSAL_TILES"
 FINE_DIAGONAL = "VLLM_KVSLICE_FINE_DIAGONAL"
 CPU = "VLLM_KVSLICE_CPU"
@@ -23,6 +25,8 @@ SLICE_CHUNK_SIZE = "VLLM_HPU_FSDPA_SLICE_CHUNK_SIZE"
 SLICE_GRAPH_BREAKS = "VLLM_HPU_FSDPA_SLICE_WITH_GRAPH_BREAKS"
 STRATEGY = "VLLM_BUCKETING_STRATEGY"
 
+# Not a setting. Under `VLLM_`, a value that differs in each run would spoil the compile cache.
+_METRICS_FOLDER = "KVSLICE_METRICS_FOLDER"
 _OUR_PREFIXES = ("VLLM_KVSLICE_", "VLLM_HPU_FSDPA_SLICE_")
 _CHUNK_MULTIPLE = 1024
 _MAX_DEFAULT_THRESHOLD = 8192
@@ -93,8 +97,10 @@ def bucket_variable(dimension: str, name: str) -> str:
 _KINDS = {
     ENABLED: _FLAG,
     LAYOUT: _choice("flash", "paged"),
+    FAST: _FLAG,
     FUSE: _FLAG,
     DECODE: _FLAG,
+    SHARE: _FLAG,
     CAUSAL_TILES: _FLAG,
     FINE_DIAGONAL: _FLAG,
     CPU: _FLAG,
@@ -167,6 +173,8 @@ class Settings:
     decode: bool = False
     fine_diagonal: bool = True
     batch_buckets: BucketOverrides = field(default_factory=BucketOverrides)
+    fast: bool = False  # `fuse`, `decode` and `share` already follow it; CUDA's slicing reads it
+    share: bool = False
 
     def slicing(
         self,
@@ -216,11 +224,19 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
         values = {name: read(bucket_variable(dimension, name), environ) for name in _BUCKET_FIELDS}
         return {name: value for name, value in values.items() if value is not None}
 
-    fuse, decode = bool(read(FUSE, environ)), read(DECODE, environ)
+    def flag(name: str, default: bool) -> bool:
+        value = read(name, environ)
+        return default if value is None else value
+
+    fast = flag(FAST, False)
+    fuse = flag(FUSE, fast)
+    decode = flag(DECODE, fast or fuse)
     return Settings(
         layout=read(LAYOUT, environ) or "flash",
         fuse=fuse,
-        decode=fuse if decode is None else decode,
+        decode=decode,
+        fast=fast,
+        share=flag(SHARE, decode),
         causal_tiles=bool(read(CAUSAL_TILES, environ)),
         cpu=bool(read(CPU, environ)),
         strategy=read(STRATEGY, environ),
@@ -260,6 +276,16 @@ def gaudi_mode(environ: Mapping[str, str] = os.environ) -> GaudiMode:
 def allowed_plugins(environ: Mapping[str, str] = os.environ) -> list[str] | None:
     """The entry points that `VLLM_PLUGINS` limits vLLM to, or None if it loads them all."""
     return environ["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in environ else None
+
+
+def metrics_folder(environ: Mapping[str, str] = os.environ) -> str | None:
+    """Where a server's processes keep their metrics. Given Prometheus's, vLLM serves no other."""
+    return environ.get("PROMETHEUS_MULTIPROC_DIR") or environ.get(_METRICS_FOLDER) or None
+
+
+def set_metrics_folder(folder: str | None) -> None:
+    """Pass a folder on to the processes that this one starts."""
+    os.environ[_METRICS_FOLDER] = folder or ""
 
 
 def normalize_environment(environ: MutableMapping[str, str] = os.environ) -> None:

@@ -6,7 +6,8 @@ from importlib.metadata import version
 
 from packaging.version import Version
 
-from vllm_kvslice import log, settings
+from vllm_kvslice import log, metrics, settings
+from vllm_kvslice.backends import steps
 
 OLDEST_VLLM = (0, 26, 0)
 NEWEST_VLLM = (0, 35, 0)
@@ -20,6 +21,16 @@ def vllm_release() -> tuple[int, ...]:
 
 def is_supported() -> bool:
     return OLDEST_VLLM <= vllm_release() <= NEWEST_VLLM
+
+
+def cuda_obstacle() -> str | None:
+    """Why the plugin stands aside on CUDA, if it does."""
+    if vllm_release() < OLDEST_VLLM:
+        return "a vLLM this old may lay its cache out in another way"
+    from vllm_kvslice import ops
+
+    loaded, reason = ops.extension_status()
+    return None if loaded else reason
 
 
 def install(chosen: settings.Settings) -> None:
@@ -41,18 +52,34 @@ def install(chosen: settings.Settings) -> None:
         oldest, newest = (".".join(map(str, end)) for end in (OLDEST_VLLM, NEWEST_VLLM))
         log.warning_once(f"vLLM {version('vllm')} is outside the tested {oldest} to {newest}")
 
-    if chosen.cpu:
-        return  # The CPU platform plugin brings its own backend.
     device = "cuda" if current_platform.is_cuda() else current_platform.device_name
-    if device not in ("cuda", "hpu"):
+    if not chosen.cpu and device not in ("cuda", "hpu"):
         log.info_once(
             f"inactive: there is no backend for {device or 'this machine'}; "
             f"{settings.CPU}=1 serves on the CPU"
         )
         return
+    if device == "cuda" and (reason := cuda_obstacle()):
+        log.warning_once(f"inactive: {reason}")
+        return
     try:
-        import_module(f"{__name__}.{device}").install(chosen)
+        if not chosen.cpu:  # The CPU platform plugin brings its own backend.
+            import_module(f"{__name__}.{device}").install(chosen)
     except (ImportError, AttributeError) as error:
         if supported:
             raise
         log.warning_once(f"inactive: this vLLM lacks a hook that the plugin needs ({error})")
+        return
+    try:
+        steps.count("other_backend" if device == "cuda" else "not_sliced")
+        metrics.start(device, _options(chosen, device))
+    except (ImportError, AttributeError) as error:
+        if supported:
+            raise
+        log.warning_once(f"the metrics are off, because this vLLM lacks a hook ({error})")
+
+
+def _options(chosen: settings.Settings, device: str) -> list[str]:
+    if device == "cuda":
+        return import_module(f"{__name__}.cuda").options(chosen)
+    return [metrics.SLICE] if chosen.slicing(max_num_batched_tokens=1).enabled else []

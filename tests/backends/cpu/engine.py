@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.processes import CPU, run_python
+from vllm_kvslice import metrics
 from vllm_kvslice.tools.server import Paths
 
 
@@ -31,17 +32,21 @@ def _reply(output):
 
 
 def _main(path):
+    from prometheus_client import generate_latest
     from vllm import LLM, SamplingParams
+    from vllm.v1.metrics.prometheus import get_prometheus_registry
 
     job = pickle.loads(path.read_bytes())
     llm = LLM(**job["engine"], disable_log_stats=False)
-    replies = {}
+    replies, at_start = {}, metrics.read()
     for name, requests in job["batches"].items():
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
         parameters = [SamplingParams(**given) for _, given in requests]
         replies[name] = [_reply(each) for each in llm.generate(prompts, parameters, use_tqdm=False)]
     counts = [each.value for each in llm.get_metrics() if each.name == "vllm:num_preemptions"]
-    path.write_bytes(pickle.dumps({**replies, "preemptions": sum(counts)}))
+    served = generate_latest(get_prometheus_registry()).decode()
+    totals = {"preemptions": sum(counts), "at start": at_start, "metrics": served}
+    path.write_bytes(pickle.dumps(replies | totals))
 
 
 if __name__ == "__main__":

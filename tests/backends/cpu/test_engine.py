@@ -7,7 +7,9 @@ import torch
 
 from tests import tiny_model
 from tests.backends.cpu.engine import generate
+from tests.test_metrics import samples
 from tests.tiny_model import assert_agrees, next_token_logprobs, random_prompt
+from vllm_kvslice import __version__, metrics
 
 pytestmark = pytest.mark.vllm
 
@@ -116,3 +118,12 @@ def test_two_workers(tiny, tmp_path, parallel, environment):
     assert paths.first_slice
     for name, requests in batches.items():
         assert_batch_agrees(tiny.model, requests, replies[name])
+
+    # Each token passes two layers and two ranks, and a pipeline warms up with a full batch.
+    assert not any(value for _, value in replies["at start"][metrics.ATTENTION_TOKENS])
+    served = samples(replies["metrics"])
+    tokens = served[metrics.ATTENTION_TOKENS]
+    sent = [len(prompt) + given["max_tokens"] - 1 for b in batches.values() for prompt, given in b]
+    assert sum(tokens.values()) == sum(sent)
+    assert len(LONG) - ENGINE["max_num_batched_tokens"] <= tokens["slice", ""] < sum(sent)
+    assert served[metrics.INFO] == {("cpu", "slice", __version__): 1}

@@ -7,6 +7,7 @@ import torch
 from vllm.config import (
     CacheConfig,
     CompilationConfig,
+    CompilationMode,
     DeviceConfig,
     VllmConfig,
     set_current_vllm_config,
@@ -20,15 +21,18 @@ HEADS, KV_HEADS, SIZE, NAME = 4, 2, 64, "layers.0.attn"
 
 
 @contextmanager
-def building():
+def building(flash_version=3):
     config = VllmConfig(
         device_config=DeviceConfig("cpu"), compilation_config=CompilationConfig(custom_ops=["none"])
     )
+    config.compilation_config.mode = CompilationMode.VLLM_COMPILE
     torch.set_default_dtype(torch.bfloat16)
     try:
         with (
             set_current_vllm_config(config),
             mock.patch.object(flash_attn, "flash_attn_supports_kv_cache_dtype", create=True),
+            mock.patch.object(flash_attn, "flash_attn_supports_sinks", create=True),
+            mock.patch.object(flash_attn, "get_flash_attn_version", return_value=flash_version),
             torch.no_grad(),
         ):
             yield config
@@ -36,13 +40,15 @@ def building():
         torch.set_default_dtype(torch.float32)
 
 
-def attention(backend=KVSliceFlashBackend, cache_dtype="auto", **options):
+def attention(
+    backend=KVSliceFlashBackend, cache_dtype="auto", name=NAME, heads=HEADS, size=SIZE, **options
+):
     layer = Attention(
-        HEADS,
-        SIZE,
-        SIZE**-0.5,
+        heads,
+        size,
+        size**-0.5,
         KV_HEADS,
-        prefix=NAME,
+        prefix=name,
         attn_backend=backend,
         cache_config=CacheConfig(cache_dtype=cache_dtype),
         **options,

@@ -1,5 +1,8 @@
 """The rewrite on graphs that Dynamo traces from vLLM's real layers."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from transformers.models.llama import modeling_llama as llama
@@ -7,10 +10,11 @@ from transformers.models.phi3 import modeling_phi3 as phi3
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import get_rope
-from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
+from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAttentionImpl
 
 from tests.backends.cuda.layers import HEADS, KV_HEADS, NAME, SIZE, attention, building
-from vllm_kvslice.backends.cuda import fusion, private
+from vllm_kvslice import backends, settings
+from vllm_kvslice.backends.cuda import flash, fusion, private
 
 pytestmark = pytest.mark.vllm
 TOKENS = 9
@@ -29,6 +33,11 @@ def vllms_ops_on_the_cpu():
             library.impl(name, getattr(module, name), "CPU")
     yield
     library._destroy()
+
+
+@pytest.fixture(autouse=True)
+def fusion_is_on(monkeypatch):
+    monkeypatch.setenv(settings.FUSE, "1")
 
 
 class Block(torch.nn.Module):
@@ -76,7 +85,7 @@ class TransformersBlock(torch.nn.Module):
         return self.attn.forward(*(x.transpose(1, 2).reshape(len(qkv), -1) for x in (q, k, v)))
 
 
-def run(rewrites, kind=Block, **options):
+def run(rewrites, kind=Block, spare_positions=0, change=None, **options):
     """The query that attention receives, the cache, and the fused calls in the graph."""
     torch.manual_seed(0)
     torch.compiler.reset()
@@ -92,16 +101,25 @@ def run(rewrites, kind=Block, **options):
         )
         return module
 
-    with building() as config:
+    def attend(self, layer, query, *args, output, **kwargs):
+        output.copy_(query)
+
+    with (
+        building() as config,
+        mock.patch.object(FlashAttentionImpl, "forward", attend),
+        mock.patch.object(flash.KVSliceFlashImpl, "forward", attend),
+        mock.patch.object(FlashAttentionImpl, "do_kv_cache_update"),
+    ):
         block = kind(**options)
         layer, fp8 = block.attn, options.get("cache_dtype") == "fp8"
         for scale, value in zip(private.scales(layer), (0.05, 0.03, 0.02), strict=True):
             scale.fill_(value)
         layer.kv_cache = torch.zeros(2, KV_HEADS, 16, 2 * SIZE, dtype=torch.uint8 if fp8 else None)
-        layer.impl.forward = lambda _, query, *args, output, **kwargs: output.copy_(query)
-        if options.get("backend"):
-            layer.impl.do_kv_cache_update = lambda *args: None
-        inputs = torch.randint(50, (TOKENS,)), torch.randn(TOKENS, (HEADS + 2 * KV_HEADS) * SIZE)
+        if change:
+            change(config, layer)
+        spare = torch.full((spare_positions,), 10**6)
+        positions = torch.cat([torch.randint(50, (TOKENS,)), spare])
+        inputs = positions, torch.randn(TOKENS, (HEADS + 2 * KV_HEADS) * SIZE)
         for tensor in inputs:
             torch._dynamo.mark_dynamic(tensor, 0)
         with set_forward_context(None, config, slot_mapping={NAME: torch.randperm(32)[:TOKENS]}):
@@ -130,6 +148,26 @@ def test_a_fused_layer_computes_the_same(options, takes_norm):
         assert (actual - expected).norm() < (
             0.03 if "cache_dtype" in options else 0.01
         ) * expected.norm()
+
+
+@pytest.mark.skipif(backends.vllm_release() == backends.OLDEST_VLLM, reason="its RoPE raises too")
+def test_positions_past_the_query_are_ignored():
+    *plain, _ = run(True)
+    *ours, fused = run(True, spare_positions=7)
+    assert fused and all(map(torch.equal, ours, plain))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda config, layer: os.environ.update(VLLM_BATCH_INVARIANT="1"),
+        lambda config, layer: setattr(config.parallel_config, "decode_context_parallel_size", 2),
+        lambda config, layer: setattr(layer, "reads_its_key", True),
+    ],
+)
+def test_fusion_asks_the_routing_table(change):
+    with mock.patch.dict(os.environ):
+        assert not run(True, change=change)[-1]
 
 
 def overwrite_input(q, k, qkv):

@@ -1,5 +1,6 @@
 """Which backend a layer gets, on a platform that answers as vLLM's CUDA one does."""
 
+import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,16 +9,19 @@ import torch
 import vllm.platforms
 from vllm import envs
 from vllm.compilation import backends as compilation
+from vllm.config import DeviceConfig, VllmConfig
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
 from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm.v1.worker import startup_plan
 
-from vllm_kvslice import backends, log, ops, settings
+from vllm_kvslice import backends, log, metrics, ops, settings
 from vllm_kvslice.backends.cuda import flash, paged, private
 
 pytestmark = pytest.mark.vllm
+CONFIG = VllmConfig(device_config=DeviceConfig("cpu"))
 
 
 @pytest.fixture
@@ -29,6 +33,7 @@ def platform(monkeypatch):
         is_cuda=lambda: True,
         get_attn_backend_cls=choose,
         get_device_capability=lambda: DeviceCapability(9, 0),
+        import_ir_kernels=lambda: None,
         said=[],
     )
     monkeypatch.setattr(vllm.platforms, "_current_platform", cuda)
@@ -37,6 +42,8 @@ def platform(monkeypatch):
     monkeypatch.setattr(ops, "extension_status", lambda: ops.ExtensionStatus(True, ""))
     monkeypatch.setattr(compilation, "split_graph", compilation.split_graph)
     monkeypatch.setattr(RotaryEmbedding, "forward_native", RotaryEmbedding.forward_native)
+    monkeypatch.setattr(startup_plan, "compute_plan_fingerprint", private.compute_plan_fingerprint)
+    monkeypatch.setattr(metrics, "start", lambda *info: setattr(cuda, "info", info))
     for level in ("info_once", "warning_once"):
         monkeypatch.setattr(log, level, cuda.said.append)
     with mock.patch.dict(envs.environment_variables):
@@ -79,7 +86,7 @@ def test_without_the_kernels_it_stands_aside_and_says_why(platform, monkeypatch)
     before = platform.get_attn_backend_cls
     backends.install(settings.Settings(fuse=True))
     assert platform.get_attn_backend_cls is before and not Backend.CUSTOM.is_overridden()
-    assert platform.said == ["inactive: no binary"]
+    assert platform.said == ["inactive: no binary"] and not hasattr(platform, "info")
 
 
 def test_an_older_release_is_left_alone(platform, monkeypatch):
@@ -110,3 +117,21 @@ def test_fusion_changes_the_compile_cache_key_and_reaches_the_graph(platform, mo
     split.assert_called_once_with(
         graph, ["vllm::unified_kv_cache_update", "kvslice::rope_and_update"]
     )
+
+
+def test_the_metrics_name_the_options(platform):
+    backends.install(settings.load({settings.FAST: "1", settings.FUSE: "0"}))
+    assert platform.info == ("cuda", ["decode", "share", "slice"])
+
+
+def test_a_saved_memory_profile_is_not_reused_under_other_options(platform, monkeypatch):
+    gpu = mock.Mock(get_device_name=lambda: "H100", get_device_total_memory=lambda: 2**36)
+    monkeypatch.setattr(startup_plan, "current_platform", gpu)
+    stock, keys = startup_plan.compute_plan_fingerprint(CONFIG, 0, 1), []
+    sliced = {settings.SLICE_ENABLED: "1"}
+    for environ in ({}, sliced, sliced | {settings.SLICE_CHUNK_SIZE: "4K"}, sliced):
+        with mock.patch.dict(os.environ, environ):
+            backends.install(settings.load())
+            assert private.compute_plan_fingerprint(CONFIG, 0, 1) == stock  # vLLM's ignores them.
+            keys.append(startup_plan.compute_plan_fingerprint(CONFIG, 0, 1))
+    assert len({stock, *keys}) == 4 and keys[1] == keys[3]

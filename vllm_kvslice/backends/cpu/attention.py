@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from vllm_kvslice import log, ops, settings
+from vllm_kvslice import log, metrics, ops, settings
 from vllm_kvslice.backends.cpu.limits import refuse
 from vllm_kvslice.backends.cpu.request import Planner, attend
 
@@ -26,6 +26,11 @@ class Request:
     tokens: slice  # its place in the flat batch
     length: int  # context and query
     blocks: torch.Tensor
+
+    def first_key(self, window: int | None) -> int:
+        """The earliest token that any of its queries sees."""
+        context_len = self.length - (self.tokens.stop - self.tokens.start)
+        return 0 if window is None else max(0, context_len - window + 1)
 
 
 @dataclass
@@ -85,6 +90,8 @@ class Builder(AttentionMetadataBuilder[Metadata]):
             vllm_config.scheduler_config.max_num_batched_tokens,
             vllm_config.model_config.max_model_len,
         )
+        layers = vllm_config.compilation_config.static_forward_context
+        self.windows = dict.fromkeys(layers[name].impl.window for name in layer_names)
         log.active("cpu", f"{settings.CPU}=1; reference cache write; {self.planner.describe()}")
 
     def build(
@@ -102,6 +109,12 @@ class Builder(AttentionMetadataBuilder[Metadata]):
             for index, (start, end) in enumerate(pairwise(starts))
             if end > start
         ]
+        if metrics.counts():
+            for request in requests:
+                query_len = request.tokens.stop - request.tokens.start
+                for window in self.windows:
+                    context_len = request.length - request.first_key(window) - query_len
+                    self.planner.count(query_len, context_len, window, layers=(self, window))
         return Metadata(requests, self.planner)
 
 
@@ -185,8 +198,7 @@ class Impl(AttentionImpl[Metadata]):
         Those behind the window are left out: their blocks may belong to another request by now.
         """
         block_size = kv_cache.shape[2]
-        context_len = request.length - (request.tokens.stop - request.tokens.start)
-        first = 0 if self.window is None else max(0, context_len - self.window + 1)
+        first = request.first_key(self.window)
         skipped, offset = divmod(first, block_size)
         blocks = request.blocks[skipped : -(-request.length // block_size)]
         tokens = kv_cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)

@@ -1,11 +1,12 @@
 """Attention for one request on the CPU: sliced if it is a long prefill, else a single call."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import pad
 
-from vllm_kvslice import log
+from vllm_kvslice import log, metrics
 from vllm_kvslice.settings import Settings, SliceSettings
 from vllm_kvslice.slicing.buckets import Ladder, pad_ladder
 from vllm_kvslice.slicing.kernels.cpu import CpuKernel
@@ -43,6 +44,16 @@ class Planner:
             f"in chunks of {self.slicing.chunk_size}, on {shapes}"
         )
 
+    def count(self, query_len: int, context_len: int, window: int | None, layers: Hashable) -> None:
+        """Tell the metrics how one request of a real step is served."""
+        if plan := self.plan(query_len, context_len, window):
+            log.first_slice(plan.describe())
+            metrics.count(metrics.SLICE, query_len, layers=layers)
+        elif not self.slicing.enabled:
+            metrics.count(metrics.STOCK, query_len, "off", layers=layers)
+        else:
+            metrics.count(metrics.STOCK, query_len, "not_sliced", layers=layers)
+
     def plan(self, query_len: int, context_len: int, window: int | None) -> Plan | None:
         """None for a decode, a prefill with no context, and one below the threshold."""
         slicing, ladder = self.slicing, self.ladder
@@ -77,7 +88,6 @@ def attend(
     plan = planner.plan(query_len, context_len, window)
     if plan is None:
         return _unsliced(query, key, value, scale, window, sinks)
-    log.first_slice(plan.describe())
 
     def padded_query(tokens: torch.Tensor) -> torch.Tensor:
         return pad(tokens, (0, 0, 0, plan.query_len - query_len))

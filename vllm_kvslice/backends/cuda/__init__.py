@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from vllm_kvslice import backends, log, settings
+from vllm_kvslice import __version__, backends, log, settings
 
 _BACKENDS = {
     "flash": f"{__name__}.flash.KVSliceFlashBackend",
@@ -15,27 +15,21 @@ def install(chosen: settings.Settings) -> None:
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from vllm_kvslice import ops
+    from vllm_kvslice.backends.cuda import private
 
-    if backends.vllm_release() < backends.OLDEST_VLLM:
-        log.warning_once("inactive: a vLLM this old may lay its cache out in another way")
-        return
-    status = ops.extension_status()
-    if not status.loaded:
-        log.warning_once(f"inactive: {status.reason}")
-        return
     ours, stock = _BACKENDS[chosen.layout], AttentionBackendEnum.FLASH_ATTN.value
     custom, choose = AttentionBackendEnum.CUSTOM, current_platform.get_attn_backend_cls
     if not backends.is_supported():
         import_module(ours.rpartition(".")[0])  # Find a missing hook now, not in the first layer.
     if chosen.fuse and chosen.layout == "flash":
         import_module(f"{__name__}.fusion").install()
+    private.extend_startup_plan_key(f"{__version__} {chosen}")
     if not custom.is_overridden():
         register_backend(custom, ours)
     # Some models name a backend of their own, and never ask the platform.
-    has_options = chosen.layout != "flash" or bool(_options(chosen))
+    has_options = chosen.layout != "flash" or bool(options(chosen))
     if has_options:
-        log.info_once("the CUDA options apply only to layers that a later line calls active")
+        log.info_once("CUDA options are set. Later lines say which layers they apply to")
 
     def choose_ours(selected: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> str:
         answer = choose(selected, attn_selector_config, *args, **kwargs)
@@ -53,21 +47,21 @@ def install(chosen: settings.Settings) -> None:
     current_platform.get_attn_backend_cls = choose_ours
 
 
-def _options(chosen: settings.Settings) -> list[str]:
-    wanted = {
-        "fused with QK-norm and RoPE": chosen.fuse,
-        "our decode attention": chosen.decode,
-        "sliced prefill": chosen.slicing(max_num_batched_tokens=1).enabled,
-    }
-    return [name for name, is_wanted in wanted.items() if is_wanted]
+def options(chosen: settings.Settings) -> list[str]:
+    """The names of the paths that these settings switch on, besides the write."""
+    from vllm_kvslice.backends.cuda import paths
+
+    return [path.name for path in paths.OPTIONS if path.is_on(chosen)]
 
 
 def describe(chosen: settings.Settings) -> str:
     """Which of our paths these settings switch on."""
-    extras = _options(chosen)
+    from vllm_kvslice.backends.cuda import paths
+
+    extras = [path.title for path in paths.OPTIONS if path.is_on(chosen)]
     write = f"our cache write in the {chosen.layout} layout"
     if chosen.layout == "paged" and extras:
-        return f"{write} (off, for want of the flash layout: {', '.join(extras)})"
+        return f"{write} (these are off, because they need the flash layout: {', '.join(extras)})"
     return ", ".join([write, *extras])
 
 

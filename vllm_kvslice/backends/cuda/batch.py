@@ -1,18 +1,23 @@
-"""Which requests of a step take our attention on CUDA. Pure Python."""
+"""Parts of a batch, and which prefills are long enough to slice on CUDA. Pure Python."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from vllm_kvslice.settings import SLICE_CHUNK_SIZE, Settings
+from vllm_kvslice.settings import SLICE_CHUNK_SIZE, Settings, SliceSettings
 
 # One slice is faster than several, and its result is rounded only once. The bound is for the
 # workspace, which the KV cache pays for.
 DEFAULT_CHUNK_SIZE = 128 * 1024
 # Gathering costs the same for any query, and the gain grows with the query's length.
 _MIN_QUERY = 2048
-# In a larger batch of uneven lengths, FlashAttention 3 catches up with our decode attention.
-MAX_DECODES = 64
+
+
+def __getattr__(name: str) -> int:
+    if name == "MAX_DECODES":  # The decode path's limit, under its released name.
+        return import_module("vllm_kvslice.backends.cuda.paths.decode").MAX_REQUESTS
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 class Part(NamedTuple):
@@ -22,6 +27,13 @@ class Part(NamedTuple):
     tokens: slice
     max_query_len: int
     max_seq_len: int
+
+
+def resolve(chosen: Settings, max_batched_tokens: int) -> SliceSettings:
+    """The slice variables with CUDA's defaults."""
+    if chosen.fast and chosen.slice_enabled is None:
+        chosen = replace(chosen, slice_enabled=True)
+    return chosen.slicing(max_batched_tokens, default_chunk_size=DEFAULT_CHUNK_SIZE)
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,7 @@ class Slicing:
 
     @classmethod
     def of(cls, chosen: Settings, max_batched_tokens: int, max_model_len: int) -> "Slicing | None":
-        resolved = chosen.slicing(max_batched_tokens, default_chunk_size=DEFAULT_CHUNK_SIZE)
+        resolved = resolve(chosen, max_batched_tokens)
         if not resolved.enabled:
             return None
         return cls(
@@ -59,6 +71,12 @@ class Slicing:
             f"once more than vLLM does. Unset {SLICE_CHUNK_SIZE} to avoid that"
         )
 
+    def is_long(self, query_len: int, seq_len: int) -> bool:
+        return query_len >= self.min_query and seq_len >= self.threshold
+
+    def takes(self, query_len: int, seq_len: int) -> bool:
+        return self.is_long(query_len, seq_len) and (self.may_merge or seq_len <= self.chunk_size)
+
     def divide(self, query_starts: list[int], seq_lens: list[int]) -> tuple[list[Part], list[Part]]:
         """A part for each long prefill, and one for each run of other requests between them."""
         query_lens = [stop - start for start, stop in pairwise(query_starts)]
@@ -68,8 +86,7 @@ class Slicing:
             return Part(rows, tokens, max(query_lens[rows]), max(seq_lens[rows]))
 
         def is_long(row: int) -> bool:
-            fits = self.may_merge or seq_lens[row] <= self.chunk_size
-            return fits and query_lens[row] >= self.min_query and seq_lens[row] >= self.threshold
+            return self.takes(query_lens[row], seq_lens[row])
 
         long, rest = [], []
         for are_long, group in groupby(range(len(seq_lens)), is_long):

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from copy import copy
 from functools import cache
+from hashlib import sha256
 from importlib import import_module
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.platforms import current_platform
+from vllm.v1.worker import startup_plan
+from vllm.v1.worker.startup_plan import compute_plan_fingerprint
 
 from vllm_kvslice import log
 from vllm_kvslice.backends import vllm_release
@@ -32,15 +36,15 @@ def keys_and_values_first(backend: Any, kv_cache: torch.Tensor) -> torch.Tensor:
 
 
 def paged_window_is_exact() -> bool:
-    """In 0.26 the paged readers' window is one token short. 0.35 is the first known to be right."""
-    return vllm_release() >= (0, 35, 0)
+    """Before 0.32, the paged readers' window is one token short."""
+    return vllm_release() >= (0, 32, 0)
 
 
 def without_group_window(metadata: Any) -> Any:
     """Metadata for a layer that has no sliding window.
 
-    0.26 takes the window from the layer's cache group, which holds windowed layers too when the
-    hybrid cache manager is off. Given none, it uses the layer's own, as later releases always do.
+    0.26 and 0.27 take the window from the layer's cache group, which holds windowed layers too when
+    the hybrid cache manager is off. Given none, they use the layer's own, as later releases do.
     """
     window = getattr(metadata, "sliding_window", None)
     if window is None or window[0] < 0:
@@ -59,6 +63,12 @@ def has_own_mask(model_config: Any) -> bool:
     return model_config.is_mm_prefix_lm or model_config.rswa_window is not None
 
 
+def has_breakable_graphs(config: Any) -> bool:
+    """Whether vLLM runs the model without torch.compile, in CUDA graphs that break at attention."""
+    chosen = getattr(config.compilation_config, "use_breakable_cudagraph", None)
+    return bool(envs.VLLM_USE_BREAKABLE_CUDAGRAPH if chosen is None else chosen)
+
+
 def before_graph_split(rewrite: Callable[[torch.fx.GraphModule, list[str]], list[str]]) -> None:
     """Let `rewrite` change each traced model, and the ops that it is split at.
 
@@ -68,6 +78,21 @@ def before_graph_split(rewrite: Callable[[torch.fx.GraphModule, list[str]], list
 
     split = backends.split_graph
     backends.split_graph = lambda graph, at: split(graph, rewrite(graph, at))
+
+
+def extend_startup_plan_key(text: str) -> None:
+    """Make `text` part of the key under which `VLLM_ENABLE_STARTUP_PLAN` saves a memory profile.
+
+    vLLM's key holds no environment variable, so a profile that has not seen our workspaces would
+    give their memory to the KV cache.
+    """
+
+    def fingerprint(*args: Any, **kwargs: Any) -> str:
+        return sha256(f"{compute_plan_fingerprint(*args, **kwargs)} {text}".encode()).hexdigest()[
+            :16
+        ]
+
+    startup_plan.compute_plan_fingerprint = fingerprint
 
 
 def layer_name(argument: Any) -> str:

@@ -4,7 +4,6 @@ import hashlib
 import operator
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +33,18 @@ def install() -> None:
 
 def rewrite(module: GraphModule, splitting_ops: list[str]) -> list[str]:
     """Fuse every layer that matches. The fused op runs where the stock write would."""
-    from vllm_kvslice.backends.cuda.flash import KVSliceFlashImpl
+    from vllm_kvslice.backends.cuda.flash import route_of
 
     layers = get_forward_context().no_compile_layers if is_forward_context_available() else {}
-    as_table = cache(partial(_as_table, module.graph))  # Layers share their angles.
+    tables: dict[Any, Node] = {}
+
+    def as_table(angles: rope.Table | rope.PerToken, query: Node) -> Node:
+        """Layers with the same angles and tokens share the result."""
+        key = angles, str(example(query).shape[0])
+        if key not in tables:
+            tables[key] = _as_table(module.graph, angles, query)
+        return tables[key]
+
     for attention in list(module.graph.nodes):
         if not calls(attention, torch.ops.vllm.unified_attention_with_output):
             continue
@@ -45,8 +52,8 @@ def rewrite(module: GraphModule, splitting_ops: list[str]) -> list[str]:
         if write is None or write.args[:2] != attention.args[1:3] or len(write.users) != 1:
             continue
         name = private.layer_name(write.args[2])
-        impl = layers[name].impl if name in layers else None
-        if type(impl) is KVSliceFlashImpl and impl.reads_only_the_cache:
+        route = route_of(layers.get(name))
+        if route and route.allows("fusion"):
             with suppress(Mismatch):
                 _fuse(attention, write, name, layer.find(attention), as_table)
     module.recompile()
@@ -59,10 +66,11 @@ def _add(graph: Graph, function: Callable[..., Any], *args: Any) -> Node:
     return node
 
 
-def _as_table(graph: Graph, angles: rope.Table | rope.PerToken) -> Node:
+def _as_table(graph: Graph, angles: rope.Table | rope.PerToken, query: Node) -> Node:
     """Each token's cosines and sines. One look-up a step spares each layer a trip to memory."""
     if isinstance(angles, rope.Table):
-        return _add(graph, torch.index_select, angles.cos_sin_cache, 0, angles.positions)
+        args = angles.cos_sin_cache, angles.positions, query
+        return _add(graph, torch.ops.kvslice.rope_angles.default, *args)
     first_half = (0, slice(None), slice(example(angles.cos).shape[-1] // 2))
     halves = [_add(graph, operator.getitem, node, first_half) for node in angles]
     return _add(graph, torch.cat, halves, -1)
@@ -83,7 +91,7 @@ def _fuse(
             for side, like in zip((found.query, found.key), attention.all_input_nodes, strict=False)
         )
         args: tuple[Any, ...] = (
-            *(query, key, write.args[1], as_table(found.rope.angles), found.rope.is_neox),
+            *(query, key, write.args[1], as_table(found.rope.angles, query), found.rope.is_neox),
             *(found.query.weight, found.key.weight, found.query.epsilon),
             *(found.quantizes_query, name),
         )

@@ -55,14 +55,29 @@ def _rope_and_update(
     )
 
 
+def _angles(
+    cos_sin_cache: torch.Tensor, positions: torch.Tensor, query: torch.Tensor
+) -> torch.Tensor:
+    """A row for each of the query's tokens. As in vLLM's RoPE, further positions are ignored."""
+    return cos_sin_cache.index_select(0, positions[: query.shape[0]])
+
+
+def angles_like(
+    cos_sin_cache: torch.Tensor, positions: torch.Tensor, query: torch.Tensor
+) -> torch.Tensor:
+    return cos_sin_cache.new_empty(query.shape[0], cos_sin_cache.shape[1])
+
+
 def result_like(query: torch.Tensor, *args: Any) -> torch.Tensor:
     *_, quantizes_query, _ = args
     return query.new_empty(query.shape, dtype=torch.float8_e4m3fn if quantizes_query else None)
 
 
 _library = torch.library.Library("kvslice", "FRAGMENT")
-_library.define(
-    torch.library.infer_schema(_rope_and_update, mutates_args=(), op_name="rope_and_update")
-)
-_library.impl(NAME, _rope_and_update, "CompositeExplicitAutograd")
-torch.library.register_fake(NAME, result_like, lib=_library)
+for _name, _real, _fake in (
+    ("rope_and_update", _rope_and_update, result_like),
+    ("rope_angles", _angles, angles_like),
+):
+    _library.define(torch.library.infer_schema(_real, mutates_args=(), op_name=_name))
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"kvslice::{_name}", _fake, lib=_library)

@@ -4,19 +4,27 @@ FlashAttention 3 is faster on contiguous keys and values than on small pages, by
 gather costs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
-from vllm.v1.attention.backends import fa_utils
 
-from vllm_kvslice import log
+from vllm_kvslice import log, metrics, settings
+from vllm_kvslice.backends.cuda import route
 from vllm_kvslice.backends.cuda.batch import Part, Slicing
+from vllm_kvslice.backends.cuda.route import Engine, Path, Reason, Route, Verdict
+from vllm_kvslice.backends.cuda.step import Planner, Step
 from vllm_kvslice.ops.slices import gather_cache
+from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.kernels.cuda import CudaKernel
 from vllm_kvslice.slicing.merge import Partial
 from vllm_kvslice.slicing.plan import Causal, Span, plan_tiles
 from vllm_kvslice.slicing.runner import run_plan
+
+_SHORT = Reason("short_prefill", "their prefills are too short to gain from it")
+_TOO_LONG = Reason("long_sequence", "their sequences are longer than a slice")
+_NO_LENGTHS = Reason("no_lengths", "vLLM has their lengths on the GPU only")
 
 
 def _as_batch(tokens: torch.Tensor) -> torch.Tensor:
@@ -52,6 +60,8 @@ class FlashKernel(CudaKernel):
         causal: bool = False,
         out: torch.Tensor | None = None,
     ) -> Partial:
+        from vllm.v1.attention.backends import fa_utils  # The table must load without vLLM.
+
         assert mask is None
         _, kv_heads, keys, _ = key.shape
         descales = {
@@ -125,4 +135,91 @@ class Prefill:
         kernel = FlashKernel(self.bounds, softcap, descales)
         queries, out = _as_batch(query[self.rows]), _as_batch(output[self.rows])
         run_plan(self.plan, kernel, queries, gather, scale=scale, out=out)
-        log.first_slice(self.plan.describe())
+
+
+def _slicing(chosen: Settings, engine: Engine) -> Slicing:
+    slicing = Slicing.of(chosen, engine.max_batched_tokens, engine.max_model_len)
+    assert slicing is not None
+    return slicing
+
+
+class SlicePlanner(Planner):
+    def __init__(self, route: Route, block_size: int, device: torch.device) -> None:
+        super().__init__(route, block_size, device)
+        self.slicing = _slicing(route.chosen, route.engine)
+        if caveat := self.slicing.caveat(route.engine.max_model_len):
+            log.warning_once(caveat)
+
+    @classmethod
+    def claim_memory(cls, route: Route, query: torch.Tensor, output: torch.Tensor) -> None:
+        claim_memory(_slicing(route.chosen, route.engine), query, output, route.layer.kv_heads)
+
+    def claim(self, step: Step, rows: range) -> Iterable[range]:
+        slicing, whole = self.slicing, step.whole
+        if whole.max_query_len < slicing.min_query or whole.max_seq_len < slicing.threshold:
+            return ()
+        if (seq_lens := step.seq_lens) is None:
+            return ()
+        lens = step.query_lens
+        return [range(row, row + 1) for row in rows if slicing.takes(lens[row], seq_lens[row])]
+
+    def why_not(self, step: Step, row: int) -> Reason:
+        if step.seq_lens is None:
+            return _NO_LENGTHS
+        is_long = self.slicing.is_long(step.query_lens[row], step.seq_lens[row])
+        return _TOO_LONG if is_long else _SHORT
+
+    def plan(self, step: Step, part: Part) -> Prefill:
+        assert step.seq_lens is not None
+        # The sizes of a whole step are upper bounds, and a prefill needs the exact ones.
+        row = part.requests.start
+        tokens = slice(*step.query_starts[row : row + 2])
+        exact = Part(part.requests, tokens, step.query_lens[row], step.seq_lens[row])
+        prefill = Prefill(exact, self.slicing, step.common.block_table_tensor)
+        if metrics.counts():
+            log.first_slice(prefill.plan.describe())
+        return prefill
+
+    def attend(
+        self,
+        plan: Prefill,
+        layer: Any,
+        query: torch.Tensor,
+        kv_cache: torch.Tensor,
+        output: torch.Tensor,
+    ) -> None:
+        impl = layer.impl
+        key_cache, value_cache = impl.halves(kv_cache.view(query.dtype))
+        plan.attend(
+            query,
+            key_cache,
+            value_cache,
+            output,
+            scale=impl.scale,
+            softcap=impl.logits_soft_cap,
+            descales=impl.scales(layer) if query.itemsize == 1 else None,
+        )
+
+
+class Slice(Path):
+    name, title, variable = "slice", "sliced prefill", settings.SLICE_ENABLED
+    supports = frozenset({route.SOFT_CAP, route.FP8_CACHE, route.SHARED_CACHE})
+    planner = SlicePlanner
+
+    def is_on(self, chosen: Settings) -> bool:
+        return Slicing.of(chosen, 1, 1) is not None
+
+    def switched_off(self, chosen: Settings) -> str:
+        threshold = chosen.slice_threshold
+        if threshold is not None and threshold <= 0:
+            return f"{settings.SLICE_THRESHOLD} is {threshold}"
+        return super().switched_off(chosen)
+
+    def approve(self, chosen: Settings, engine: Engine) -> Verdict:
+        slicing = _slicing(chosen, engine)
+        how = f"it is on from {slicing.threshold} tokens, in chunks of {slicing.chunk_size}"
+        caveat = slicing.caveat(engine.max_model_len)
+        return Verdict(True, f"{how}; {caveat}" if caveat else how)
+
+
+SLICE = Slice()

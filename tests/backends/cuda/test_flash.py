@@ -1,0 +1,192 @@
+"""How a step is divided, what its segments compute, and what is counted."""
+
+import random
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.backends.cuda.steps import (
+    DECODES,
+    FAST,
+    MIXED,
+    assert_attends_rightly,
+    batch,
+    build,
+    engine,
+    paths_of,
+)
+from vllm_kvslice import metrics, ops, settings
+from vllm_kvslice.backends.cuda import paths
+from vllm_kvslice.backends.cuda.paths import decode
+from vllm_kvslice.backends.cuda.paths import slice as sliced
+from vllm_kvslice.backends.cuda.route import Reason
+from vllm_kvslice.backends.cuda.totals import kv_totals
+
+pytestmark = pytest.mark.vllm
+WINDOW, FP8, CAPPED = (
+    {"per_layer_sliding_window": 20},
+    {"cache_dtype": "fp8"},
+    {"logits_soft_cap": 2.0},
+)
+SLICED_ONLY = FAST | {settings.DECODE: "0"}
+
+
+@pytest.mark.parametrize("options", [{}, FP8, CAPPED])
+def test_a_mixed_step_is_divided_and_right(options):
+    with engine(options, environ=SLICED_ONLY) as running:
+        metadata, counted = build(running, common := batch(*MIXED))
+        (layer,) = running.layers
+        assert paths_of(metadata, layer) == ["stock", "slice", "stock", "slice"]
+        assert counted == {"slice": 100, "off": 1, "short_prefill": 12}
+        assert_attends_rightly(layer, metadata, common)
+
+
+@pytest.mark.parametrize("options", [{}, WINDOW, FP8, WINDOW | FP8])
+def test_decodes_see_their_own_keys_and_padding_is_not_counted(options):
+    with engine(options) as running:
+        metadata, counted = build(running, common := batch(*DECODES, padding=1))
+        assert paths_of(metadata, running.layers[0]) == ["decode"]
+        assert (counted["decode"], counted.keys() - {"attended", "read"}) == (3, {"decode"})
+        assert_attends_rightly(running.layers[0], metadata, common)
+
+
+@pytest.mark.parametrize("environ", [{}, FAST])
+def test_each_layer_of_a_cache_group_has_its_own_route_and_window(environ):
+    with engine(WINDOW, {}, CAPPED, environ=environ) as running:
+        for step in (MIXED, DECODES):
+            metadata, counted = build(running, common := batch(*step))
+            for layer in running.layers:
+                assert_attends_rightly(layer, metadata, common)
+            if step is MIXED:
+                windowed, plain, _ = (paths_of(metadata, layer) for layer in running.layers)
+                assert "slice" not in windowed and ("slice" in plain) == bool(environ)
+                assert counted.get("slice", 0) == (100 if environ else 0)
+
+
+def test_random_steps_are_right_and_count_each_token_once():
+    rng = random.Random(0)
+    with engine({}, WINDOW) as running:
+        for _ in range(25):
+            queries = [rng.choice((1, 1, 1, 3, 15, 16, 30)) for _ in range(rng.randint(1, 5))]
+            pad = [0] * rng.randrange(3)
+            common = batch(queries + pad, [n + rng.randrange(90) for n in queries] + pad, len(pad))
+            metadata, counted = build(running, common)
+            counted = {key: n for key, n in counted.items() if key not in ("attended", "read")}
+            assert sum(counted.values()) == sum(queries) and "unreported" not in counted
+            for layer in running.layers:
+                assert_attends_rightly(layer, metadata, common)
+
+
+def test_flash_attention_is_scheduled_only_for_what_is_left_to_it():
+    def scheduled(step):
+        running.schedules.reset_mock()
+        build(running, batch(*step))
+        return [call.kwargs["cache_seqlens"].tolist() for call in running.schedules.call_args_list]
+
+    with engine() as running:
+        scheduled(DECODES)
+        assert scheduled(DECODES) == []
+        assert scheduled(([60, 12], [900, 90])) == [[90]]
+        assert scheduled(([12, 12], [900, 90])) == [[900, 90]]
+
+
+def test_a_first_step_of_ours_leaves_later_schedules_their_window():
+    with engine(WINDOW) as running:
+        build(running, batch(*DECODES))
+        metadata, _ = build(running, common := batch([12], [90]))
+        assert metadata.scheduler_metadata is not None
+        assert_attends_rightly(running.layers[0], metadata, common)
+
+
+def test_the_default_set_up_hands_vllm_its_own_metadata_and_says_why():
+    with engine(environ={}) as running:
+        metadata, counted = build(running, batch(*MIXED))
+        assert not hasattr(metadata, "segments") and running.schedules.call_count == 1
+        assert running.builder.supports_update_block_table
+        assert counted == {"off": 113} and running.said == []
+
+
+def test_another_groups_metadata_is_never_reused_with_stale_tables():
+    with engine() as running:
+        assert not running.builder.supports_update_block_table
+
+
+def test_every_step_reports_an_earlier_fault():
+    with engine(environ={}) as running, pytest.raises(IndexError):  # noqa: SIM117
+        with mock.patch.object(ops, "raise_if_faulted", side_effect=IndexError):
+            build(running, batch(*DECODES))
+
+
+def test_start_up_is_neither_counted_nor_logged_as_traffic():
+    with engine() as running, mock.patch.object(metrics, "_files") as files:
+        running.said.clear()
+        for step in (MIXED, DECODES):
+            assert hasattr(running.builder.build(0, batch(*step)), "segments")
+        assert running.said == [] and not files.called and kv_totals(torch.device("cpu")) is None
+        for step in (MIXED, DECODES):
+            build(running, batch(*step))
+        assert "our decode attention is in use" in running.said
+        assert any(line.startswith("first sliced prefill") for line in running.said)
+
+
+def test_a_sequence_past_the_default_chunk_says_so(monkeypatch):
+    with engine() as running:
+        (planner,) = (
+            p for p in running.builder.routers[0].planners.values() if hasattr(p, "slicing")
+        )
+        planner.slicing = replace(planner.slicing, may_merge=False)
+        assert build(running, batch([60, 40], [1055, 70]))[1] == {"slice": 40, "long_sequence": 60}
+        unknown = batch([60], [90], seq_lens_cpu_upper_bound=None)
+        assert build(running, unknown)[1] == {"no_lengths": 60}
+
+
+def test_a_profiling_run_claims_the_workspace_only_where_it_is_used():
+    query = torch.zeros(9, 4, 64)
+    with engine({}, WINDOW) as running, mock.patch.object(sliced, "claim_memory") as claim:
+        for layer in running.layers:
+            layer.impl.forward(layer, query, None, None, None, None, query.clone())
+    claim.assert_called_once()
+
+
+def test_a_failed_self_check_switches_the_path_off(monkeypatch):
+    monkeypatch.setattr(decode.DecodePlanner, "self_check", lambda _: Reason("failed", "it erred"))
+    with engine() as running:
+        assert build(running, batch(*DECODES))[1] == {"failed": 3}
+        assert "decode attention is inactive in some layers because it erred" in running.said
+
+
+def test_a_draft_step_refreshes_our_plans_and_vllms_schedules():
+    with engine({}, {"size": 72}) as running:
+        if not hasattr(type(running.builder).__base__, "update_draft_decode_metadata"):
+            pytest.skip("this vLLM builds each draft step anew")
+        metadata, _ = build(running, common := batch([1, 1], [150, 90]))
+        common.seq_lens += 1
+        for segments in metadata.segments.values():
+            if not segments[0].planner:
+                segments[0].plan.max_seq_len += 1
+        running.builder.update_draft_decode_metadata(metadata)
+        for layer in running.layers:
+            assert_attends_rightly(layer, metadata, common)
+
+
+def test_the_log_counts_the_layers_of_each_verdict():
+    with engine({}, WINDOW, WINDOW) as running:
+        assert "decode attention is active in 3 of 3 layers" in running.said
+        assert "sliced prefill is active in 1 of 3 layers" in running.said
+        reason = "it does not support a sliding window"
+        assert f"sliced prefill is inactive in 2 of 3 layers because {reason}" in running.said
+        assert any(line.startswith("the write is fused in 0 of 3") for line in running.said)
+    assert [path.name for path in paths.TABLE] == ["write", "fusion", "decode", "share", "slice"]
+
+
+def test_keys_counted_on_the_device_reach_the_metrics():
+    published = []
+    with mock.patch.object(metrics, "count_kv_tokens", lambda *keys: published.append(keys)):
+        for keys in ([100, 40], [7, 7]):
+            with metrics.step(1, ""), torch.inference_mode():
+                kv_totals(torch.device("cpu")).add_(torch.tensor(keys))
+        with metrics.step(0, ""):
+            assert kv_totals(torch.device("cpu")) is None
+    assert published == [(100, 40), (7, 7)]

@@ -1,0 +1,114 @@
+"""What a step adds to the counters, and how they get from a worker to the front end."""
+
+import json
+import multiprocessing
+import os
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.processes import python, run_python
+from vllm_kvslice import __version__, metrics, settings
+from vllm_kvslice.metrics import DECODE, SLICE, STOCK
+
+
+def samples(text):
+    """Each metric's values, by its labels' values in the order of their names."""
+    found = defaultdict(dict)
+    for family in text_string_to_metric_families(text):
+        for name, labels, value, *_ in family.samples:
+            found[name][tuple(labels[key] for key in sorted(labels))] = value
+    return found
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    totals = Counter()
+
+    def add(name, amount, **labels):
+        totals[tuple(labels.values())] += amount
+
+    monkeypatch.setattr(metrics, "_files", lambda pid: SimpleNamespace(add=add))
+    return totals
+
+
+def test_a_token_counts_once_and_as_ours_if_any_group_of_layers_took_it(counted):
+    groups = {
+        "windowed": [(DECODE, 10, ""), (STOCK, 500, "sliding_window")],
+        "global": [(DECODE, 10, ""), (SLICE, 300, ""), (SLICE, 150, ""), (STOCK, 50, "short")],
+        "odd": [(STOCK, 510, "sinks")],
+    }
+    with metrics.step(510, "other"):
+        for layers, reports in groups.items():
+            for report in reports:
+                metrics.count(*report, layers=layers)
+    assert counted == {(DECODE, ""): 10, (SLICE, ""): 450, (STOCK, "short"): 50}
+
+
+def test_the_scheduler_has_the_last_word_on_the_total(counted):
+    with metrics.step(100, "other"):
+        metrics.count(SLICE, 70)
+    with metrics.step(5, "other"):
+        metrics.count(DECODE, 8)
+    assert counted == {(SLICE, ""): 70, (STOCK, "other"): 30, (DECODE, ""): 5}
+
+
+def test_nothing_counts_outside_a_step_or_in_one_that_is_empty_or_fails(counted):
+    metrics.count(SLICE, 70)
+    with metrics.step(0, "other"):
+        assert not metrics.counts()
+    with pytest.raises(KeyError), metrics.step(9, "other"):
+        raise KeyError
+    assert not counted and not metrics.counts()
+
+
+def work(tokens):
+    metrics.start("cuda", ['a "quoted"\nword'])
+    with metrics.step(tokens, "other"):
+        metrics.count(DECODE, 1)
+    metrics.count_kv_tokens(8, 2)
+
+
+def serve(shared):
+    """A front end with a forked and a spawned worker. vLLM makes `shared` after we have loaded."""
+    work(5)
+    registry = REGISTRY
+    if shared:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared
+        MultiProcessCollector(registry := CollectorRegistry())
+    for method in ("fork", "spawn"):
+        worker = multiprocessing.get_context(method).Process(target=work, args=(10,))
+        worker.start()
+        worker.join()
+    print(json.dumps([generate_latest(registry).decode(), settings.metrics_folder()]))
+
+
+@pytest.mark.parametrize("has_several_api_servers", [False, True])
+def test_workers_reach_the_front_end_and_no_other_server(tmp_path, has_several_api_servers):
+    shared, elsewhere = tmp_path / "shared", tmp_path / "another server's"
+    shared.mkdir(), elsewhere.mkdir()
+    arguments = ["-m", "tests.test_metrics", shared if has_several_api_servers else ""]
+    text, folder = json.loads(run_python(arguments, {"KVSLICE_METRICS_FOLDER": str(elsewhere)}))
+    served, steps = samples(text), 2 if has_several_api_servers else 3
+    assert served[metrics.INFO] == {("cuda", 'a "quoted"\nword', __version__): 1}
+    assert served[metrics.KV_TOKENS] == {("attended",): 8 * steps, ("read",): 2 * steps}
+    stock = 18 if has_several_api_servers else 22
+    expected = {(DECODE, ""): steps, (SLICE, ""): 0, (STOCK, "other"): stock}
+    assert served[metrics.ATTENTION_TOKENS] == expected
+    assert not any(elsewhere.iterdir()) and Path(folder).exists() == has_several_api_servers
+
+
+def test_a_folder_that_cannot_be_written_costs_only_the_metrics(tmp_path):
+    code = "from tests.test_metrics import work; work(3)"
+    done = python(["-c", code], {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path / "missing")})
+    assert done.returncode == 0 and done.stderr.count("kvslice: the metrics are off") == 1
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

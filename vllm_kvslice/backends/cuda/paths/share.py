@@ -1,0 +1,24 @@
+"""Reading a prefix that several requests share only once, inside our decode attention."""
+
+from vllm_kvslice import settings
+from vllm_kvslice.backends.cuda.paths.decode import DECODE
+from vllm_kvslice.backends.cuda.route import Engine, Layer, Path, Reason, Verdict
+from vllm_kvslice.settings import Settings
+
+
+class Share(Path):
+    name, title, variable = "share", "prefix sharing", settings.SHARE
+    supports = DECODE.supports
+    needs = DECODE
+
+    def is_on(self, chosen: Settings) -> bool:
+        return chosen.share
+
+    def obstacle(self, engine: Engine, layer: Layer) -> Reason | None:
+        return Reason("no_kernel", "the decode kernel reads each request's keys separately")
+
+    def approve(self, chosen: Settings, engine: Engine) -> Verdict:
+        return Verdict(True, "decode attention reads a prefix that requests share only once")
+
+
+SHARE = Share()

@@ -1,0 +1,187 @@
+"""The plugin's Prometheus metrics. Workers count, and the front end serves `/metrics`.
+
+They meet in prometheus_client's multiprocess files: in vLLM's folder where it has one, as with
+several API servers, or else in a folder of ours that the front end adds to its registry.
+"""
+
+import atexit
+import multiprocessing
+import os
+import shutil
+import tempfile
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from vllm_kvslice import __version__, log, settings
+
+INFO = "kvslice_info"
+ATTENTION_TOKENS = "kvslice_attention_tokens_total"
+KV_TOKENS = "kvslice_kv_tokens_total"
+DECODE, SLICE, STOCK = "decode", "slice", "stock"
+
+_HELP = {
+    INFO: "The plugin's version, its device, and the options that are switched on.",
+    ATTENTION_TOKENS: "Query tokens of real requests, by the path that attended for them.",
+    KV_TOKENS: "Keys that our decode attention attended to, and keys that it read.",
+}
+
+_Tally = Counter[tuple[str, str]]  # tokens by path and reason
+_info: dict[str, str] = {}
+_step: defaultdict[Hashable, _Tally] | None = None
+_after_step: list[Callable[[], None]] = []
+
+
+def start(device: str, options: Sequence[str]) -> None:
+    """Publish `kvslice_info`, and each counter at zero. Every process of a server calls this."""
+    is_first = not _info
+    _info.update(version=__version__, device=device, options=",".join(options))
+    if is_first and multiprocessing.parent_process() is None:
+        _make_folder()
+    _files(os.getpid())
+
+
+def counts() -> bool:
+    """Whether a step of real requests is running, and this rank is the one that counts it."""
+    return _step is not None
+
+
+def count(path: str, tokens: int, reason: str = "", *, layers: Hashable = None) -> None:
+    """Say which path takes some of this step's query tokens. It does nothing unless `counts()`.
+
+    Tokens that nobody speaks for count as `stock`. Where groups of layers differ, each reports
+    all the tokens under its own `layers`, and a token counts once: as ours if any group took it.
+    """
+    if _step is not None:
+        _step[layers][path, reason] += tokens
+
+
+def count_kv_tokens(attended: int, read: int) -> None:
+    files = _files(os.getpid())
+    files.add(KV_TOKENS, attended, kind="attended")
+    files.add(KV_TOKENS, read, kind="read")
+
+
+def after_each_step(callback: Callable[[], None]) -> None:
+    """Call it after each step on the counting rank, also the empty one after the last request."""
+    _after_step.append(callback)
+
+
+@contextmanager
+def step(tokens: int, other_reason: str) -> Iterator[None]:
+    """Count one step of the scheduler's, which has `tokens` query tokens."""
+    global _step
+    tallies: defaultdict[Hashable, _Tally] = defaultdict(Counter)
+    _step = tallies if tokens else None
+    try:
+        yield
+    finally:
+        _step = None
+    files = _files(os.getpid())
+    for (path, reason), amount in _merged(list(tallies.values()), tokens, other_reason):
+        files.add(ATTENTION_TOKENS, amount, path=path, reason=reason)
+    for callback in _after_step:
+        callback()
+
+
+def _merged(
+    tallies: list[_Tally], tokens: int, other_reason: str
+) -> Iterator[tuple[tuple[str, str], int]]:
+    """Exactly `tokens`: the most that any group gave each path, then the best group's reasons."""
+    ours: _Tally = Counter()
+    for tally in tallies:
+        ours |= Counter({key: amount for key, amount in tally.items() if key[0] != STOCK})
+    stocks = ([(key, n) for key, n in tally.items() if key[0] == STOCK] for tally in tallies)
+    stock = min(stocks, key=lambda entries: sum(n for _, n in entries), default=[])
+    for key, amount in (*ours.items(), *stock, ((STOCK, other_reason), tokens)):
+        if amount := min(amount, tokens):
+            tokens -= amount
+            yield key, amount
+
+
+def read() -> dict[str, list[tuple[dict[str, str], float]]]:
+    """Each metric's labels and values so far, for an engine with no server, such as `vllm.LLM`."""
+    from prometheus_client.multiprocess import MultiProcessCollector
+
+    folder = settings.metrics_folder()
+    files = [str(path) for path in Path(folder).glob("*_kvslice-*.db")] if folder else []
+    found: dict[str, list[tuple[dict[str, str], float]]] = {name: [] for name in _HELP}
+    for family in MultiProcessCollector.merge(files):
+        for sample in family.samples:
+            found[sample.name].append((sample.labels, sample.value))
+    return found
+
+
+def _make_folder() -> None:
+    """Always a new one: a folder in the environment is that of whoever started this server."""
+    from prometheus_client import REGISTRY
+    from prometheus_client.multiprocess import MultiProcessCollector
+
+    try:
+        folder = tempfile.mkdtemp(prefix="kvslice-metrics-")
+    except OSError as error:
+        settings.set_metrics_folder(None)
+        log.warning_once(f"the metrics are off, because there is no temporary folder: {error}")
+        return
+    atexit.register(_remove, folder, owner=os.getpid())
+    settings.set_metrics_folder(folder)
+    MultiProcessCollector(REGISTRY, folder)
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child inherits the exit handlers.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Files:
+    """One process's values. A write is a store to mapped memory, so it never waits."""
+
+    def __init__(self) -> None:
+        self.totals: Counter[tuple[str, ...]] = Counter()
+        self.counters = None
+        if not _info or (folder := settings.metrics_folder()) is None:
+            return
+        try:
+            gauges, self.counters = _open(folder, "gauge_max"), _open(folder, "counter")
+        except OSError as error:
+            log.warning_once(f"the metrics are off, because {folder} cannot be written: {error}")
+            return
+        gauges.write_value(_key(INFO, **_info), 1, 0)
+        gauges.close()
+        for path in (DECODE, SLICE):
+            self.add(ATTENTION_TOKENS, 0, path=path, reason="")
+        for kind in ("attended", "read"):
+            self.add(KV_TOKENS, 0, kind=kind)
+
+    def add(self, name: str, amount: int, **labels: str) -> None:
+        if self.counters is not None:
+            series = (name, *labels.values())
+            self.totals[series] += amount
+            self.counters.write_value(_key(name, **labels), self.totals[series], 0)
+
+
+@cache
+def _files(pid: int) -> _Files:
+    """A forked worker must not write to its parent's."""
+    return _Files()
+
+
+def _open(folder: str, kind: str) -> Any:
+    from prometheus_client.mmap_dict import MmapedDict
+
+    path = Path(folder, f"{kind}_kvslice-{uuid.uuid4().hex}.new")
+    values = MmapedDict(str(path))
+    path.rename(path.with_suffix(".db"))  # Only now may a scrape find it: it was empty before.
+    return values
+
+
+@cache
+def _key(name: str, **labels: str) -> str:
+    from prometheus_client.mmap_dict import mmap_key
+
+    family = name.removesuffix("_total")
+    return mmap_key(family, name, list(labels), list(labels.values()), _HELP[name])
