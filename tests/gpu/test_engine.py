@@ -1,150 +1,16 @@
-"""The real engine, compiled and with CUDA graphs, with and without the plugin.
-
-All engines start at once and share the GPU. They also share one compile cache.
-"""
-
-import json
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+"""The real engine, compiled and with CUDA graphs, with and without the plugin."""
 
 import pytest
-import torch
 
-from tests.gpu import models
 from tests.gpu.generate import BATCHES, NEW_TOKENS
+from tests.gpu.runs import RUNS
+from vllm_kvslice import backends, metrics
 
 pytestmark = pytest.mark.gpu
-
-STOCK = {"VLLM_KVSLICE_ENABLED": "0"}
-PAGED = {"VLLM_KVSLICE_LAYOUT": "paged"}
-UNMERGED = {
-    "VLLM_KVSLICE_FUSE": "1",
-    "VLLM_HPU_FSDPA_SLICE_ENABLED": "1",
-    "VLLM_HPU_FSDPA_SLICE_SEQ_LEN_THLD": "1024",
-}
-FAST = UNMERGED | {"VLLM_HPU_FSDPA_SLICE_CHUNK_SIZE": "2048"}
-FP8 = {"kv_cache_dtype": "fp8"}
-ENGINE = {
-    "dtype": "bfloat16",
-    "skip_tokenizer_init": True,
-    "max_model_len": 5120,
-    "max_num_batched_tokens": 1024,
-    "max_num_seqs": 8,
-    "max_logprobs": -1,
-    "gpu_memory_utilization": 0.02,
-    "kv_cache_memory_bytes": 2**29,
-    "compilation_config": {
-        "cudagraph_capture_sizes": [1, 2, 4, 8, 64],
-        # Kernels chosen by timing would differ between engines, and so would their rounding.
-        "inductor_compile_config": {"deterministic": True},
-    },
-}
-SMALL_CACHE = {"block_size": 16, "num_gpu_blocks_override": 340}
-PROFILED = {
-    "kv_cache_memory_bytes": None,
-    "gpu_memory_utilization": 0.6,
-    "num_gpu_blocks_override": 400,
-    "enforce_eager": True,
-}
-# One graph serves prefills and decodes alike.
-FULL_GRAPHS = {"compilation_config": ENGINE["compilation_config"] | {"cudagraph_mode": "FULL"}}
-
-# name: (model, environment, engine arguments)
-RUNS = {
-    "qwen3 stock": ("qwen3", STOCK, {}),
-    "qwen3 flash": ("qwen3", {}, {}),
-    "qwen3 broken": ("qwen3", {}, {"broken": True, "enforce_eager": True}),
-    "qwen3 paged": ("qwen3", PAGED, {}),
-    "qwen3 fast": ("qwen3", FAST, SMALL_CACHE),
-    "qwen3-fp8 stock": ("qwen3", STOCK, FP8),
-    "qwen3-fp8 flash": ("qwen3", {}, FP8 | {"attention_backend": "CUSTOM"}),
-    "qwen3-fp8 paged": ("qwen3", PAGED, FP8),
-    "qwen3-fp8 fast": ("qwen3", FAST, FP8),
-    "llama stock": ("llama", STOCK, {}),
-    "llama fast": ("llama", FAST, SMALL_CACHE),
-    "llama unmerged": ("llama", UNMERGED, {}),
-    "llama in full graphs": ("llama", UNMERGED, FULL_GRAPHS),
-    "window stock": ("window", STOCK, {}),
-    "window fast": ("window", FAST, {}),
-    "window paged": ("window", PAGED, {}),
-    "profiled stock": ("40 heads", STOCK, PROFILED),
-    "profiled sliced": ("40 heads", FAST, PROFILED),
-    "wide stock": ("40 heads", STOCK, {}),
-    "wide paged": ("40 heads", PAGED, {}),
-}
-# These start once the others have filled the compile cache.
-LATER = {
-    "qwen3 stock again": RUNS["qwen3 stock"],
-    "qwen3 flash again": RUNS["qwen3 flash"],
-    "qwen3 fast again": RUNS["qwen3 fast"],
-}
-
-
-class Engines:
-    def __init__(self, folder):
-        self.folder = folder
-        self.models = {name: models.save(name, folder / name) for name in models.MODELS}
-        self.logs = {}
-        for runs in (RUNS, LATER):
-            with ThreadPoolExecutor(os.cpu_count() + 4) as pool:
-                self.logs |= dict(zip(runs, pool.map(self.run, runs), strict=True))
-
-    def run(self, name):
-        model, variables, arguments = (RUNS | LATER)[name]
-        spec = json.dumps(ENGINE | arguments | {"model": str(self.folder / model)})
-        environment = os.environ | variables | {
-            "VLLM_CACHE_ROOT": str(self.folder / "cache"),
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that every run forms the same batches
-            "OMP_NUM_THREADS": "1",
-        }  # fmt: skip
-        log = self.folder / f"{name}.log"
-        with log.open("w") as output:
-            subprocess.run(
-                [sys.executable, "-m", "tests.gpu.generate", spec, self.folder / f"{name}.pt"],
-                cwd=Path(__file__).parents[2],
-                env=environment,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                timeout=900,
-            )
-        return log.read_text()
-
-    def result(self, name):
-        path = self.folder / f"{name}.pt"
-        assert path.exists(), self.logs[name][-3000:]
-        return torch.load(path)
-
-    def ran(self, name, kernel):
-        return any(kernel in each for each in self.result(name)["kernels"])
-
-    def error(self, name):
-        """Each request's RMS distance from Transformers' float32 logprobs for the same tokens."""
-        result, model = self.result(name), self.models[RUNS[name][0]].cuda()
-        prompts = [prompt for batch in BATCHES for prompt in batch]
-        with torch.no_grad():
-            logits = [
-                model(torch.tensor([prompt + tokens[:-1]]).cuda()).logits[0, -NEW_TOKENS:]
-                for prompt, tokens in zip(prompts, result["tokens"], strict=True)
-            ]
-        exact = torch.stack(logits).log_softmax(-1).cpu()
-        return (result["logprobs"].view_as(exact) - exact).square().mean((1, 2)).sqrt()
-
-    def is_as_exact_as_stock(self, name):
-        ours, stock = self.error(name), self.error(f"{name.split()[0]} stock")
-        print(name, ours.mean(), ours.max(), "stock", stock.mean(), stock.max())
-        return ours.mean() < 1.2 * stock.mean() and ours.max() < 1.5 * stock.max()
-
-    def are_identical(self, first, second):
-        a, b = self.result(first), self.result(second)
-        return a["tokens"] == b["tokens"] and torch.equal(a["logprobs"], b["logprobs"])
-
-
-@pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    return Engines(tmp_path_factory.mktemp("engines"))
+AGAIN = [name for name in RUNS if name.endswith("again")]
+ONCE = [name for name in RUNS if name not in AGAIN]
+PROMPTS = [prompt for batch in BATCHES for prompt in batch]
+DECODES = len(PROMPTS) * (NEW_TOKENS - 1)
 
 
 @pytest.mark.parametrize("model", ["qwen3", "qwen3-fp8"])
@@ -153,12 +19,12 @@ def test_flash_is_identical_to_stock(engines, model):
     assert len({tuple(tokens) for tokens in engines.result(f"{model} flash")["tokens"]}) == 12
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ONCE)
 def test_the_profile_shows_one_writer(engines, name):
     is_stock = name.endswith("stock")
     assert engines.ran(name, "reshape_and_cache") == is_stock
     assert engines.ran(name, "kvslice::") != is_stock
-    assert ("kvslice: active on CUDA" in engines.logs[name]) != is_stock
+    assert ("kvslice: active on CUDA" in engines.log(name)) != is_stock
 
 
 def test_the_comparisons_see_a_dropped_head(engines):
@@ -168,7 +34,7 @@ def test_the_comparisons_see_a_dropped_head(engines):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in RUNS if not name.endswith(("stock", "flash", "broken"))]
+    "name", [name for name in ONCE if not name.endswith(("stock", "flash", "broken"))]
 )
 def test_logprobs_are_as_near_float32_as_stocks(engines, name):
     assert engines.is_as_exact_as_stock(name)
@@ -178,12 +44,38 @@ def test_logprobs_are_as_near_float32_as_stocks(engines, name):
 
 @pytest.mark.parametrize("name", [name for name in RUNS if name.endswith("fast")])
 def test_the_fast_paths_ran(engines, name):
-    assert "the write is fused in 3 of 3 layers" in engines.logs[name]
+    assert "the write is fused in 3 of 3 layers" in engines.log(name)
     assert engines.ran(name, "rope_write") and not engines.ran(name, "write_tokens")
     slices = name != "window fast"
-    assert ("first sliced prefill" in engines.logs[name]) == slices
+    assert ("first sliced prefill" in engines.log(name)) == slices
     assert engines.ran(name, "gather_tokens") == engines.ran(name, "merge_rows") == slices
-    assert engines.ran(name, "attend_splits") and "attention is in use" in engines.logs[name]
+    assert (engines.tokens(name, path="slice") > 0) == slices
+    assert engines.ran(name, "attend_splits") and "attention is in use" in engines.log(name)
+    assert engines.tokens(name, path="decode") > DECODES / 2
+
+
+@pytest.mark.parametrize("name", [name for name in ONCE if not name.endswith("stock")])
+def test_the_counters_hold_the_requests_tokens_and_no_start_up(engines, name):
+    result = engines.result(name)
+    assert result["metrics at start"][metrics.INFO][0][0]["device"] == "cuda"
+    assert engines.tokens(name, "metrics at start") == 0
+    assert engines.tokens(name, reason="other_backend") == 0
+    assert engines.tokens(name, reason="unknown_feature") == 0
+    assert engines.tokens(name) == result["scheduled_tokens"]
+    if not result["preemptions"]:
+        assert engines.tokens(name) >= sum(map(len, PROMPTS)) - result["cached_tokens"] + DECODES
+    start_up = engines.log(name).partition("the engine has started")[0]
+    assert "first sliced prefill" not in start_up and "attention is in use" not in start_up
+
+
+def test_the_default_set_up_leaves_all_attention_to_vllm(engines):
+    assert engines.tokens("qwen3 flash", reason="off") == engines.tokens("qwen3 flash") > 0
+    assert not engines.result("qwen3 stock")["metrics"][metrics.INFO]
+
+
+def test_one_engine_has_the_cache_of_plain_vllm_serve(engines):
+    has_one = backends.vllm_release() >= (0, 34, 0)
+    assert engines.result("qwen3 unsized fast")["extensible_cache"] == has_one
 
 
 def test_the_default_chunk_size_merges_nothing(engines):
@@ -193,13 +85,12 @@ def test_the_default_chunk_size_merges_nothing(engines):
 
 def test_graphs_that_serve_prefills_too_hold_vllms_attention(engines):
     assert not engines.ran("llama in full graphs", "attend_splits")
-    assert "CUDA graphs that also serve prefills" in engines.logs["llama in full graphs"]
+    assert engines.tokens("llama in full graphs", path="decode") == 0
+    assert "CUDA graphs that also serve prefills" in engines.log("llama in full graphs")
 
 
 def test_vllms_memory_profiling_counts_the_workspace(engines):
-    stock, ours = (
-        engines.result(f"profiled {kind}")["profiled_bytes"] for kind in ("stock", "sliced")
-    )
+    stock, ours = (engines.result(f"wide {kind}")["profiled_bytes"] for kind in ("stock", "sliced"))
     assert ours - stock >= 2 * 2048 * 40 * 128 * 2  # The keys and values of one slice.
 
 
@@ -208,10 +99,10 @@ def test_a_small_cache_preempted(engines, name):
     assert engines.result(name)["preemptions"] > 0
 
 
-@pytest.mark.parametrize("name", LATER)
+@pytest.mark.parametrize("name", AGAIN)
 def test_a_shared_compile_cache_gives_each_its_own_graph(engines, name):
     first = name.removesuffix(" again")
-    assert "Dynamo bytecode transform" not in engines.logs[name]
+    assert "Dynamo bytecode transform" not in engines.log(name)
     assert engines.are_identical(name, first)
     assert engines.ran(name, "rope_write") == ("fast" in name)
-    assert ("fused in 3 of 3" in engines.logs[name]) == ("fast" in name)
+    assert ("fused in 3 of 3" in engines.log(name)) == ("fast" in name)

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from tests.gpu import models
-from tests.gpu.test_engine import FAST
+from tests.gpu.runs import FAST
 from tests.tiny_model import random_prompt
+from vllm_kvslice import metrics
 from vllm_kvslice.tools import server
 
 pytestmark = pytest.mark.gpu
@@ -57,7 +58,7 @@ def request(running, seed):
     return False
 
 
-def test_many_requests_leave_no_error_and_no_growth(tmp_path):
+def test_many_requests_leave_no_error_and_no_growth(tmp_path, beside_the_engines):
     models.save("qwen3", tmp_path)
     environment = FAST | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     with server.serve(str(tmp_path), ARGUMENTS, environment) as running:
@@ -69,10 +70,12 @@ def test_many_requests_leave_no_error_and_no_growth(tmp_path):
             memory += running.post("/collective_rpc", {"method": "memory"})["results"]
         with urllib.request.urlopen(f"{running.url}/health") as response:
             assert response.status == 200
-        paths, text = running.paths(), running.log_file.read_text().removeprefix(start_up)
+        tokens = running.counters().by(metrics.ATTENTION_TOKENS, "path")
+        text = running.log_file.read_text().removeprefix(start_up)
     print(memory, sum(finished))
     assert 0 < sum(finished) < len(finished)
-    assert paths.first_slice and "the write is fused in 3 of 3 layers" in paths.notes
+    assert tokens["decode"] and tokens["slice"] and tokens["stock"]
+    assert "the write is fused in 3 of 3 layers" in start_up
     assert "ERROR" not in text and "Traceback" not in text
     (allocated, reserved, host), last = memory[0], memory[-1]
     assert last[0] <= allocated + 2**20 and last[2] <= host + 2**25

@@ -12,8 +12,9 @@ from vllm.v1.attention.backends.rocm_attn import (
 )
 from vllm.v1.attention.ops.paged_attn import PagedAttention
 
-from vllm_kvslice import ops
+from vllm_kvslice import metrics, ops
 from vllm_kvslice.backends.cuda import obstacles, private
+from vllm_kvslice.backends.cuda.route import PAGED_LAYOUT
 from vllm_kvslice.settings import LAYOUT, SettingsError
 
 
@@ -28,9 +29,14 @@ class KVSlicePagedBackend(RocmAttentionBackend):
 
 
 class KVSlicePagedBuilder(RocmAttentionMetadataBuilder):
-    def build(self, *args: Any, **kwargs: Any) -> Any:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         ops.raise_if_faulted()  # A step that replays a CUDA graph calls no op.
-        return super().build(*args, **kwargs)
+        if metrics.counts():
+            tokens = int(common_attn_metadata.query_start_loc_cpu[common_attn_metadata.num_reqs])
+            metrics.count(metrics.STOCK, tokens, PAGED_LAYOUT.label, layers=self.layer_names[0])
+        return super().build(common_prefix_len, common_attn_metadata, *args, **kwargs)
 
 
 class KVSlicePagedImpl(RocmAttentionImpl):

@@ -1,0 +1,124 @@
+"""Starts the runs of `runs.py` in the background, side by side, on one GPU and one compile cache.
+
+`KVSLICE_TEST_RUNS` is a regular expression that picks runs. A test that needs another is skipped.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+import torch
+
+from tests.gpu import models
+from tests.gpu.generate import BATCHES, NEW_TOKENS
+from tests.gpu.runs import ENGINE, FIRST, RUNS, SECOND
+from tests.processes import ROOT
+from vllm_kvslice import metrics
+
+DISTURBED = "Error in memory profiling"  # Another process freed memory meanwhile.
+TIMEOUT = 420
+
+
+class Engines:
+    def __init__(self, folder):
+        self.folder, self.is_closing = folder, False
+        self.names = [n for n in RUNS if re.search(os.environ.get("KVSLICE_TEST_RUNS", ""), n)]
+        needed = dict.fromkeys(RUNS[name][0] for name in self.names)
+        self.models = {name: models.save(name, folder / name) for name in needed}
+        self.pool = ThreadPoolExecutor(1)
+        self.waves = [self.pool.submit(self.run_all, wave) for wave in (FIRST, SECOND)]
+
+    def close(self):
+        self.is_closing = True
+        self.pool.shutdown()
+
+    def run_all(self, wave):
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 8) as pool:
+            list(pool.map(self.run, [name for name in wave if name in self.names]))
+
+    def run(self, name):
+        model, variables, arguments = RUNS[name]
+        spec = json.dumps(ENGINE | arguments | {"model": str(self.folder / model)})
+        command = ["-m", "tests.gpu.generate", spec, self.folder / f"{name}.pt"]
+        log = self.folder / f"{name}.log"
+        self.execute(command, variables, log)
+        if DISTURBED in log.read_text():
+            self.execute(command, variables, log)
+
+    def execute(self, arguments, variables, log):
+        environment = os.environ | variables | {
+            "VLLM_CACHE_ROOT": str(self.folder / "cache"),
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that every run forms the same batches
+            "OMP_NUM_THREADS": "1",
+        }  # fmt: skip
+        start = time.monotonic()
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, *arguments],
+                cwd=ROOT,
+                env=environment,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+            while process.poll() is None:
+                if self.is_closing or time.monotonic() > start + TIMEOUT:
+                    process.kill()
+                time.sleep(0.2)
+            print(f"status {process.returncode} in {time.monotonic() - start:.0f} s", file=output)
+
+    def log(self, name):
+        if name not in self.names:
+            pytest.skip(f"KVSLICE_TEST_RUNS leaves out {name}")
+        self.waves[name in SECOND].result()
+        return (self.folder / f"{name}.log").read_text()
+
+    @cache  # noqa: B019  (one object lives as long as the tests)
+    def result(self, name):
+        log, path = self.log(name), self.folder / f"{name}.pt"
+        assert path.exists(), log[-3000:]
+        return torch.load(path)
+
+    def ran(self, name, kernel):
+        return any(kernel in each for each in self.result(name)["kernels"])
+
+    def tokens(self, name, when="metrics", **labels):
+        """The query tokens that the run counted under these labels."""
+        return self._total(name, when, metrics.ATTENTION_TOKENS, labels)
+
+    def keys(self, name, kind):
+        """The keys that its decode attention `attended` to or `read`, but for the last step's."""
+        return self._total(name, "metrics", metrics.KV_TOKENS, {"kind": kind})
+
+    def _total(self, name, when, metric, labels):
+        samples = self.result(name)[when][metric]
+        return sum(value for own, value in samples if labels.items() <= own.items())
+
+    @cache  # noqa: B019
+    def error(self, name):
+        """Each request's RMS distance from Transformers' float32 logprobs for the same tokens."""
+        result = self.result(name)
+        self.waves[-1].result()  # This takes GPU memory, which would disturb a profiling run.
+        model = self.models[RUNS[name][0]].to("cuda" if torch.cuda.is_available() else "cpu")
+        prompts = [prompt for batch in BATCHES for prompt in batch]
+        with torch.no_grad():
+            logits = [
+                model(torch.tensor([prompt + tokens[:-1]], device=model.device)).logits[0]
+                for prompt, tokens in zip(prompts, result["tokens"], strict=True)
+            ]
+        exact = torch.stack([rows[-NEW_TOKENS:] for rows in logits]).log_softmax(-1).cpu()
+        return (result["logprobs"].view_as(exact) - exact).square().mean((1, 2)).sqrt()
+
+    def is_as_exact_as_stock(self, name):
+        ours, stock = self.error(name), self.error(f"{name.split()[0]} stock")
+        print(name, ours.mean(), ours.max(), "stock", stock.mean(), stock.max())
+        return ours.mean() < 1.2 * stock.mean() and ours.max() < 1.5 * stock.max()
+
+    def are_identical(self, first, second):
+        a, b = self.result(first), self.result(second)
+        return a["tokens"] == b["tokens"] and torch.equal(a["logprobs"], b["logprobs"])
