@@ -47,6 +47,35 @@ def test_names_what_is_wrong(data, message, tmp_path):
         problems.read(tmp_path / "test.jsonl")
 
 
+def read_answer(answer, folder):
+    (folder / "test.jsonl").write_bytes(
+        GOOD + b"\n" + json.dumps(ROWS[1] | {"answer": answer}).encode()
+    )
+    return problems.read(folder / "test.jsonl")[1]["answer"]
+
+
+@pytest.mark.parametrize(
+    ("number", "endings"),
+    [
+        ("18", ["  18", "18", "\t18", "\u00a018", "\n18", " $18", " 18.", " +18", " 18.00\r\n"]),
+        ("-1,250.5", [" -1,250.5", " \u22121,250.5", " -$1,250.5"]),
+        ("0.5", [" .5"]),
+    ],
+)
+def test_the_number_gets_the_spelling_that_can_score(number, endings, tmp_path):
+    for ending in endings:
+        assert read_answer(f"So\n####{ending}", tmp_path) == f"So\n#### {number}"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["18 dollars", "three", "18\nThat is all.", "", "1/2", "1,5", "1 000", "50%", "1e3", "\uff11"],
+)
+def test_an_answer_that_could_never_score_is_refused_with_its_line(ending, tmp_path):
+    with pytest.raises(UserError, match=r"line 2: the answer must end with .*, not with '####"):
+        read_answer(f"So\n#### {ending}", tmp_path)
+
+
 def test_names_a_missing_split(tmp_path):
     (tmp_path / "test.jsonl").write_bytes(GOOD)
     with pytest.raises(UserError, match=r"train\.jsonl is missing"):

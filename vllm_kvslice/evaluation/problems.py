@@ -1,11 +1,18 @@
 """Word problems in GSM8K's format, from the user's own JSONL files."""
 
 import json
+import re
 from pathlib import Path
 
 from vllm_kvslice.errors import UserError
 
 _FIELDS = ("question", "answer")
+_MARK = "####"
+_NUMBER = re.compile(
+    r"(?:\+|(?P<minus>[-\u2212]))?\$?"
+    r"(?P<digits>(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[0-9]+|(?=\.[0-9]))(?:\.[0-9]+)?)\.?"
+)
+_QUOTED_CHARACTERS = 40
 
 
 def read_splits(folder: Path) -> dict[str, list[dict[str, str]]]:
@@ -43,8 +50,18 @@ def _problem(line: str, where: str) -> dict[str, str]:
     for field in _FIELDS:
         if not (isinstance(row, dict) and isinstance(row.get(field), str) and row[field].strip()):
             raise UserError(f'{where}: expected an object with text under "{field}"')
-    # The score compares what follows the mark letter for letter.
-    answer = row["answer"].strip()
-    if "#### " not in answer:
-        raise UserError(f'{where}: the answer must end with "#### " and the number')
-    return {"question": row["question"], "answer": answer}
+    return {"question": row["question"], "answer": _answer(row["answer"], where)}
+
+
+def _answer(text: str, where: str) -> str:
+    """The score compares what follows the mark letter for letter, so that gets one spelling."""
+    steps, mark, ending = text.strip().rpartition(_MARK)
+    number = _NUMBER.fullmatch(ending.strip())
+    if not (mark and number):
+        found = f", not with {(mark + ending)[:_QUOTED_CHARACTERS]!r}" if mark else ""
+        raise UserError(
+            f'{where}: the answer must end with "#### " and a number alone, '
+            f'as in "#### 18" or "#### -1,250.5"{found}'
+        )
+    digits = re.sub(r"\.00?$", "", re.sub(r"^\.", "0.", number["digits"]))
+    return f"{steps}{_MARK} {'-' if number['minus'] else ''}{digits}"
