@@ -48,7 +48,7 @@ def scripted(reply, folder, metrics=lambda: ""):
     with Listener(("127.0.0.1", 0), Handler) as listener:
         threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
         try:
-            running = SimpleNamespace(poll=lambda: None)
+            running = SimpleNamespace(poll=lambda: None, wait=lambda seconds: None, returncode=None)
             server = Server(running, listener.server_port, folder / "log")
             server.model_name = "scripted"
             yield server

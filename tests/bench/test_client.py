@@ -60,3 +60,10 @@ def test_a_request_that_fails_is_never_timed(reply, message, tmp_path):
     with scripted(reply, tmp_path) as server, pytest.raises(RequestError) as raised:
         time_requests(server.url, "model", [[1, 2]] * 6, 4, 3)
     assert str(raised.value) == f"{message}, for 2 + 4 tokens"
+
+
+def test_loopback_is_reached_directly_whatever_the_proxy(tmp_path, monkeypatch):
+    with scripted(refuse, tmp_path) as proxy, scripted(stream, tmp_path) as server:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert len(time_requests(server.url, "model", [[1]], 4, 1).to_first_token) == 1

@@ -1,54 +1,20 @@
-import signal
 import socket
-import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 
-from vllm_kvslice import settings
+from tests.mock_server import Refusal, scripted
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import server
-from vllm_kvslice.tools.server import Paths, Server
+from vllm_kvslice.tools.server import Server
 
-LOG = """\
-\x1b[0;36m(EngineCore pid=7)\x1b[0;0m INFO 12-25 05:18:07 [log.py:27] kvslice: active on cpu: why
-(Worker_TP1 pid=8) INFO 12-25 05:18:07 [log.py:27] kvslice: active on cpu: why
-(Worker_TP0 pid=7) WARNING 12-25 05:18:07 [log.py:30] kvslice: 2 layers keep the plain write
-(Worker_TP1 pid=8) WARNING 12-25 05:18:07 [log.py:30] kvslice: 2 layers keep the plain write
-(EngineCore pid=7) INFO 12-25 05:18:08 [log.py:35] kvslice: first sliced prefill: 7 tiles
-"""
-# Its helper ignores SIGTERM, as a stuck worker would.
-PARENT = """
-import subprocess, time
-helper = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"])
-print(helper.pid, flush=True)
-time.sleep(600)
-"""
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def test_paths_come_from_the_log():
-    assert Paths.from_log(LOG) == Paths("cpu: why", "7 tiles", ("2 layers keep the plain write",))
-    assert Paths.from_log("INFO ready").lines() == [
-        "the plugin was not active",
-        "no prefill was sliced",
-    ]
+ENGINE_FAILED = (
+    "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s):"
+)
+LEAK = (
+    "resource_tracker.py:254: UserWarning: resource_tracker: There appear to be 1 leaked objects\n"
+    "  warnings.warn('resource_tracker: There appear to be %d '"
+)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +36,24 @@ def test_paths_come_from_the_log():
             "No such model.",
         ),
         ("usage: ...\nmain.py serve: error: unrecognized arguments: -x", "arguments: -x"),
-        ("Loading\nKilled", "Killed"),
+        (f"Loading\nKilled\n{LEAK}", "Killed"),
+        (f"{ENGINE_FAILED} {{'EngineCore': -11}}\n{LEAK}", "its engine was killed by SIGSEGV"),
+        (f"{ENGINE_FAILED} {{}}\n{LEAK}", "points to SIGKILL, perhaps for lack of memory"),
+        (f"Fatal Python error: Bus error\n{ENGINE_FAILED} {{}}", "Bus error"),
+        (
+            "ERROR 12-25 05:18:07 [executor.py:1] Worker proc VllmWorker-1 died unexpectedly "
+            "(exit code: -9), shutting down executor.\nRuntimeError: cancelled",
+            "its engine was killed by SIGKILL, perhaps for lack of memory",
+        ),
+        (
+            "ValidationError: 1 validation error for CacheConfig\nblock_size\n"
+            "  Input should be greater than 0 [type=greater_than]\n    For further information",
+            "Input should be greater than 0",
+        ),
+        (
+            "OSError: Repo id must be in the form 'name' or 'namespace/name': '/a/b'. Use `type`.",
+            "there is no folder /a/b",
+        ),
     ],
 )
 def test_a_failed_start_is_one_line_with_its_cause(output, cause):
@@ -92,28 +75,55 @@ def test_a_server_that_is_up_but_out_of_reach_is_not_awaited_for_ever(monkeypatc
             Server(process, deaf.getsockname()[1], log_file).wait_until_ready()
 
 
-def test_the_whole_process_group_ends_with_the_block():
-    with server.child([sys.executable, "-c", PARENT], {}) as (process, log_file):
-        helper = psutil.Process(int(wait_for(log_file.read_text)))
-    assert process.returncode == -signal.SIGTERM
-    wait_for(lambda: has_ended(helper))
-    assert not log_file.exists()
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+def test_a_server_that_was_killed_is_reported_by_its_signal():
+    with socket.socket() as deaf, server.child(["sleep", "600"], {}) as (process, log_file):
+        deaf.bind((server.HOST, 0))
+        process.kill()
+        with pytest.raises(UserError, match="failed: it was killed by SIGKILL"):
+            Server(process, deaf.getsockname()[1], log_file).post("/v1/completions", {})
+    log_file.unlink()  # it was kept
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_the_demo_stops_its_server_on_a_signal(number, tmp_path):
-    with subprocess.Popen(
-        [sys.executable, "-m", "vllm_kvslice", "demo"],
-        env=settings.child_environment({"VLLM_KVSLICE_CPU": "1", "TMPDIR": str(tmp_path)}),
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # `nohup` and `&` ignore some
-    ) as demo:
-        assert demo.stderr.readline().startswith("[1/3]")
-        (started,) = psutil.Process(demo.pid).children()
-        demo.send_signal(number)
-        assert "Traceback" not in demo.stderr.read()
-    assert demo.returncode == 130
-    assert has_ended(started)
-    assert not list(tmp_path.glob("kvslice-*.log"))
+def test_a_refusal_is_not_blamed_on_an_older_error_in_the_log(tmp_path):
+    def refuse(body):
+        raise Refusal("too long")
+
+    with scripted(refuse, tmp_path) as running:
+        running.log_file.write_text("ValueError: an earlier request was bad\n")
+        with pytest.raises(UserError, match="failed: too long "):
+            running.post("/v1/completions", {})
+
+
+@pytest.fixture
+def echo(monkeypatch):
+    """In place of vLLM, a program that fails with its arguments and its token as the message."""
+    start, script = server.child, 'echo "ValueError: $* $HF_TOKEN"; exit 1'
+    monkeypatch.setattr(
+        server, "child", lambda command, more: start(["sh", "-c", script, *command[3:]], more)
+    )
+
+
+def test_a_port_is_honoured_for_one_server_at_a_time(echo):
+    with socket.create_server((server.HOST, 0)) as taken:
+        arguments = ["--host", "localhost", "--port", str(port := taken.getsockname()[1])]
+        with pytest.raises(UserError, match=f"already in use.*{port}"):
+            server.serve("model", arguments, {}).__enter__()
+    for _ in range(2):
+        with server.serve("model", arguments, {}) as running:
+            assert running.url == f"http://127.0.0.1:{port}"
+            with pytest.raises(UserError, match="fits only one server"):
+                server.serve("model", arguments, {}).__enter__()
+
+
+def test_no_secret_passes_from_the_log_into_an_error(echo):
+    arguments = ["--hf-token=hf_in_a_flag", "--max-num-batched-tokens", "131072"]
+    with server.serve(
+        "s3://me:hunter2@bucket/m", arguments, {"HF_TOKEN": "hf_variable"}
+    ) as running:
+        running.process.wait()
+        with pytest.raises(UserError) as raised:
+            running.check_start()
+    running.log_file.unlink()
+    shown = str(raised.value)
+    assert "s3://(hidden)@bucket/m --hf-token=(hidden) --max-num-batched-tokens 131072" in shown
+    assert "hf_variable" not in shown

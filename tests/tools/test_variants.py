@@ -61,3 +61,18 @@ def test_a_plugin_that_stood_aside_is_never_reported_as_measured():
     variants.baseline("cuda").check(aside)
     with pytest.raises(UserError, match="not active in 'plugin': inactive: vLLM chose FLASHINFER"):
         variants.plugin("cuda").check(aside)
+
+
+def test_no_secret_is_in_a_variants_description_or_its_errors():
+    secret = ["HF_TOKEN=x", "VLLM_API_KEY=1", "AWS_SECRET_ACCESS_KEY=s", "DB_PASS=1234", "MINE=abc"]
+    plain = ["VLLM_KVSLICE_FAST=1", "VLLM_MAX_TOKENS_PER_EXPERT=8K", "HF_HUB_OFFLINE=1"]
+    variant = variants.parse("cuda", ["a", *secret, *plain, "VLLM_URL=http://me:pw@host/a?sig=b"])
+    shown = variant.describe(Paths(None, None, ()))["environment"]
+    assert {shown[each.partition("=")[0]] for each in secret} == {"(hidden)"}
+    assert {f"{name}={value}" for name, value in shown.items()} > set(plain)
+    assert shown["VLLM_URL"] == "http://(hidden)@host/a?(hidden)"
+    assert variant.environment["HF_TOKEN"] == "x"  # the server still gets it
+    for words in (["HF_TOKEN=hf_abc"], ["a", "HF-TOKEN=hf_abc"], ["a", "HF_TOKEN=", "hf_abc"]):
+        with pytest.raises(UserError) as raised:
+            variants.parse("cuda", words)
+        assert "hf_abc" not in str(raised.value)

@@ -13,6 +13,7 @@ from vllm_kvslice.bench.serve_results import Run
 from vllm_kvslice.bench.serve_results import summarise as summarise
 from vllm_kvslice.bench.workloads import Workload
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.tools import secrets
 from vllm_kvslice.tools.server import Paths, Server, serve
 from vllm_kvslice.tools.variants import Variant
 
@@ -76,12 +77,12 @@ class Comparison:
             if (runs := self._comparable_runs(workload))
         ]
         return {
-            "model": self.model,
+            "model": secrets.scrub(self.model),
             "device": _device_name(self.device),
             "versions": {"kvslice": __version__, **{n: version(n) for n in ("vllm", "torch")}},
             "rounds": self.rounds,
             "variants": [
-                {**asdict(variant), "paths": asdict(self._paths[variant.name])}
+                variant.describe(self._paths[variant.name])
                 for variant in self.variants
                 if variant.name in self._paths
             ],
@@ -215,7 +216,7 @@ def _measure(server: Server, workload: Workload, prompts: Sequence[list[int]], n
             workload.arrivals(),
         )
     except RequestError as error:
-        raise server.failure("a request failed", str(error)) from None
+        raise server.failure("a request to vllm serve failed", str(error)) from None
     return Run.of(workload, timing, server.counters().since(before))
 
 

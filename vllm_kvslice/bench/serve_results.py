@@ -7,6 +7,7 @@ from itertools import takewhile
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
+from vllm_kvslice import metrics
 from vllm_kvslice.bench.workloads import Workload
 from vllm_kvslice.tools.counters import Counters
 
@@ -180,6 +181,6 @@ def _evidence(counters: Counters) -> dict[str, Any]:
         "prefix_hit_rate": None if hits is None else hits / (queries or 1),
         "draft_tokens": counters.total("vllm:spec_decode_num_draft_tokens_total"),
         "accepted_tokens": counters.total("vllm:spec_decode_num_accepted_tokens_total"),
-        "attention_tokens": counters.by("kvslice_attention_tokens_total", "path"),
-        "kv_tokens": counters.by("kvslice_kv_tokens_total", "kind"),
+        "attention_tokens": counters.by(metrics.ATTENTION_TOKENS, "path"),
+        "kv_tokens": counters.by(metrics.KV_TOKENS, "kind"),
     }

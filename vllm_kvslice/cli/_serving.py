@@ -1,12 +1,18 @@
-"""What the commands that start a server share: arguments and progress."""
+"""What the commands that start a server share: arguments, progress and parts of reports."""
 
 import argparse
+import sys
 import time
+from collections.abc import Mapping
 from types import TracebackType
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
+
+from vllm_kvslice.tools import secrets
+from vllm_kvslice.tools.paths import Paths
 
 _QUIET_SECONDS = 15
 
@@ -22,7 +28,15 @@ def add_vllm_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plain_console(*, stderr: bool = False) -> Console:
     """Model names, answers and log lines are text, never rich's markup."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    file = sys.stderr if stderr else sys.stdout  # as it is now: lm-eval runs with stderr redirected
+    return Console(file=file, markup=False, highlight=False, emoji=False)
+
+
+def describe(variant: Mapping[str, Any]) -> list[str]:
+    """Lines that say what ran in a report's variant."""
+    paths = Paths(**variant["paths"])
+    first, *others = paths.lines()
+    return [f"{variant['name']}: {first}", *(f"  {line}" for line in others if paths.active)]
 
 
 class Status:
@@ -54,7 +68,7 @@ class Status:
 
     def say(self, line: str) -> None:
         """A line that stays."""
-        self._console.print(line, soft_wrap=True)
+        self._console.print(secrets.scrub(line), soft_wrap=True)
         self._last_said = time.monotonic()
 
     def show(self, line: str) -> None:

@@ -14,10 +14,9 @@ from vllm_kvslice.bench.serve import Comparison
 from vllm_kvslice.bench.traffic import MAX_CONCURRENCY, MAX_REQUESTS, Traffic
 from vllm_kvslice.bench.workloads import LONG, OUTPUT, SHORT, Workload, workloads
 from vllm_kvslice.cli._options import whole_number
-from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
+from vllm_kvslice.cli._serving import Status, add_vllm_arguments, describe, plain_console
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import variants
-from vllm_kvslice.tools.server import Paths
 
 _CUSTOM = "custom"
 _CUSTOM_OPTIONS = ("concurrency", "prefix_tokens", "prefixes", "arrival_rate", "requests")
@@ -190,7 +189,7 @@ def print_report(report: dict[str, Any]) -> None:
             service.add_row("" if index else workload["name"], name, *_service(result))
             notes += (f"  {name}: {note}" for note in _notes(result))
     for variant in report["variants"]:
-        notes.append(f"{variant['name']}: {'; '.join(Paths(**variant['paths']).lines())}")
+        notes += describe(variant)
     notes += (f"Warning: {warning}" for warning in report["warnings"])
     notes += (f"Failed: {failure}" for failure in report["failures"])
 

@@ -1,12 +1,14 @@
 """The sets of variables that a comparison serves a model under."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
+from typing import Any
 
 from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools.server import Paths
+from vllm_kvslice.tools import secrets
+from vllm_kvslice.tools.paths import Paths
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Variant:
         if wanted and not paths.active:
             reason = "; ".join(paths.notes) or "vLLM did not load it; is VLLM_PLUGINS set?"
             raise UserError(f"the plugin is not active in '{self.name}': {reason}")
+
+    def describe(self, paths: Paths) -> dict[str, Any]:
+        """Its entry in a report."""
+        environment = secrets.public(self.environment)
+        return {"name": self.name, "environment": environment, "paths": asdict(paths)}
 
 
 def best_device() -> str:
@@ -58,11 +65,12 @@ def parse(device: str, words: Sequence[str]) -> Variant:
     """A variant from the command line: `NAME VARIABLE=VALUE ...`."""
     name, *assignments = words
     if "=" in name or not name.strip():
-        raise UserError(f"a variant starts with its name, not with '{name}'")
+        raise UserError("a variant starts with its name, and its variables follow")
     variables = {}
-    for assignment in assignments:
+    for number, assignment in enumerate(assignments, 1):
         variable, equals, value = assignment.partition("=")
         if not equals or not variable.isidentifier():
-            raise UserError(f"variant '{name}': '{assignment}' is not VARIABLE=VALUE")
+            # The word itself is left out, as it may be a token.
+            raise UserError(f"variant '{name}': word {number} after the name is not VARIABLE=VALUE")
         variables[variable] = value
     return plugin(device, name, variables)

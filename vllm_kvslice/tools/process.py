@@ -1,0 +1,78 @@
+"""A child process that never outlives us, with its output in a file."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from vllm_kvslice import settings
+
+_STOP_SECONDS = 15
+# The shell leaves a watcher in the new process group, and then becomes the program. The watcher
+# reads a pipe from us, which closes however we end, even by SIGKILL. It then does as `_stop` does.
+_WATCHED = f"""
+exec 3<&0 </dev/null
+({{
+    read -r _ <&3
+    kill -TERM $$
+    waited=0
+    while kill -0 $$ && [ $((waited += 1)) -le {_STOP_SECONDS} ]; do sleep 1; done
+    kill -KILL 0
+}} >/dev/null 2>&1 &)
+exec "$@" 3<&-
+"""
+_logs_to_keep: set[Path] = set()
+
+
+def keep(log_file: Path) -> None:
+    """Leave this log in place, because an error message names it."""
+    _logs_to_keep.add(log_file)
+
+
+@contextmanager
+def child(
+    command: Sequence[str], environment: Mapping[str, str]
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """Run a program, with its output in a file, in a process group that ends with the block."""
+    variables = settings.child_environment(environment)
+    variables.pop("PROMETHEUS_MULTIPROC_DIR", None)  # servers that share one add up their counters
+    with tempfile.NamedTemporaryFile(prefix="kvslice-", suffix=".log", delete=False) as output:
+        process = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHED, "kvslice", *command],
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    log_file = Path(output.name)
+    # `kill` and a closed terminal act as Ctrl-C, so that the caller can still report and tidy up.
+    signals = (signal.SIGTERM, signal.SIGHUP)
+    heard = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in heard:
+            signal.signal(number, signal.default_int_handler)
+        yield process, log_file
+    except Exception:
+        keep(log_file)
+        raise
+    finally:
+        if log_file not in _logs_to_keep:
+            log_file.unlink(missing_ok=True)
+        _stop(process)
+        for number in heard:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with process:  # closes the pipe, and waits
+        try:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+        finally:  # also on a second Ctrl-C
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

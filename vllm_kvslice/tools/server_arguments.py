@@ -1,0 +1,64 @@
+"""Checks the model and the `vllm serve` arguments that a user gave, before a server starts."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from vllm_kvslice import log, settings
+from vllm_kvslice.errors import UserError
+
+HOST = "127.0.0.1"
+
+_LOOPBACK = (HOST, "localhost")
+_OUT_OF_REACH = ("--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile", "--headless", "--grpc")
+_SHORTEST_FLAG = 4  # vLLM takes any prefix that names one flag, such as --ho
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?")
+_MAX_PORT = 65535
+
+
+def check(model: str, arguments: Sequence[str]) -> int | None:
+    """Refuse what could not work, and return the port that the user asks for, if any."""
+    if find_spec("vllm") is None:
+        raise UserError("vLLM is not installed in this environment")
+    if not (_HUB_NAME.fullmatch(model) or "://" in model or os.path.exists(model)):
+        raise UserError(f"there is no model folder '{model}', and it is not a name on the hub")
+    for flag in _OUT_OF_REACH:
+        if list(_values(arguments, flag)):
+            raise UserError(f"--vllm {flag} is refused: kvslice talks plain HTTP to its own server")
+    for host in _values(arguments, "--host"):
+        if host not in _LOOPBACK:
+            raise UserError(f"--vllm --host {host} is refused: this server listens on {HOST} only")
+    for path in _values(arguments, "--config", whole=True):
+        _warn_of_an_address_in(Path(path))
+    port = None
+    for text in _values(arguments, "--port"):
+        port = settings.parse_number(text)
+        if port is None or not 0 <= port <= _MAX_PORT:
+            raise UserError(f"--vllm --port '{text}' is not a number from 0 to {_MAX_PORT}")
+    return port or None
+
+
+def _values(arguments: Sequence[str], flag: str, *, whole: bool = False) -> Iterator[str]:
+    """What follows each use of `flag`, however vLLM lets it be spelled."""
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name, equals, value = word.partition("=")
+        shortest = len(flag) if whole else _SHORTEST_FLAG
+        if len(name) >= shortest and flag.startswith(name.replace("_", "-")):
+            yield value if equals else following
+
+
+def _warn_of_an_address_in(config: Path) -> None:
+    """A production server's file is fine to use here, but not with that server's address."""
+    import yaml
+
+    try:
+        values = yaml.safe_load(config.read_bytes())
+    except yaml.YAMLError:
+        return  # vLLM will name the line
+    if isinstance(values, dict) and ("port" in values or values.get("host", HOST) not in _LOOPBACK):
+        log.warning_once(
+            f"the host and port in {config} are not used. This server listens on {HOST}, "
+            "on a free port unless you give --vllm --port"
+        )
