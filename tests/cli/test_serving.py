@@ -30,6 +30,7 @@ def test_demo():
     assert "[3/3] Stopping the server" in done.stderr
     assert "(right; " in done.stdout
     assert "active on cpu" in done.stdout and "sliced: query 1024, context 1024" in done.stdout
+    assert "query tokens by path: slice " in done.stdout
 
 
 def test_a_refusal_reaches_the_user_as_one_line(tiny, tmp_path):
@@ -61,6 +62,7 @@ def test_bench_serve_on_a_model_that_is_only_a_config(tiny, tmp_path, capsys):
     unsliced, sliced = (variant["paths"] for variant in report["variants"])
     assert unsliced["first_slice"] is None
     assert sliced["first_slice"].endswith("0 masked")
+    assert list(unsliced["tokens"]) == ["stock"] and sliced["ran"] == ["slice"]
     rounds = {"ttft": 2, "decode32": 2, "rollouts": 1, "custom": 2}
     hit_rates = {"ttft": 0, "decode32": 0, "rollouts": 0.87, "custom": 0.95}
     assert [workload["name"] for workload in report["workloads"]] == list(rounds)
@@ -76,11 +78,13 @@ def test_bench_serve_on_a_model_that_is_only_a_config(tiny, tmp_path, capsys):
 
 
 def test_eval(tiny, tmp_path, capsys):
-    command = [*KVSLICE, "eval", tiny, "--json", "--data", save_problems(tmp_path, 16)]
+    command = [*KVSLICE, "eval", tiny, "--json", "--strict", "--data", save_problems(tmp_path, 16)]
     command += ["--tasks", "manyshot", "retrieval", "--limit", 2, "--context-tokens", 300]
     report = json.loads(run_python([*command, "--vllm", *SMALL_STEPS], SERVED))
 
     assert report["slicing_ran"] and report["variants"][0]["paths"]["first_slice"] is None
+    assert report["precision"] == "float32"
+    assert report["verdict"]["result"] == "rounding" and report["verdict"]["covers"] == ["slice"]
     assert [task["different_texts"] for task in report["tasks"].values()] == [[], []]
     eval_command.print_report(report)
     assert "manyshot: 0 of 2 answers differ" in capsys.readouterr().out
@@ -103,6 +107,10 @@ def test_plain_lm_eval_with_the_engine_in_its_process(tiny, tmp_path):
     [
         (["eval", "model", "--data", "nowhere"], "nowhere/test.jsonl is missing"),
         (["bench", "serve", "model", "--variant", "a", "--variant", "a"], "a name of its own"),
+        (["eval", "model", "--limit", "99k"], "lower --limit or --context-tokens"),
+        (["eval", "/no/model"], "there is no model folder '/no/model'"),
+        (["demo", "--model", "./no-model"], "there is no model folder"),
+        (["demo", "--vllm", "--host", "0.0.0.0"], "--host 0.0.0.0 is refused"),
         (["bench", "serve", "model", "--only", "other", "ttft"], "takes a variant (plugin)"),
         (["bench", "serve", "model", "--only", "plugin", "busy"], "its workloads (ttft, "),
         (["bench", "serve", "model", "--only", "plugin", "ttft"], "no variant to run decode1"),
@@ -122,6 +130,10 @@ def test_bad_input_fails_before_a_server_starts(words, message, capsys):
         ("bench serve model --workloads busy:0", "not a whole number of 1 or more"),
         ("bench serve model --concurrency 1M", "above the limit of 2,048"),
         ("bench serve model --rounds 1M", "above the limit of 1,000"),
+        ("eval model --limit 1M", "above the limit of 100,000"),
+        ("eval model --shots 1M", "above the limit of 1,024"),
+        ("eval model --concurrency 1M", "above the limit of 1,024"),
+        ("eval model --context-tokens 9M", "above the limit of 1,048,576"),
         ("bench serve model --arrival-rate nan", "not a number from 0.01 to"),
         ("bench serve model --arrival-rate 0", "not a number from 0.01 to"),
     ],

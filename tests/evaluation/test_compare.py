@@ -1,44 +1,17 @@
 """Our tasks in real lm-eval, against a server with scripted replies."""
 
-import json
 import re
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.evaluation.data import save_problems
+from tests.mock_server import Refusal, scripted
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.evaluation import compare, logbook
-from vllm_kvslice.tools.server import Server
 
 
-@contextmanager
-def scripted(reply, folder, status=200):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(
-                json.dumps({"choices": [{"index": 0, "text": reply(prompt)}]}).encode()
-            )
-
-    (folder / "log").touch()
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
-        threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
-        try:
-            server = Server(None, listener.server_port, folder / "log")
-            server.model_name = "scripted"
-            yield server
-        finally:
-            listener.shutdown()
-
-
-def run(task, reply, folder, *, limit=None, concurrency=2, status=200):
-    with scripted(reply, folder, status) as server:
+def run(task, reply, folder, *, limit=None, concurrency=2):
+    with scripted(lambda body: {"choices": [{"text": reply(body["prompt"])}]}, folder) as server:
         return compare.score(server, task, limit, concurrency)
 
 
@@ -57,6 +30,7 @@ def test_scores_and_differences(tmp_path):
     assert both["scores"]["mixed"]["flexible"]["score"] == pytest.approx(2 / 3)
     assert both["different_answers"] == [1, 2]
     assert both["different_texts"] == [0, 1, 2]
+    assert mixed.correct["flexible"] == {0: True, 1: True, 2: False}
 
 
 @pytest.mark.parametrize(
@@ -64,8 +38,8 @@ def test_scores_and_differences(tmp_path):
 )
 def test_both_runs_get_the_same_whole_prompt(name, shots, expected, tmp_path):
     task = compare.load_task(name, {"data": str(save_problems(tmp_path, 70))}, shots)
-    first, second = (run(task, lambda prompt: prompt, tmp_path, limit=1) for _ in range(2))
-    assert first.texts == second.texts
+    first, second = (run(task, lambda prompt: prompt, tmp_path, limit=n) for n in (1, 3))
+    assert first.texts[0] == second.texts[0]
     assert first.texts[0].count("#### ") == expected
     assert first.scores["strict"]["stderr"] is None
 
@@ -88,11 +62,28 @@ def test_the_fact_lies_at_its_depth(depth):
     assert book.text.index(book.answer) / len(book.text) == pytest.approx(depth, abs=0.02)
 
 
+def test_only_the_shared_task_repeats_its_worked_examples(tmp_path):
+    for name, distinct in (("manyshot", 3), ("shared", 1)):
+        task = compare.load_task(name, {"data": str(save_problems(tmp_path))}, 6)
+        prompts = run(task, lambda prompt: prompt, tmp_path).texts.values()
+        assert len({prompt.rpartition("Question:")[0] for prompt in prompts}) == distinct
+
+
 @pytest.mark.parametrize("concurrency", [1, 2])
-def test_a_refused_request_gives_the_servers_reason(concurrency, tmp_path):
-    task = compare.load_task("retrieval", {"context_tokens": 50, "documents": 3})
-    with pytest.raises(UserError, match="the prompt is too long"):
-        run(task, lambda _: "the prompt is too long", tmp_path, concurrency=concurrency, status=400)
+def test_a_refused_request_gives_the_servers_reason_and_nothing_else(concurrency, tmp_path, capfd):
+    def refuse(prompt):
+        raise Refusal("the prompt is too long")
+
+    task = compare.load_task("retrieval", {"context_tokens": 50, "documents": 9})
+    with pytest.raises(UserError, match="failed: the prompt is too long"):
+        run(task, refuse, tmp_path, concurrency=concurrency)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_run_outside_a_git_repository_prints_nothing(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(compare.load_task("gsm8k", {"data": str(save_problems(tmp_path))}), str, tmp_path)
+    assert capfd.readouterr() == ("", "")
 
 
 def test_too_few_worked_examples(tmp_path):

@@ -3,8 +3,8 @@
 import argparse
 import json
 import sys
-from contextlib import redirect_stdout
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,25 @@ from rich import box
 from rich.table import Table
 
 from vllm_kvslice.cli._options import whole_number
-from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
+from vllm_kvslice.cli._serving import Status, add_vllm_arguments, describe, plain_console
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.evaluation import compare, problems
-from vllm_kvslice.tools import variants
-from vllm_kvslice.tools.server import Paths, serve
+from vllm_kvslice.evaluation import compare, problems, verdict
+from vllm_kvslice.tools import secrets, server_arguments, variants
+from vllm_kvslice.tools.server import Server, serve
 
 # The task files aim past a threshold of 8,192 tokens. The CPU platform's is 2,048.
 _CPU_SHOTS = 16
-_CPU_CONTEXT_TOKENS = 3000
+_CONTEXT_TOKENS, _CPU_CONTEXT_TOKENS = 12000, 3000
+_DOCUMENTS = 50
+_MAX_RETRIEVAL_TOKENS = 2**25  # all the documents are written before the first is sent
+_CONCURRENCY = 16
+_NOISE_QUESTIONS = 64
+_SENTENCES = {
+    verdict.IDENTICAL: "PASS. The answers and their logprobs are identical.",
+    verdict.ROUNDING: "PASS. The answers are as good: they differ by no more than rounding.",
+    verdict.UNKNOWN: "NONE. The servers gave no logprobs to compare.",
+    verdict.DIFFERENT: "FAIL. The answers differ by more than rounding explains.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,70 +49,103 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="holds test.jsonl and train.jsonl in GSM8K's format (default: the hub's GSM8K)",
     )
-    for flag, default, meaning in (
-        ("--limit", None, "questions of each task (default: all)"),
-        ("--shots", None, f"worked examples in manyshot (default: 64; {_CPU_SHOTS} on a CPU)"),
-        ("--context-tokens", None, f"for retrieval (default: 12000; CPU {_CPU_CONTEXT_TOKENS})"),
-        ("--concurrency", 16, "requests at once; 1 rules out batching noise (default: 16)"),
+    context = f"for retrieval (default: {_CONTEXT_TOKENS}; {_CPU_CONTEXT_TOKENS} on a CPU)"
+    for flag, default, high, meaning in (
+        ("--limit", None, 100_000, "questions of each task (default: all)"),
+        ("--shots", None, 1024, f"in manyshot and shared (default: 64; {_CPU_SHOTS} on a CPU)"),
+        ("--context-tokens", None, 2**20, context),
+        ("--concurrency", _CONCURRENCY, 1024, "requests at once (default: %(default)s)"),
     ):
-        parser.add_argument(flag, type=whole_number(1), default=default, metavar="N", help=meaning)
+        parser.add_argument(
+            flag, type=whole_number(1, high), default=default, metavar="N", help=meaning
+        )
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="exit with 1 unless the verdict is a pass and every option that is on has run",
+    )
     add_vllm_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    if not all(find_spec(name) for name in ("lm_eval", "tenacity")):
-        raise UserError("lm-eval is not installed: pip install 'lm-eval[api]'")
+    if not find_spec("lm_eval"):
+        raise UserError("lm-eval is not installed: pip install lm-eval")
     if args.data:
         problems.read_splits(args.data)  # before the slow imports
-    with redirect_stdout(sys.stderr):  # stdout is for the result
-        report = _evaluate(args)
+    server_arguments.check(args.model, args.vllm)
+    with redirect_stdout(sys.stderr), Status() as status:  # stdout is for the result
+        report = _evaluate(args, status)
     if args.json:
         print(json.dumps(report, indent=2))
     else:
         print_report(report)
-    return 0
+    is_proven = report["verdict"]["passed"] and not report["verdict"]["never_ran"]
+    return 1 if getattr(args, "strict", False) and not is_proven else 0
 
 
-def _evaluate(args: argparse.Namespace) -> dict[str, Any]:
+def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
     device = variants.best_device()
-    pair = (variants.baseline(device), variants.plugin(device))
-    with Status() as status:
-        status.say("Loading the tasks")
-        tasks = _load_tasks(args, device)
+    baseline, plugin = variants.baseline(device), variants.plugin(device)
+    tasks = _load_tasks(args, device, status)
+    other_concurrency = 1 if args.concurrency > 1 else _CONCURRENCY
 
-    outcomes: dict[str, dict[str, compare.Outcome]] = {name: {} for name in tasks}
-    described = []
-    for variant in pair:
+    @contextmanager
+    def running(variant: variants.Variant) -> Iterator[Server]:
         with serve(args.model, args.vllm, variant.environment) as server:
-            with Status() as status:
-                status.say(f"{variant.name}: starting vllm serve with {args.model} on {device}")
-                server.wait_until_ready(status.show)
+            status.say(f"{variant.name}: starting vllm serve with {args.model} on {device}")
+            server.wait_until_ready(status.show)
             variant.check(server.paths())
-            for name, task in tasks.items():
-                status.say(f"{variant.name}: {name}")  # lm-eval draws its own progress bar
-                outcome = compare.score(server, task, args.limit, args.concurrency)
-                outcomes[name][variant.name] = outcome
-            described.append({**asdict(variant), "paths": asdict(server.paths())})
+            yield server
+
+    def score(
+        server: Server, label: str, limit: int | None, concurrency: int
+    ) -> dict[str, compare.Outcome]:
+        outcomes = {}
+        for name, task in tasks.items():
+            status.say(f"{label}: {name}, {concurrency} at once")
+            salt = f"{concurrency} at once"  # so that the second run computes its prompts anew
+            outcomes[name] = compare.score(server, task, limit, concurrency, salt, status.show)
+        return outcomes
+
+    with running(baseline) as server:
+        before = score(server, baseline.name, args.limit, args.concurrency)
+        few = min(args.limit or _NOISE_QUESTIONS, _NOISE_QUESTIONS)
+        again = score(server, baseline.name, few, other_concurrency)
+        precision, baseline_paths = verdict.precision_of(server), server.paths()
+    with running(plugin) as server:
+        after = score(server, plugin.name, args.limit, args.concurrency)
+        paths = server.paths()
+    judged = {
+        name: compare.side_by_side({baseline.name: before[name], plugin.name: after[name]})
+        | verdict.judge_task(before[name], again[name], after[name], precision)
+        for name in tasks
+    }
     return {
-        "model": args.model,
+        "model": secrets.scrub(args.model),
         "device": device,
-        "slicing_ran": described[-1]["paths"]["first_slice"] is not None,
-        "variants": described,
-        "tasks": {name: compare.side_by_side(both) for name, both in outcomes.items()},
+        "precision": precision,
+        "slicing_ran": paths.first_slice is not None,
+        "variants": [baseline.describe(baseline_paths), plugin.describe(paths)],
+        "tasks": judged,
+        "verdict": verdict.overall(judged, paths),
     }
 
 
-def _load_tasks(args: argparse.Namespace, device: str) -> dict[str, Any]:
+def _load_tasks(args: argparse.Namespace, device: str, status: Status) -> dict[str, Any]:
     on_cpu = device == "cpu"
     shots = args.shots or (_CPU_SHOTS if on_cpu else None)
-    options = {
-        "data": args.data and str(args.data),
-        "context_tokens": args.context_tokens or (_CPU_CONTEXT_TOKENS if on_cpu else None),
-        "documents": args.limit,
-    }
-    given = {name: value for name, value in options.items() if value}
+    context = args.context_tokens or (_CPU_CONTEXT_TOKENS if on_cpu else _CONTEXT_TOKENS)
+    documents = args.limit or _DOCUMENTS
+    if "retrieval" in args.tasks and context * documents > _MAX_RETRIEVAL_TOKENS:
+        raise UserError(
+            f"retrieval would write {documents:,} documents of {context:,} tokens, and the limit "
+            f"is {_MAX_RETRIEVAL_TOKENS:,} tokens in all: lower --limit or --context-tokens"
+        )
+    status.say("Loading the tasks")
+    options = {"context_tokens": context, "documents": documents}
+    options |= {"data": str(args.data)} if args.data else {}
     return {
-        name: compare.load_task(name, given, shots if name == "manyshot" else None)
+        name: compare.load_task(name, options, shots if name in ("manyshot", "shared") else None)
         for name in args.tasks
     }
 
@@ -113,22 +156,54 @@ def print_report(report: dict[str, Any]) -> None:
         return f"{score['score']:.4f}" + ("" if error is None else f" ± {error:.4f}")
 
     table = Table("Task", "Variant", "Strict", "Flexible", box=box.SIMPLE_HEAD, pad_edge=False)
-    lines = []
+    lines: list[str] = []
     for name, task in report["tasks"].items():
         for index, (variant, scores) in enumerate(task["scores"].items()):
             table.add_row("" if index else name, variant, *map(cell, scores.values()))
-        lines.append(
-            f"{name}: {len(task['different_answers'])} of {task['questions']} answers differ, "
-            f"and {len(task['different_texts'])} of the full texts"
-        )
+        lines += _task_lines(name, task, report["variants"][0]["name"], report["precision"])
     for variant in report["variants"]:
-        lines.append(f"{variant['name']}: {'; '.join(Paths(**variant['paths']).lines())}")
-    lines.append(
-        "Slicing ran."
-        if report["slicing_ran"]
-        else "Slicing did not run, so these scores say nothing about it."
-    )
+        lines += describe(variant)
+    lines.append("Slicing ran." if report["slicing_ran"] else "Slicing did not run.")
+
+    judged = report["verdict"]
+    lines += ["", f"Verdict: {_SENTENCES[judged['result']]}"]
+    lines += (f"  {fault}" for fault in judged["faults"])
+    lines.append(f"Paths that it covers: {', '.join(judged['covers']) or 'none'}")
+    if judged["never_ran"]:
+        lines.append(f"Switched on but never ran, so not covered: {', '.join(judged['never_ran'])}")
     console = plain_console()
-    console.print(f"{report['model']} on {report['device']}", soft_wrap=True)
+    console.print(f"{report['model']} on {report['device']}, {report['precision']}", soft_wrap=True)
     console.print(table)
     console.print("\n".join(lines), soft_wrap=True)
+
+
+def _task_lines(name: str, task: Mapping[str, Any], baseline: str, precision: str) -> Iterator[str]:
+    def differing(pair: Mapping[str, Any]) -> str:
+        return (
+            f"{len(pair['different_answers'])} of {pair['questions']} answers differ, "
+            f"and {len(pair['different_texts'])} of the full texts"
+        )
+
+    noise, logprobs = task["noise"], task["logprobs"]
+    yield f"{name}: {differing(task)}"
+    yield (
+        f"  Logprobs: they differ by {logprobs['mean_difference']:.2g} on average over "
+        f"{logprobs['tokens']:,} tokens, and the limit is {logprobs['limit']:.2g}"
+    )
+    if partings := logprobs["partings"]:
+        ties = sum(parting["near_tie"] for parting in partings)
+        yield f"  Partings: {ties} of {len(partings)} were near ties"
+    yield "  Scores:   " + "; ".join(
+        f"{kind} lost {test['lost']} and won {test['won']} (p = {test['p']:.2g})"
+        for kind, test in task["paired"].items()
+    )
+    if noise["tokens_moved"]:
+        yield (
+            f"  Noise:    for {baseline} against itself under other batching, {differing(noise)}; "
+            f"logprobs differ by {noise['mean_difference']:.2g}"
+        )
+    else:
+        yield (
+            f"  Noise:    other batching does not move {baseline}'s logprobs, "
+            f"so the limit is the usual one for {precision}"
+        )

@@ -1,15 +1,15 @@
 """Runs lm-eval against a server, and sets two such runs side by side."""
 
+import io
 import logging
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from logging.handlers import BufferingHandler
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.evaluation.logprobs import Token
 from vllm_kvslice.tools.server import Server
 
 TASKS_FOLDER = Path(__file__).parent / "tasks"
@@ -17,10 +17,11 @@ TASKS = {
     "gsm8k": "kvslice_gsm8k",
     "manyshot": "kvslice_gsm8k_manyshot",
     "retrieval": "kvslice_retrieval",
+    "shared": "kvslice_gsm8k_shared",
 }
 FILTERS = {"strict": "strict-match", "flexible": "flexible-extract"}
 
-_DAY = 86_400  # lm-eval counts a request's wait in the queue against its timeout
+_FEWSHOT_SEED = 1234  # lm-eval's default
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Outcome:
     scores: dict[str, dict[str, float | None]]  # by filter: "score" and "stderr"
     texts: dict[int, str]  # by question: what the model wrote
     answers: dict[int, dict[str, str]]  # by question, then filter: what was extracted from that
+    correct: dict[str, dict[int, bool]] = field(default_factory=dict)  # by filter, then question
+    tokens: Mapping[int, Sequence[Token]] = field(default_factory=dict)  # by question
 
 
 def load_task(name: str, options: Mapping[str, Any], shots: int | None = None) -> Any:
@@ -38,7 +41,7 @@ def load_task(name: str, options: Mapping[str, Any], shots: int | None = None) -
 
     manager = TaskManager(include_path=TASKS_FOLDER, include_defaults=False, metadata=dict(options))
     try:
-        with _captured_log():
+        with _quiet():
             task = manager.load(TASKS[name])["tasks"][TASKS[name]]
     except UserError:
         raise
@@ -53,34 +56,25 @@ def load_task(name: str, options: Mapping[str, Any], shots: int | None = None) -
     return task
 
 
-def score(server: Server, task: Any, limit: int | None, concurrency: int) -> Outcome:
-    from lm_eval import simple_evaluate
-    from lm_eval.tasks import TaskManager
+def score(
+    server: Server,
+    task: Any,
+    limit: int | None,
+    concurrency: int,
+    salt: str | None = None,
+    show: Callable[[str], object] = lambda line: None,
+) -> Outcome:
+    """With a new `salt`, the server takes nothing from what earlier runs left in its cache."""
+    from lm_eval.evaluator import evaluate
 
-    client = {
-        "model": server.model_name,
-        "base_url": f"{server.url}/v1/completions",
-        # Prompts go as text. With a tokenizer, lm-eval would cut long ones short and carry on.
-        "tokenizer_backend": None,
-        "num_concurrent": concurrency,
-        "max_retries": 1,
-        "timeout": _DAY,
-    }
-    with _captured_log() as records:
-        try:
-            run = simple_evaluate(
-                model="local-completions",
-                model_args=client,
-                tasks=[task],
-                task_manager=TaskManager(include_defaults=False),
-                limit=limit,
-            )
-        except Exception as error:  # from requests or aiohttp, depending on the concurrency
-            # The server's reason for a refusal is in the log, not in the error.
-            said = (record.getMessage().removesuffix(" Retrying...") for record in records)
-            reason = next((line for line in said if "request failed" in line), repr(error))
-            raise server.failure("lm-eval failed", reason) from error
-    return outcome(run["results"][task.task_name], run["samples"][task.task_name])
+    from vllm_kvslice.evaluation.model import ServedModel
+
+    model = ServedModel(server, concurrency, salt, show)
+    task.set_fewshot_seed(_FEWSHOT_SEED)
+    with _quiet():
+        run = evaluate(lm=model, task_dict={"tasks": {task.task_name: task}}, limit=limit)
+    scored = outcome(run["results"][task.task_name], run["samples"][task.task_name])
+    return replace(scored, tokens=model.tokens)
 
 
 def outcome(results: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> Outcome:
@@ -95,13 +89,18 @@ def outcome(results: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) ->
     answers: dict[int, dict[str, str]] = {}
     for sample in samples:
         answers.setdefault(sample["doc_id"], {})[sample["filter"]] = sample["filtered_resps"][0]
-    return Outcome(scores, {sample["doc_id"]: sample["resps"][0][0] for sample in samples}, answers)
+    texts = {sample["doc_id"]: sample["resps"][0][0] for sample in samples}
+    correct = {
+        short: {s["doc_id"]: bool(s.get("exact_match")) for s in samples if s["filter"] == name}
+        for short, name in FILTERS.items()
+    }
+    return Outcome(scores, texts, answers, correct)
 
 
 def side_by_side(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
     """Both scores, and the questions, counted from 0, on which the two runs part."""
     one, other = outcomes.values()
-    questions = sorted(one.texts)
+    questions = sorted(one.texts.keys() & other.texts.keys())
     return {
         "questions": len(questions),
         "scores": {name: each.scores for name, each in outcomes.items()},
@@ -111,13 +110,14 @@ def side_by_side(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
 
 
 @contextmanager
-def _captured_log() -> Iterator[list[logging.LogRecord]]:
-    """Keep lm-eval's warnings off the screen: they advise on flags that `kvslice eval` lacks."""
-    logger, handler = logging.getLogger("lm_eval"), BufferingHandler(sys.maxsize)
+def _quiet() -> Iterator[None]:
+    """Hide lm-eval's progress bars, and its warnings, which advise on flags that we lack."""
+    logger, handler = logging.getLogger("lm_eval"), logging.NullHandler()
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        yield handler.buffer
+        with redirect_stderr(io.StringIO()):
+            yield
     finally:
         logger.removeHandler(handler)
         logger.propagate = True

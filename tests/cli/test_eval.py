@@ -1,0 +1,94 @@
+"""`kvslice eval` from its arguments to its exit status, on scripted servers."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from tests.mock_server import scripted
+from tests.processes import run_python
+from vllm_kvslice import settings
+from vllm_kvslice.cli import eval as command
+from vllm_kvslice.cli import main
+
+WORDS = ["eval", "model", "--tasks", "retrieval", "--limit", "3", "--context-tokens", "50"]
+
+
+@pytest.fixture
+def servers(monkeypatch, tmp_path):
+    """Sets how far the plugin moves the logprobs, and how many tokens it slices."""
+    monkeypatch.setenv(settings.CPU, "1")
+
+    def script(shift, sliced):
+        bodies = []
+
+        @contextmanager
+        def serve(model, arguments, environment):
+            is_plugin = environment.get(settings.SLICE_ENABLED) != "0"
+            top = {"a": -0.5 - shift * is_plugin, "b": -4 - shift * is_plugin}
+            choice = {"text": "a", "logprobs": {"tokens": ["a"], "top_logprobs": [top]}}
+            metrics = (
+                f'kvslice_info{{device="cpu",options="{"slice" * is_plugin}"}} 1\n'
+                f'kvslice_attention_tokens_total{{path="slice",reason=""}} {sliced * is_plugin}\n'
+            )
+
+            def reply(body):
+                bodies.append(body)
+                return {"choices": [choice]}
+
+            with scripted(reply, tmp_path, lambda: metrics) as server:
+                server.wait_until_ready = lambda show: None
+                yield server
+
+        monkeypatch.setattr(command, "serve", serve)
+        return bodies
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("shift", "sliced", "status", "ending"),
+    [
+        (
+            0,
+            9,
+            0,
+            "PASS. The answers and their logprobs are identical.\nPaths that it covers: slice",
+        ),
+        (0.01, 9, 0, "no more than rounding.\nPaths that it covers: slice"),
+        (0.01, 0, 1, "covers: none\nSwitched on but never ran, so not covered: slice"),
+        (1, 9, 1, "differ by 1, where the limit is 0.15\nPaths that it covers: slice"),
+    ],
+)
+def test_the_verdict_ends_the_report_and_strict_follows_it(
+    shift, sliced, status, ending, servers, capsys
+):
+    servers(shift, sliced)
+    assert main([*WORDS, "--strict"]) == status
+    out = capsys.readouterr().out
+    assert out.endswith(f"{ending}\n") and "other batching does not move unsliced's" in out
+
+
+def test_without_strict_a_bad_verdict_is_only_reported(servers, capsys):
+    bodies = servers(1, 9)
+    assert main([*WORDS, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["verdict"]["passed"] is False
+    first, again, plugin = (
+        {(b["prompt"], b["cache_salt"]) for b in bodies[i : i + 3]} for i in (0, 3, 6)
+    )
+    assert first == plugin and not first & again and dict(first).keys() == dict(again).keys()
+
+
+def test_loopback_is_reached_directly_whatever_the_proxy(tmp_path):
+    """In a new process, because urllib reads the variable when its opener is built."""
+    code = """
+import sys
+from vllm_kvslice.tools.server import Server
+print(Server(None, int(sys.argv[1]), None).post("/v1/completions", {})["from"])
+"""
+    with (
+        scripted(lambda body: {"from": "proxy"}, tmp_path) as proxy,
+        scripted(lambda body: {"from": "server"}, tmp_path) as server,
+    ):
+        variables = {"http_proxy": proxy.url, "no_proxy": "", "NO_PROXY": ""}
+        assert run_python(["-c", code, server.url.rpartition(":")[2]], variables) == "server\n"
