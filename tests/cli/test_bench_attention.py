@@ -5,6 +5,7 @@ import pytest
 from tests.habana_standin import bridge
 from vllm_kvslice.cli import main
 from vllm_kvslice.slicing.kernels import TileKernel
+from vllm_kvslice.tools import padded
 
 SMALL = (
     "--query 100 --context 200 --heads 2 --kv-heads 1 --head-size 32 --chunk-size 64 --repeats 1"
@@ -42,3 +43,26 @@ def test_on_gaudi_causal_tiles_that_do_not_merge_are_marked_and_do_not_fail_the_
 def test_heads_that_do_not_divide_are_one_line(capsys):
     assert main(["bench", "attention", "--heads", "3", "--kv-heads", "2"]) == 2
     assert capsys.readouterr().err == "kvslice: --heads 3 is not a multiple of --kv-heads 2\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--heads 1M", "input elements, and the limit"),
+        ("--block-size 100M", "input elements, and the limit"),
+        ("--chunk-size 1", "the limit is 20,000"),
+        ("--repeats 1M", "above the limit of 1000"),
+    ],
+)
+def test_a_size_past_a_limit_is_refused_before_any_work(capsys, words, message):
+    assert main(["bench", "attention", "--device", "cpu", *words.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_diagonal_that_is_cut_is_timed_both_ways(capsys, monkeypatch, device):
+    monkeypatch.setattr(padded, "SMALLEST_PIECE", 16)
+    (result,) = json.loads(bench(capsys, f"--device {device} --json"))["results"]
+    times = {figure["schedule"]: figure["ms"] for figure in result["schedules"]}
+    assert times["sliced, padded"] and times["sliced, padded, whole diagonal"]

@@ -3,10 +3,10 @@ from collections import Counter
 
 import pytest
 
-from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Causal, Kind, Span, plan_tiles
+from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, SMALLEST_PIECE, Causal, Kind, Span, plan_tiles
 
 
-def random_plan(rng):
+def random_plan(rng, smallest_piece=None):
     context_len = rng.choice([0, rng.randint(1, 40), rng.randint(1, 40)])
     chunk = rng.randint(1, 20)
     window = rng.choice([None, rng.randint(1, 50)])
@@ -17,6 +17,7 @@ def random_plan(rng):
         causal=rng.choice(list(Causal)),
         min_context=rng.choice([None, rng.randint(0, context_len)]),
         window=window,
+        smallest_piece=smallest_piece,
     )
     return plan, chunk, window
 
@@ -41,13 +42,13 @@ def pairs_of(tile):
 def test_each_visible_pair_is_covered_once_and_no_hidden_pair_is_unmasked():
     rng, kinds = random.Random(0), Counter()
     for _ in range(500):
-        plan, _, window = random_plan(rng)
+        plan, _, window = random_plan(rng, rng.choice([None, 1, 2, 3]))
         lengths = range(plan.min_context, plan.context_len + 1)
         visible = {real: visible_pairs(plan, real, window) for real in lengths}
         always, ever = set.intersection(*visible.values()), set.union(*visible.values())
-        covered = Counter(pair for tile in plan.tiles for pair in pairs_of(tile))
+        covered = Counter(pair for tile in plan.calls for pair in pairs_of(tile))
         assert ever <= set(covered) and set(covered.values()) == {1}
-        for tile in plan.tiles:
+        for tile in plan.calls:
             pairs = pairs_of(tile)
             kinds[tile.kind] += 1
             assert pairs & ever, "a tile that nobody can see is skipped"
@@ -85,6 +86,29 @@ def test_a_bottom_right_kernel_takes_the_query_whole(query, context, ranges):
     assert [tile.kind for tile in plan.tiles] == [Kind.CAUSAL] + [Kind.FULL] * (len(ranges) - 1)
 
 
+def test_with_pieces_each_range_still_runs_once_and_no_row_starts_on_a_tile_that_may_be_empty():
+    rng, forward = random.Random(2), 0
+    for _ in range(500):
+        plan, _, _ = random_plan(rng, smallest_piece=2)
+        starts = [tile.kv.start for tile in plan.tiles]
+        assert starts in (sorted(starts), sorted(starts, reverse=True))
+        forward += starts[0] < starts[-1]
+        for tile in {tile.query: tile for tile in reversed(plan.tiles)}.values():
+            assert tile.kind is Kind.FULL or tile.kv.stop == plan.context_len + tile.query.stop
+    assert forward > 50
+
+
+@pytest.mark.parametrize(
+    ("side", "piece"),
+    [(1024, 1024), (2047, 2047), (2048, 1024), (2688, 2688), (3072, 1024), (4096, 1024),
+     (3584, 1792), (8192, 2048)],
+)  # fmt: skip
+def test_pieces_are_equal_multiples_of_128_and_never_below_1024(side, piece):
+    plan = plan_tiles(side, 0, side, causal=Causal.NONE, smallest_piece=SMALLEST_PIECE)
+    assert {call.shape for call in plan.calls} == {(piece, piece)}
+    assert plan.mask_bytes() == 2 * piece**2
+
+
 def test_no_context_is_one_causal_call():
     (tile,) = plan_tiles(9000, 0, 1024, causal=Causal.TOP_LEFT).tiles
     assert tile == ((0, 9000), (0, 9000), Kind.CAUSAL)
@@ -98,7 +122,8 @@ def test_no_chunk_size_gives_a_mask_of_2_to_the_31_bytes(window):
 
 
 @pytest.mark.parametrize(
-    "change", [{"query_len": 0}, {"chunk_size": 0}, {"min_context": 9}, {"window": 0}]
+    "change",
+    [{"query_len": 0}, {"chunk_size": 0}, {"min_context": 9}, {"window": 0}, {"smallest_piece": 0}],
 )
 def test_impossible_sizes_are_refused(change):
     with pytest.raises(ValueError):

@@ -50,6 +50,7 @@ def test_any_plan_gives_the_definitions_result(seed):
         causal=rng.choice(list(Causal)), min_context=proven, window=window,
     )  # fmt: skip
     kernel = Recorder(rng.choice([torch.nan, torch.inf, -torch.inf, 0.0]))
+    kernel.merges_in_place = seed % 2
     out = rng.choice([None, torch.full((len(lens), query_len, 4, 16), torch.nan).transpose(1, 2)])
     lens = torch.tensor(lens)
 
@@ -63,6 +64,27 @@ def test_any_plan_gives_the_definitions_result(seed):
     assert out is None or result is out
     built = {mask.data_ptr(): mask.nbytes for mask in kernel.masks}
     assert sum(built.values()) == plan.mask_bytes(len(lens), itemsize=4)
+
+
+@pytest.mark.parametrize("proven", [0, 12, 20])  # With 12 or more it runs forward.
+@pytest.mark.parametrize("sinks", [None, torch.tensor([-torch.inf, -1.0, 2.0, 6.0])])
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(("query_len", "window"), [(30, None), (12, None), (30, 17)])
+def test_a_diagonal_in_pieces_gives_the_same_result(proven, sinks, in_place, query_len, window):
+    lens = [proven, 20]
+    query, key, value = random_qkv(query_len, 20, lens=lens, value_size=16)
+    options = {"min_context": proven, "window": window, "smallest_piece": 3}
+    plan, kernel = plan_tiles(query_len, 20, 12, causal=Causal.NONE, **options), Recorder()
+    kernel.merges_in_place, lens = in_place, torch.tensor(lens)
+
+    source = tensor_source(key, value)
+    result = run_plan(plan, kernel, query, source, scale=0.3, context_lens=lens, sinks=sinks)
+
+    expected = reference_attention(query, key, value, lens, scale=0.3, window=window, sinks=sinks)
+    assert worst_head_error(result, expected) < 2e-6
+    assert len(kernel.pointers) == len(plan.calls) > len(plan.tiles)
+    built = {mask.data_ptr(): mask.nbytes for mask in kernel.masks}
+    assert sum(built.values()) == plan.mask_bytes(2, itemsize=4)
 
 
 @pytest.mark.parametrize("causal", list(Causal))

@@ -10,10 +10,7 @@ from vllm_kvslice.bench.attention_peers import gaudi_schedule, gaudi_tiles
 from vllm_kvslice.slicing.masks import Masks
 from vllm_kvslice.slicing.merge import Partial
 from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Causal, Kind, Span, plan_tiles
-from vllm_kvslice.slicing.reference import (
-    BF16_LIMIT,
-    TOLERANCE,
-)
+from vllm_kvslice.slicing.reference import BF16_LIMIT, TOLERANCE
 from vllm_kvslice.slicing.runner import rows, run_plan, unpadded_source
 from vllm_kvslice.slicing.unsliced import full_mask, unsliced_attention
 from vllm_kvslice.tools import device as devices
@@ -24,6 +21,7 @@ ONE_CALL = "one call, full mask"
 GAUDI = "vllm-gaudi's schedule"
 GAUDI_OUR_MERGE = "vllm-gaudi's schedule, our merge"
 PADDED = "sliced, padded"
+PADDED_WHOLE = "sliced, padded, whole diagonal"
 PADDED_CAUSAL = "sliced, padded, causal tiles"
 TRUE_LENGTHS = "sliced, true lengths"
 
@@ -34,7 +32,7 @@ _TILE_CALLS = 8
 class Figure:
     schedule: str
     error: float  # against float64, for the worst head
-    ms: float | None  # None for a wrong result, which is no rival
+    ms: float | None  # None for a wrong result, which is not timed
     peak_bytes: int | None
 
 
@@ -42,14 +40,18 @@ class Request(PaddedRequest):
     """A padded request, and the ways to attend over it."""
 
     def sliced(self, chunk_size: int) -> dict[str, Callable[[], torch.Tensor]]:
+        """The whole diagonal is among them only where the default plan cuts it."""
+        plan = self.plan(chunk_size, Causal.NONE)
+        whole = partial(self.padded, chunk_size, Causal.NONE, fine_diagonal=False)
         return {
+            **({PADDED_WHOLE: whole} if len(plan.calls) > len(plan.tiles) else {}),
             PADDED: partial(self.padded, chunk_size, Causal.NONE),
             PADDED_CAUSAL: partial(self.padded, chunk_size, Causal.TOP_LEFT),
             TRUE_LENGTHS: partial(self._true_lengths, chunk_size),
         }
 
     def peers(self, chunk_size: int) -> dict[str, Callable[[], torch.Tensor]]:
-        """None where the full mask is too large for FusedSDPA. It is built once, not timed."""
+        """There are none if the full mask is too large for FusedSDPA. Building it is not timed."""
         if self.full_mask_bytes >= MAX_MASK_BYTES:
             return {}
         tokens = self.case.max_num_batched_tokens

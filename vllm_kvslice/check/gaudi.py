@@ -49,7 +49,7 @@ def row_masks() -> Finding:
 
 
 def empty_rows() -> Finding:
-    """They may hold anything, since they are dropped, but the other rows must be unharmed."""
+    """Fully masked rows are dropped, so they may hold anything, but they must harm no other."""
     part, error, _ = _masked_tile(FusedSdpaKernel(), (CHUNK, 0))
     out, lse = float(part.out[1, 0, 0, 0]), float(part.lse[1, 0, 0])
     remark = f"they return {out:.2g} with a log-sum-exp of {lse:.2g}; other rows' "
@@ -70,7 +70,7 @@ def reciprocal_factor() -> Finding:
 
 
 def causal_statistics(*, in_use: bool) -> Finding:
-    """Causal tiles must be about as exact as masked ones. If not, that fails only their users."""
+    """Causal tiles must be about as exact as masked ones, if the user has switched them on."""
     masked, causal = (
         max(Case().error(FusedSdpaKernel(m, causal_tiles=on), _DEVICE) for m in SOFTMAX_MODES)
         for on in (False, True)
@@ -89,7 +89,7 @@ def grouped_heads() -> Finding:
 
 
 def fp8() -> Finding:
-    """Against float64 on inputs that fp8 holds exactly, with a sink to expose any factor."""
+    """Compare with float64 on inputs that fp8 holds exactly. A sink exposes a wrong factor."""
     tensors = [torch.tensor([factor, 1 / factor], device=_DEVICE) for factor in _FP8_FACTORS]
     scales = Fp8Scales(*(Fp8Scale(pair[0].clone(), pair[1].clone()) for pair in tensors))
     case = Case((260,), heads=4, sink=6.0)

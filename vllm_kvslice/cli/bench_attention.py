@@ -3,7 +3,7 @@
 import argparse
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_kvslice import settings
 from vllm_kvslice.cli._figures import as_json
@@ -14,6 +14,10 @@ from vllm_kvslice.cli._options import (
     require_torch,
     whole_number,
 )
+from vllm_kvslice.errors import UserError
+
+if TYPE_CHECKING:
+    from vllm_kvslice.tools.padded import Case
 
 # option: (field, default on an accelerator, default on the CPU)
 _SIZES = {
@@ -27,6 +31,9 @@ _SIZES = {
     "--max-model-len": ("max_model_len", 131072, 131072),
 }
 _LONGER = 10
+_MAX_ELEMENTS = {"cpu": 2**28, "cuda": 2**30, "hpu": 2**30}  # of the query, keys and values
+_MAX_TILES = 20_000
+_MAX_REPEATS = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,12 +54,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_torch()
-    report = _measure(args)
+    import torch
+
+    try:
+        report = _measure(args)
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "the device ran out of memory: lower --query, --context or --heads"
+        ) from None
     if args.json:
         print(json.dumps(report, indent=2))
     else:
         _print(report)
     return 0 if all(result["correct"] for result in report["results"]) else 1
+
+
+def _check_limits(
+    case: "Case", chosen: settings.Settings, device: str, chunk_size: int, repeats: int
+) -> None:
+    query, context, _ = case.padded(chosen)
+    request = f"the longer request, a query of {query} on a context of {context},"
+    elements = (query * case.heads + 2 * (context + query) * case.kv_heads) * case.head_size
+    if elements > _MAX_ELEMENTS[device]:
+        raise UserError(
+            f"{request} has {elements:,} input elements, and the limit on this device is "
+            f"{_MAX_ELEMENTS[device]:,}: lower the lengths, --heads or --head-size"
+        )
+    tiles = -(-query // chunk_size) * -(-(context + query) // chunk_size)
+    if tiles > _MAX_TILES:
+        raise UserError(
+            f"{request} has {tiles:,} tiles of {chunk_size}, and the limit is {_MAX_TILES:,}: "
+            "raise --chunk-size"
+        )
+    if repeats > _MAX_REPEATS:
+        raise UserError(f"--repeats {repeats} is above the limit of {_MAX_REPEATS}")
 
 
 def _measure(args: argparse.Namespace) -> dict[str, Any]:
@@ -75,9 +110,10 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     check_heads(case.heads, case.kv_heads)
     chunk_sizes = args.chunk_size or [chosen.slicing(case.max_num_batched_tokens).chunk_size]
     repeats = args.repeats or (3 if device == "cpu" else 15)
+    longer_case = case.with_context(_LONGER * case.context_len)
+    _check_limits(longer_case, chosen, device, min(chunk_sizes), repeats)
 
-    request = attention.Request(case, chosen, device)
-    longer = attention.Request(case.with_context(_LONGER * case.context_len), chosen, device)
+    request, longer = (attention.Request(each, chosen, device) for each in (case, longer_case))
     results = []
     for chunk in track(chunk_sizes, "Measuring", console=Console(stderr=True), transient=True):
         figures = attention.measure(request, request.peers(chunk) | request.sliced(chunk), repeats)
@@ -86,7 +122,8 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         )
         side, tiles = attention.measure_tiles(request, chunk, repeats)
         # Causal tiles are expected to be wrong on some Gaudi releases, and peers are not ours.
-        served = [f for f in figures if f.schedule in (attention.PADDED, attention.TRUE_LENGTHS)]
+        ours = attention.PADDED, attention.PADDED_WHOLE, attention.TRUE_LENGTHS
+        served = [figure for figure in figures if figure.schedule in ours]
         results.append(
             {
                 "chunk_size": chunk,

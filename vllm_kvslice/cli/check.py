@@ -93,6 +93,7 @@ def _print(console: Console, report: dict[str, Any]) -> None:
 
 def _timing(timing: dict[str, Any]) -> tuple[str, ...]:
     tiles = "causal tiles" if timing["causal_tiles"] else "triangular mask"
+    tiles += "" if timing["fine_diagonal"] else ", whole diagonal"
     ms = "wrong" if timing["ms"] is None else f"{timing['ms']:.2f} ms"
     return str(timing["chunk_size"]), tiles, ms
 

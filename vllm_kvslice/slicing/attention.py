@@ -8,7 +8,7 @@ from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.kernels.cpu import CpuKernel
 from vllm_kvslice.slicing.kernels.cudnn import CudnnKernel
 from vllm_kvslice.slicing.kernels.hpu import FusedSdpaKernel
-from vllm_kvslice.slicing.plan import plan_tiles
+from vllm_kvslice.slicing.plan import SMALLEST_PIECE, Causal, plan_tiles
 from vllm_kvslice.slicing.runner import KVSource, run_plan, tensor_source, unpadded_source
 
 _KERNELS: dict[str, type[TileKernel]] = {
@@ -71,6 +71,7 @@ def sliced_attention(
             causal=kernel.causal,
             min_context=None if lens is None else 0,
             window=window,
+            smallest_piece=SMALLEST_PIECE if kernel.causal is Causal.NONE else None,
         )
         return run_plan(plan, kernel, part, source, scale=scale, context_lens=lens, sinks=sinks)
 

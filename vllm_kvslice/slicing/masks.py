@@ -33,10 +33,12 @@ class Masks:
         self._context_lens = context_lens
         self._dtype, self._device = like.dtype, like.device
         self._built: dict[Hashable, Mask] = {}
-        self._last_user = {plan.mask_key(tile): tile for tile in plan.tiles if tile.masked}
+        self._last_user: dict[Hashable, Tile] = {}
 
     def take(self, tile: Tile) -> Mask:
-        key = self._plan.mask_key(tile)
+        plan, key = self._plan, self._plan.mask_key(tile)
+        if not self._last_user:  # Found only now, so that it delays no unmasked first call.
+            self._last_user = {plan.mask_key(call): call for call in plan.calls if call.masked}
         if key not in self._built:
             self._built[key] = self._build(tile)
         return self._built.pop(key) if self._last_user[key] == tile else self._built[key]

@@ -1,9 +1,11 @@
 """Draws a plan: queries down, keys across, one colour for each kind of tile. Pure Python."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from html import escape
+from itertools import pairwise
 
-from vllm_kvslice.slicing.plan import Kind, Plan, Span
+from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
 
 # kind: (letter, colour, meaning). The letters carry the picture where there is no colour.
 LEGEND = {
@@ -23,16 +25,28 @@ _LABEL_WIDTH = 44
 
 def text_grid(plan: Plan, width: int) -> list[list[Kind | None]]:
     """One cell a character. Tiles keep their proportions, and stand a blank apart if they can."""
-    kinds = {(tile.query, tile.kv): tile.kind for tile in plan.tiles}
-    queries = sorted({tile.query for tile in plan.tiles})
-    ranges = sorted({tile.kv for tile in plan.tiles})
+    calls = plan.calls
+    queries, ranges = (_between_edges(spans) for spans in zip(*(c[:2] for c in calls), strict=True))
     if ranges[0].start > 0:
         ranges.insert(0, Span(0, ranges[0].start))
     columns = _cells(ranges, width, gaps=True)
     # A character is about twice as tall as it is wide.
     height = round(width * plan.query_len / (plan.context_len + plan.query_len) / 2)
     rows = _cells(queries, min(max(height, len(queries)), _MAX_TEXT_ROWS), gaps=False)
-    return [[kinds.get((query, kv)) if query and kv else None for kv in columns] for query in rows]
+    grid = []
+    for query in filter(None, rows):
+        in_row = [call for call in calls if call.query.start <= query.start < call.query.stop]
+        grid.append([_kind_at(in_row, kv.start) if kv else None for kv in columns])
+    return grid
+
+
+def _between_edges(spans: Iterable[Span]) -> list[Span]:
+    """The spans, cut wherever one of them starts or stops."""
+    return [Span(*pair) for pair in pairwise(sorted({edge for span in spans for edge in span}))]
+
+
+def _kind_at(calls: list[Tile], key: int) -> Kind | None:
+    return next((call.kind for call in calls if call.kv.start <= key < call.kv.stop), None)
 
 
 def _cells(spans: list[Span], count: int, *, gaps: bool) -> list[Span | None]:
@@ -55,7 +69,7 @@ def svg(plan: Plan, title: str) -> str:
     down, floor = height / plan.query_len, _TOP + height
     parts = [_text(_MARGIN, 24, title, "start", size=15)]
     parts.append(_box(_MARGIN, _TOP, _SVG_WIDTH, height, "#eeeeee"))
-    for tile in plan.tiles:
+    for tile in plan.calls:
         left, top = _MARGIN + tile.kv.start * across, _TOP + tile.query.start * down
         colour = LEGEND[tile.kind][1]
         parts.append(_box(left, top, tile.kv.size * across, tile.query.size * down, colour))
@@ -70,7 +84,7 @@ def svg(plan: Plan, title: str) -> str:
     for row in _spaced({plan.query_len, *(tile.query.start for tile in plan.tiles)}, 14 / down):
         parts.append(_text(_MARGIN - 6, _TOP + row * down + 4, str(row), "end"))
 
-    used = {tile.kind for tile in plan.tiles}
+    used = {tile.kind for tile in plan.calls}
     entries = [(colour, meaning) for kind, (_, colour, meaning) in LEGEND.items() if kind in used]
     for i, (colour, meaning) in enumerate([*entries, ("#eeeeee", "skipped")]):
         parts.append(_box(_MARGIN + 150 * i, floor + 34, 14, 14, colour))

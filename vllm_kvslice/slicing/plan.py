@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 MAX_MASK_BYTES = 2**31  # FusedSDPA returns NaN for a mask plane of this size
 _MAX_MASKED_CHUNK = 22 * 1024  # the largest multiple of 1024 that stays below it in float32
+SMALLEST_PIECE = 1024  # of a diagonal tile; vllm-gaudi itself never cuts finer
+_MOST_PIECES = 4  # along a side: more would add many calls and skip little
+_FAST_MULTIPLE = 128  # FusedSDPA is reported to be 30% slower on other lengths
 
 
 class Causal(Enum):
@@ -62,9 +65,11 @@ class Tile(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Tiles in the order they run: KV range by KV range, from the last key to the first.
+    """Tiles in the order they run, KV range by KV range.
 
-    So each query tile starts on the diagonal, where no row is empty.
+    A query tile's first tile has no empty row. That is the diagonal one, where the ranges run
+    from the last key to the first. With `smallest_piece`, a plan whose first range is unmasked runs
+    forward instead, so that the device has large calls to run while the host launches the pieces.
     """
 
     query_len: int
@@ -72,6 +77,27 @@ class Plan(NamedTuple):
     min_context: int  # this much of the context is proven real in every sequence
     window: int | None
     tiles: tuple[Tile, ...]
+    smallest_piece: int | None = None  # None runs each triangular tile as one call
+
+    @property
+    def calls(self) -> list[Tile]:
+        """What the kernel is called on: the tiles, with each triangular one in its pieces."""
+        return [piece for tile in self.tiles for piece in self.pieces(tile)]
+
+    def pieces(self, tile: Tile) -> list[Tile]:
+        """Cut a triangular tile into a grid of equal squares, less those above the diagonal.
+
+        Only the squares on the diagonal need the mask, and all of them have one shape.
+        """
+        if tile.kind is not Kind.TRIANGLE or self.smallest_piece is None:
+            return [tile]
+        side = _piece_side(tile.query.size, self.smallest_piece)
+        columns = cut(*tile.kv, side)
+        return [
+            Tile(rows, columns[j], Kind.TRIANGLE if i == j else Kind.FULL)
+            for i, rows in enumerate(cut(*tile.query, side))
+            for j in range(i + 1)
+        ]
 
     def may_hold_padding(self, kv: Span) -> bool:
         return max(kv.start, self.min_context) < min(kv.stop, self.context_len)
@@ -95,16 +121,17 @@ class Plan(NamedTuple):
             self.mask_key(tile): (batch if self.depends_on_lengths(tile) else 1)
             * (1 if tile.kind is Kind.ROW else tile.query.size)
             * tile.kv.size
-            for tile in self.tiles
+            for tile in self.calls
             if tile.masked
         }
         return sum(elements.values()) * itemsize
 
     def describe(self) -> str:
-        masked = sum(tile.masked for tile in self.tiles)
+        calls = self.calls
+        masked = sum(tile.masked for tile in calls)
         return (
             f"query {self.query_len}, context {self.context_len}, "
-            f"{len(self.tiles)} tiles, {masked} masked"
+            f"{len(calls)} tiles, {masked} masked"
         )
 
 
@@ -116,11 +143,13 @@ def plan_tiles(
     causal: Causal,
     min_context: int | None = None,
     window: int | None = None,
+    smallest_piece: int | None = None,
 ) -> Plan:
     """Plan `query_len` new tokens against `context_len` cached positions.
 
     `min_context` is how many context positions are proven real; None means all, a plan on true
-    lengths. With `window`, a token sees that many real tokens, itself included.
+    lengths. With `window`, a token sees that many real tokens, itself included. With
+    `smallest_piece`, triangular tiles are cut into pieces of at least that side.
 
     On true lengths and with no window, a bottom-right kernel takes the query whole. Its first KV
     range then holds the query's own keys and as much context as fits in the chunk, so it is
@@ -130,6 +159,7 @@ def plan_tiles(
     query_len, context_len, chunk_size = index(query_len), index(context_len), index(chunk_size)
     min_context = context_len if min_context is None else index(min_context)
     window = None if window is None else index(window)
+    smallest_piece = None if smallest_piece is None else index(smallest_piece)
     if query_len < 1 or chunk_size < 1 or not 0 <= min_context <= context_len:
         raise ValueError(
             f"cannot plan a query of {query_len} on a context of {context_len}, "
@@ -137,6 +167,8 @@ def plan_tiles(
         )
     if window is not None and window < 1:
         raise ValueError(f"window must be at least 1, not {window}")
+    if smallest_piece is not None and smallest_piece < 1:
+        raise ValueError(f"smallest_piece must be at least 1, not {smallest_piece}")
     if window is not None and window >= context_len + query_len:
         window = None
     plan = Plan(query_len, context_len, min_context, window, ())
@@ -148,14 +180,40 @@ def plan_tiles(
         if causal is Causal.BOTTOM_RIGHT and min_context == context_len:
             tiles = _whole_query_tiles(query_len, context_len, chunk_size)
             return Plan(query_len, context_len, min_context, None, tiles)
-    if window is not None or causal is Causal.NONE:
-        chunk_size = min(chunk_size, _MAX_MASKED_CHUNK)
-    return Plan(query_len, context_len, min_context, window, _grid_tiles(plan, chunk_size, causal))
+    tiles = _grid_tiles(plan, tile_side(chunk_size, causal, window), causal)
+    if smallest_piece is not None and window is None and tiles[-1].kind is Kind.FULL:
+        tiles = tiles[::-1]
+    return Plan(query_len, context_len, min_context, window, tiles, smallest_piece)
+
+
+def tile_side(chunk_size: int, causal: Causal, window: int | None) -> int:
+    """The chunk size, lowered where tiles have masks so that none reaches `MAX_MASK_BYTES`."""
+    has_masks = window is not None or causal is Causal.NONE
+    return min(chunk_size, _MAX_MASKED_CHUNK) if has_masks else chunk_size
+
+
+def mask_overflows(query_len: int, key_len: int, itemsize: int) -> bool:
+    return query_len * key_len * itemsize >= MAX_MASK_BYTES
+
+
+def safe_rows(query_len: int, key_len: int, itemsize: int) -> list[Span]:
+    """A masked call's rows, in the fewest even runs whose masks stay below `MAX_MASK_BYTES`."""
+    query_len = index(query_len)
+    most = max((MAX_MASK_BYTES - 1) // (index(key_len) * itemsize), 1)
+    size = -(-query_len // -(-query_len // most))
+    aligned = size + -size % _FAST_MULTIPLE
+    return cut(0, query_len, aligned if aligned <= most else size)
 
 
 def cut(start: int, stop: int, size: int) -> list[Span]:
     """Spans of `size` from `start` on; the last takes what is left."""
     return [Span(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def _piece_side(side: int, smallest: int) -> int:
+    multiple = min(smallest, _FAST_MULTIPLE)
+    counts = range(2, min(side // smallest, _MOST_PIECES) + 1)
+    return side // max([1, *(count for count in counts if side % (count * multiple) == 0)])
 
 
 def _whole_query_tiles(query_len: int, context_len: int, chunk_size: int) -> tuple[Tile, ...]:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from vllm_kvslice import settings
 from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
 from vllm_kvslice.slicing.buckets import Bucket, proven_context
-from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Causal, Plan, plan_tiles
+from vllm_kvslice.slicing.plan import SMALLEST_PIECE, Causal, Plan, mask_overflows, plan_tiles
 
 MASK_ITEM_BYTES = 2  # bfloat16
 OVERFLOW = (
-    "FusedSDPA has returned NaN for a mask of 2^31 bytes or more, which an unsliced prefill here "
-    "needs: lower --max-num-batched-tokens."
+    "An unsliced prefill here is cut into several calls by query rows, because FusedSDPA has "
+    "returned NaN for a mask of 2^31 bytes or more."
 )
 
 
@@ -30,15 +30,21 @@ class SlicedPrefill(NamedTuple):
     chunk_size: int
     causal_tiles: bool
     graph_breaks: bool
+    smallest_piece: int = 0  # of a diagonal tile; 0 leaves it whole
+
+    @property
+    def causal(self) -> Causal:
+        return Causal.TOP_LEFT if self.causal_tiles else Causal.NONE
 
     def plan(self, window: int | None = None) -> Plan:
         return plan_tiles(
             self.query_len,
             self.context_len,
             self.chunk_size,
-            causal=Causal.TOP_LEFT if self.causal_tiles else Causal.NONE,
+            causal=self.causal,
             min_context=self.min_context,
             window=window,
+            smallest_piece=self.smallest_piece or None,
         )
 
 
@@ -66,14 +72,13 @@ def resolve(
 
 
 def full_mask_overflows(query_len: int, context_len: int) -> bool:
-    size = query_len * (context_len + query_len) * MASK_ITEM_BYTES
-    return context_len > 0 and size >= MAX_MASK_BYTES
+    return context_len > 0 and mask_overflows(query_len, context_len + query_len, MASK_ITEM_BYTES)
 
 
 def may_prove_context(mode: GaudiMode) -> bool:
     """Whether a bucket may have two plans, one of which leaves proven context unmasked.
 
-    Not if guards go unchecked: the graph from warm-up could then be run for the other plan.
+    It may not where torch.compile skips its guards, since warm-up's graph would then run for both.
     """
     return mode.bucketing and not mode.full_warmup
 
@@ -85,6 +90,7 @@ def choose_prefill(
     context_lens: Sequence[int],
     buckets: Iterable[tuple[int, int, int]],
     block_size: int,
+    fine_diagonal: bool = True,
 ) -> SlicedPrefill | None:
     """How to slice a step of shape `padded` (batch, query, context tokens); None if not at all.
 
@@ -102,4 +108,5 @@ def choose_prefill(
         slicing.chunk_size,
         causal_tiles,
         slicing.graph_breaks,
+        SMALLEST_PIECE if fine_diagonal else 0,
     )

@@ -1,17 +1,19 @@
-"""Runs a plan: one kernel call a tile, merged as it goes. It never syncs with the host."""
+"""Runs a plan, merging each call's result as it comes. It never waits for the device."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.masks import Masks
 from vllm_kvslice.slicing.merge import Partial
-from vllm_kvslice.slicing.plan import Kind, Plan, Span
+from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
 
 # Returns the keys [B, Hkv, n, D] and values [B, Hkv, n, Dv] of one KV range. Each range is asked
 # for once, and is no longer read when the next is asked for, so a source may reuse its memory.
 KVSource = Callable[[Span], tuple[torch.Tensor, torch.Tensor]]
+_Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a prepared query, key and value
 
 
 def tensor_source(key: torch.Tensor, value: torch.Tensor) -> KVSource:
@@ -22,7 +24,7 @@ def tensor_source(key: torch.Tensor, value: torch.Tensor) -> KVSource:
 def unpadded_source(
     key: torch.Tensor, value: torch.Tensor, real: int, context_len: int
 ) -> KVSource:
-    """The same with the context cut to `real`. Not for bottom-right plans, which span the cut."""
+    """The same with the context cut to `real`. A bottom-right plan's ranges would span the cut."""
     source, gap = tensor_source(key, value), context_len - real
     return lambda kv: source(kv if kv.start < real else Span(kv.start + gap, kv.stop + gap))
 
@@ -54,11 +56,14 @@ def run_plan(
     totals: dict[int, Partial] = {}
     results: dict[int, torch.Tensor] = {}
     fetched = None
+    attend = partial(_attend, kernel, masks, scale)
 
     for tile in plan.tiles:
         if tile.kv != fetched:
             fetched = tile.kv
             key, value = source(tile.kv)
+            if out is None and kernel.merges_in_place and len(plan.tiles) > 1:
+                out = query.new_empty(*query.shape[:3], value.shape[-1])
             if plan.may_hold_padding(tile.kv):
                 padding = masks.padding(tile.kv).transpose(2, 3)
                 key, value = _zeroed(key, padding), _zeroed(value, padding)
@@ -66,25 +71,18 @@ def run_plan(
         row = tile.query.start
         if row not in queries:
             queries[row] = kernel.prepare_query(rows(query, tile.query))
-        mask = masks.take(tile) if tile.masked else None
         is_last = last_kv[row] == tile.kv
         target = rows(out, tile.query) if out is not None and is_last else None
         target_now = target if sinks is None else None
 
         kernel.boundary()
-        part = kernel.attend(
-            queries[row],
-            key,
-            value,
-            scale=scale,
-            mask=None if mask is None else mask.bias,
-            causal=tile.kind is Kind.CAUSAL,
-            out=None if row in totals else target_now,
-        )
-        if mask is not None and mask.empty is not None:
-            # Kernels disagree on what an empty row returns, so the mask decides which are.
-            part = Partial(part.out, part.lse.masked_fill(mask.empty, -torch.inf))
-        totals[row] = kernel.merge(totals[row], part, target_now) if row in totals else part
+        inputs, pieces = (queries[row], key, value), plan.pieces(tile)
+        if len(pieces) > 1:
+            totals[row] = _fold_pieces(attend, kernel, pieces, inputs, totals.get(row), target_now)
+        elif row in totals:
+            totals[row] = kernel.merge(totals[row], attend(tile, inputs, None), target_now)
+        else:
+            totals[row] = attend(tile, inputs, target_now)
         if is_last:
             del queries[row]
             total = totals.pop(row)
@@ -96,14 +94,62 @@ def run_plan(
 
     if out is not None:
         return out
-    pieces = [results[row] for row in sorted(results)]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=2)
+    parts = [results[row] for row in sorted(results)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
+
+
+def _attend(
+    kernel: TileKernel,
+    masks: Masks,
+    scale: float,
+    tile: Tile,
+    inputs: _Inputs,
+    out: torch.Tensor | None,
+) -> Partial:
+    mask = masks.take(tile) if tile.masked else None
+    bias = None if mask is None else mask.bias
+    part = kernel.attend(*inputs, scale=scale, mask=bias, causal=tile.kind is Kind.CAUSAL, out=out)
+    if mask is None or mask.empty is None:
+        return part
+    # Kernels disagree on what an empty row returns, so the mask decides which rows are empty.
+    return Partial(part.out, part.lse.masked_fill(mask.empty, -torch.inf))
+
+
+def _fold_pieces(
+    attend: Callable[[Tile, _Inputs, None], Partial],
+    kernel: TileKernel,
+    pieces: list[Tile],
+    inputs: _Inputs,
+    total: Partial | None,
+    out: torch.Tensor | None,
+) -> Partial:
+    """Merge a diagonal tile into `total`, one strip of rows at a time, and into `out` if given."""
+    query, key, value = inputs
+    top, left = pieces[0].query.start, pieces[0].kv.start
+    strips = []
+    for span in dict.fromkeys(piece.query for piece in pieces):
+        down = Span(span.start - top, span.stop - top)
+        strip = None if total is None else Partial(rows(total.out, down), rows(total.lse, down))
+        target = None if out is None else rows(out, down)
+        own = [piece for piece in pieces if piece.query == span]
+        for piece in own:
+            across = Span(piece.kv.start - left, piece.kv.stop - left)
+            part = attend(piece, (rows(query, down), rows(key, across), rows(value, across)), None)
+            into = target if piece == own[-1] else None
+            strip = part if strip is None else kernel.merge(strip, part, into)
+        assert strip is not None
+        if target is not None:
+            target.copy_(strip.out)
+        strips.append(strip)
+    if out is None:
+        out = torch.cat([strip.out.to(strip.lse.dtype) for strip in strips], dim=2)
+    return Partial(out, torch.cat([strip.lse for strip in strips], dim=2))
 
 
 def _zeroed(tensor: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
-    """A recycled cache block may hold NaN, which no additive mask hides.
+    """Zero the padding, since a recycled cache block may hold NaN, which no additive mask hides.
 
-    The copy is contiguous, so a kernel that needs that makes no second one.
+    The copy is contiguous, so a kernel that needs contiguous tiles does not copy it again.
     """
     return tensor.clone(memory_format=torch.contiguous_format).masked_fill_(padding, 0)
 

@@ -8,7 +8,7 @@ import torch
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.attention import kernel_for
 from vllm_kvslice.slicing.buckets import pad_ladder
-from vllm_kvslice.slicing.plan import Causal, plan_tiles
+from vllm_kvslice.slicing.plan import SMALLEST_PIECE, Causal, Plan, plan_tiles
 from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
 from vllm_kvslice.slicing.runner import run_plan, tensor_source
 
@@ -31,6 +31,15 @@ class Case:
         length = max(self.max_model_len, 2 * (context_len + self.query_len))
         return replace(self, context_len=context_len, max_model_len=length)
 
+    def padded(self, settings: Settings) -> tuple[int, int, int]:
+        """The padded query and context, and how much of the context is proven real."""
+        ladder = pad_ladder(
+            settings, self.block_size, self.max_num_batched_tokens, self.max_model_len
+        )
+        bucket = ladder.find(self.query_len, self.context_len)
+        proven = ladder.min_context(bucket, self.context_len)
+        return bucket.query, bucket.blocks * self.block_size, proven
+
 
 class PaddedRequest:
     """One layer's padded inputs, as views of [B, S, H, D]."""
@@ -39,12 +48,7 @@ class PaddedRequest:
         self.case, self.device = case, device
         self.kernel = kernel_for(device)
         self.scale = case.head_size**-0.5
-        ladder = pad_ladder(
-            settings, case.block_size, case.max_num_batched_tokens, case.max_model_len
-        )
-        bucket = ladder.find(case.query_len, case.context_len)
-        self.query_len, self.context_len = bucket.query, bucket.blocks * case.block_size
-        self.min_context = ladder.min_context(bucket, case.context_len)
+        self.query_len, self.context_len, self.min_context = case.padded(settings)
         self.context_lens = torch.tensor([case.context_len], dtype=torch.int32, device=device)
 
         def draw(tokens: int, heads: int) -> torch.Tensor:
@@ -55,16 +59,25 @@ class PaddedRequest:
         self.query = draw(self.query_len, case.heads)
         self.key = draw(self.context_len + self.query_len, case.kv_heads)
         self.value = draw(self.context_len + self.query_len, case.kv_heads)
+        self._plans: dict[tuple[int, Causal, bool], Plan] = {}
         self._rows = torch.linspace(0, case.query_len - 1, _CHECKED_ROWS).long()
 
-    def padded(self, chunk_size: int, causal: Causal) -> torch.Tensor:
-        plan = plan_tiles(
+    def plan(self, chunk_size: int, causal: Causal, fine_diagonal: bool = True) -> Plan:
+        return plan_tiles(
             self.query_len,
             self.context_len,
             chunk_size,
             causal=causal,
             min_context=self.min_context,
+            smallest_piece=SMALLEST_PIECE if fine_diagonal else None,
         )
+
+    def padded(self, chunk_size: int, causal: Causal, fine_diagonal: bool = True) -> torch.Tensor:
+        """The plan is made once, as it is for a compiled graph, so that it is not timed."""
+        choice = chunk_size, causal, fine_diagonal
+        if choice not in self._plans:
+            self._plans[choice] = self.plan(*choice)
+        plan = self._plans[choice]
         source, lens = tensor_source(self.key, self.value), self.context_lens
         return run_plan(plan, self.kernel, self.query, source, scale=self.scale, context_lens=lens)
 

@@ -24,6 +24,7 @@ class Planner:
     slicing: SliceSettings
     ladder: Ladder | None
     causal_tiles: bool
+    fine_diagonal: bool = True
 
     @classmethod
     def create(
@@ -33,7 +34,7 @@ class Planner:
         ladder = None
         if slicing.enabled and settings.strategy == "pad":
             ladder = pad_ladder(settings, block_size, max_num_batched_tokens, max_model_len)
-        return cls(slicing, ladder, settings.causal_tiles)
+        return cls(slicing, ladder, settings.causal_tiles, settings.fine_diagonal)
 
     def describe(self) -> str:
         if not self.slicing.enabled:
@@ -67,7 +68,13 @@ class Planner:
         bucket = ladder.find(query_len, context_len)
         padded = (1, bucket.query, bucket.blocks * ladder.block_size)
         prefill = choose_prefill(
-            slicing, self.causal_tiles, padded, [context_len], ladder.buckets, ladder.block_size
+            slicing,
+            self.causal_tiles,
+            padded,
+            [context_len],
+            ladder.buckets,
+            ladder.block_size,
+            self.fine_diagonal,
         )
         return prefill.plan(window) if prefill else None
 

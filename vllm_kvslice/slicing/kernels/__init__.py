@@ -12,6 +12,8 @@ class TileKernel(ABC):
     """Attention over one tile, with its softmax statistics. Only `attend` must be written."""
 
     causal = Causal.TOP_LEFT
+    # Whether `merge` can write to some rows of a tensor, so that no results need joining.
+    merges_in_place = False
 
     @abstractmethod
     def attend(
@@ -26,6 +28,8 @@ class TileKernel(ABC):
         out: torch.Tensor | None = None,
     ) -> Partial:
         """Attend with a prepared query [B, H, Q, D], key [B, Hkv, KV, D] and value [.., Dv].
+
+        In a plan with pieces, the three may be views of some of the prepared tokens.
 
         `mask` [B or 1, 1, Q or 1, KV] is additive, finite except in float16, and never comes with
         `causal`. Rows that it hides wholly may return anything. `out` is given when the tile's

@@ -9,6 +9,8 @@ from vllm_kvslice.slicing.merge import Partial
 
 
 class CudaKernel(TileKernel):
+    merges_in_place = True
+
     def merge(self, total: Partial, part: Partial, out: torch.Tensor | None) -> Partial:
         kinds = (part.out.dtype, torch.float32)
         # The compiler fuses the plain merge by itself.

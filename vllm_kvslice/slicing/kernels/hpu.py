@@ -5,6 +5,7 @@ The ops take positional arguments only, want contiguous tiles, and only broadcas
 
 import math
 from collections.abc import Callable
+from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -61,7 +62,8 @@ class FusedSdpaKernel(TileKernel):
         rows, groups, value_size = query.shape[:3], key.shape[1], value.shape[-1]
         # vllm-gaudi pads MLA's values too, so the op may well need one head size for all three.
         size = max(key.shape[-1], value_size)
-        query, key, value = widen(query, size), widen(key, size), widen(value, size)
+        # Only the pieces of a diagonal tile are not contiguous yet.
+        query, key, value = (widen(x, size).contiguous() for x in (query, key, value))
         if query.shape[1] != groups:
             query = query.unflatten(1, (groups, -1))
             key, value = key.unsqueeze(2), value.unsqueeze(2)
@@ -138,6 +140,12 @@ class Fp8FusedSdpaKernel(FusedSdpaKernel):
     ) -> None:
         super().__init__(softmax_mode, causal_tiles=causal_tiles, graph_break=graph_break)
         self.scales = scales
+
+    def in_default_mode(self) -> "Fp8FusedSdpaKernel":
+        """The same with the op's default softmax. Its statistics are not known to merge."""
+        kernel = copy(self)
+        kernel.softmax_mode = "None"
+        return kernel
 
     def prepare_query(self, query: torch.Tensor) -> torch.Tensor:
         return to_fp8(query, self.scales.query).contiguous()
