@@ -10,7 +10,7 @@ from tests.processes import CPU, ROOT, run_python
 from vllm_kvslice import settings
 
 CONFIGS = ROOT / "configs"
-SLICES = {"cpu": True, "cuda": False, "gaudi-bf16": True, "gaudi-fp8": True}
+SLICES = {"cpu": True, "cuda": False, "gaudi-bf16": True, "gaudi-fp8": True, "gaudi-128k": True}
 EVALUATIONS = ["cpu", "long-context", "reference", "server"]
 
 PARSE_SERVE = """

@@ -10,6 +10,7 @@ from vllm_kvslice import settings
 from vllm_kvslice.cli import main
 from vllm_kvslice.slicing import picture
 from vllm_kvslice.slicing.plan import Causal, Kind, plan_tiles
+from vllm_kvslice.slicing.policy import SlicedPrefill
 
 ROOT = Path(__file__).parents[2]
 WORKED = "--query 9037 --context 8832 --block-size 64 --max-num-batched-tokens 16K"
@@ -41,7 +42,7 @@ def test_the_worked_example(plan):
         assert not tile["causal"]
     assert (report["masked_scores"], report["scores"]) == (areas[True], sum(areas.values()))
     assert report["masked_scores"] <= 0.45 * report["scores"]
-    assert report["mask_bytes"] <= 50e6
+    assert report["mask_bytes"] <= 17e6 and report["shapes"] <= 6  # vllm-gaudi has 6
     assert report["unsliced"]["mask_bytes"] == 10880 * 21888 * 2
 
 
@@ -49,6 +50,12 @@ def test_the_worked_example(plan):
 def test_most_tiles_of_a_long_context_are_unmasked(plan, tokens):
     tiles = plan(f"--query 8192 --context 122880 --max-num-batched-tokens {tokens}")["tiles"]
     assert sum(not tile["masked"] for tile in tiles) >= 0.85 * len(tiles)
+
+
+def test_the_fine_diagonal_can_be_switched_off(plan):
+    fine, whole = plan(WORKED), plan(WORKED, VLLM_KVSLICE_FINE_DIAGONAL="0")
+    assert (fine["calls"], whole["calls"]) == (33, 15)
+    assert whole["masked_scores"] - fine["masked_scores"] == 2 * (4096**2 - 4 * 1024**2)
 
 
 def test_it_reads_the_servers_environment(plan):
@@ -84,6 +91,73 @@ def test_it_says_when_the_servers_buckets_would_differ(plan):
         "needs VLLM_BUCKETING_STRATEGY=pad" in plan("", VLLM_BUCKETING_STRATEGY="exp")["notes"][0]
     )
     assert "FROM_FILE" in plan("", VLLM_BUCKETING_FROM_FILE="buckets.txt")["notes"][0]
+
+
+def test_it_shows_the_buckets_that_the_server_would_make(plan):
+    report = plan("", VLLM_EXPONENTIAL_BUCKETING="true")
+    assert (len(report["buckets"]), report["strategy"]) == (144, "exp")
+    assert "VLLM_EXPONENTIAL_BUCKETING is set" in report["notes"][0]
+
+
+def test_it_counts_batch_buckets(plan):
+    report = plan("", VLLM_PROMPT_BS_BUCKET_MAX="4")
+    assert len(report["buckets"]) == 1549 and [4, 2048, 129024] in report["buckets"]
+    assert "4 (queries up to 2048)" in plan("", as_json=False, VLLM_PROMPT_BS_BUCKET_MAX="4")
+
+
+def test_it_says_that_pad_multiplies_the_buckets(plan):
+    assert "495 buckets, not exp's 144" in plan("", VLLM_BUCKETING_STRATEGY="")["notes"][0]
+
+
+def test_many_buckets_need_only_a_few_plans(plan, monkeypatch):
+    tiles, whole = [], SlicedPrefill.plan
+    monkeypatch.setattr(
+        SlicedPrefill, "plan", lambda *a: tiles.extend(whole(*a).tiles) or whole(*a)
+    )
+    report = plan("--max-model-len 10M")
+    assert (len(report["buckets"]), report["tile_shapes"]) == (20719, 86) and len(tiles) < 5000
+    no_padding = {f"VLLM_PROMPT_{name}_BUCKET_PAD_PERCENT": "0" for name in ("QUERY", "CTX")}
+    assert len(plan("", **no_padding)["buckets"]) == 32864
+
+
+def test_an_unsliced_step_at_128k_is_cut_by_rows(plan):
+    report = plan("--query 8192 --context 122880", VLLM_HPU_FSDPA_SLICE_ENABLED="0")
+    assert [tile["query"] for tile in report["tiles"]] == [[0, 4096], [4096, 8192]]
+    assert report["mask_bytes"] == 2**31 and "by query rows" in report["notes"][0]
+
+
+def test_the_70b_config_has_few_buckets_and_a_known_peak(plan, tmp_path):
+    sizes = {"num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(sizes))
+    lines = (ROOT / "configs/serve/gaudi-128k.env").read_text().splitlines()
+    environ = dict(line.split("=") for line in lines if not line.startswith("#"))
+    words = f"--model {tmp_path} --tensor-parallel-size 4"
+    report = plan(words, **environ)
+    assert (len(report["buckets"]), report["tile_shapes"]) == (174, 14)
+    memory = report["memory"]
+    assert memory["padded"] == [1, 8192, 122880]
+    assert memory["input_bytes"] == (8192 * 16 + 2 * 131072 * 2) * 128 * 2
+    assert memory["input_bytes"] < memory["peak_bytes"] < memory["unsliced_peak_bytes"] - 2**30
+    assert f"{memory['peak_bytes'] / 1e6:.0f} MB" in " ".join(plan(words, as_json=False).split())
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"QUERY_BUCKET_MIN": 24576, "QUERY_BUCKET_MAX": 32768}, "because no bucket fits"),
+        ({"QUERY_BUCKET_MIN": 0}, "QUERY_BUCKET_MIN=0 is not valid"),
+        ({"QUERY_BUCKET_MAX": 0}, "QUERY_BUCKET_MAX=0 is not valid"),
+        ({"BS_BUCKET_MAX": 0}, "BS_BUCKET_MAX=0 is not valid"),
+        ({"QUERY_BUCKET_MAX": 64}, "would refuse to start: VLLM_PROMPT_QUERY_BUCKET_MIN is 128"),
+        ({"QUERY_BUCKET_STEP": 1, "QUERY_BUCKET_PAD_MAX": 1, "CTX_BUCKET_PAD_MAX": 1}, "500,000"),
+    ],
+)
+def test_buckets_that_no_server_could_use_are_one_line(capsys, monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"VLLM_PROMPT_{name}", str(value))
+    assert main(["plan"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def test_unchecked_guards_leave_a_bucket_one_plan(plan):
@@ -132,6 +206,13 @@ def test_any_plan_fits_the_terminal(sizes, width):
         ("--query 100 --context 131072", "exceeds --max-model-len"),
         ("--context 5", "need --query"),
         ("--query 5 --svg missing/folder/tiles.svg", "No such file"),
+        ("--query 5 --svg /dev/full", "cannot write /dev/full: No space left"),
+        ("--max-model-len 1000000M", "above the limit of 134217728"),
+        (
+            "--query 1M --context 9M --max-num-batched-tokens 1M --max-model-len 10M",
+            "100,000 tiles",
+        ),
+        ("--tensor-parallel-size 2", "needs --model"),
     ],
 )
 def test_a_bad_request_is_one_line(capsys, words, message):

@@ -2,8 +2,8 @@
 
 import argparse
 import json
+from collections import defaultdict
 from collections.abc import Iterable
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.hpu.preview import Preview
+from vllm_kvslice.backends.hpu.memory import read_heads
+from vllm_kvslice.backends.hpu.preview import Preview, shown_strategy
 from vllm_kvslice.cli._options import add_engine_limits, check_request, whole_number
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.slicing import picture
 from vllm_kvslice.slicing.buckets import pad_ladder
 from vllm_kvslice.slicing.plan import Plan
+from vllm_kvslice.slicing.strategies import server_ladder
 
 _COSTS = {
     "calls": "Calls",
@@ -28,6 +30,7 @@ _COSTS = {
     "masked_scores": "  in masked calls",
 }
 _PICTURE_WIDTH = 96
+_MAX_TOKENS = 2**27
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,12 +42,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number("--window", 1, "plan a sliding-window layer")
     add_engine_limits(parser)
     parser.add_argument("--svg", type=Path, metavar="FILE", help="also draw the tiles into FILE")
+    parser.add_argument(
+        "--model", help="show peak attention memory: a config.json, its folder or a hub name"
+    )
+    number("--tensor-parallel-size", 1, "the ranks that share --model's heads (default: 1)")
 
 
 def run(args: argparse.Namespace) -> int:
-    chosen = settings.load()
-    ladder = pad_ladder(chosen, args.block_size, args.max_num_batched_tokens, args.max_model_len)
-    preview = Preview(chosen, settings.gaudi_mode(), ladder, args.window)
+    for option in ("block_size", "max_num_batched_tokens", "max_model_len"):
+        if getattr(args, option) > _MAX_TOKENS:
+            raise UserError(
+                f"--{option.replace('_', '-')} {getattr(args, option)} is above the limit of "
+                f"{_MAX_TOKENS} (128M)"
+            )
+    if args.tensor_parallel_size and args.model is None:
+        raise UserError("--tensor-parallel-size divides a model's heads, so it needs --model")
+    heads = None if args.model is None else read_heads(args.model, args.tensor_parallel_size or 1)
+    chosen, mode = settings.load(), settings.gaudi_mode()
+    limits = args.block_size, args.max_num_batched_tokens, args.max_model_len
+    if mode.bucketing and not mode.bucket_file:
+        ladder = server_ladder(chosen, shown_strategy(chosen, mode), *limits)
+    else:  # The server ignores the bucket variables, so they cannot stop it.
+        ladder = pad_ladder(chosen, *limits)
+    preview = Preview(chosen, mode, ladder, args.window, heads)
     console = Console(markup=False, highlight=False)
     if args.query is None:
         if args.context is not None or args.svg:
@@ -59,15 +79,37 @@ def run(args: argparse.Namespace) -> int:
         report = preview.request_report(step)
         title = f"Request {[1, args.query, context]} pads to {report['padded']}"
         if args.svg:
-            args.svg.write_text(picture.svg(step.plan, title), encoding="utf-8")
+            _save(args.svg, picture.svg(step.plan, title))
         if not args.json:
             _print_request(console, title, step.plan, report)
     if args.json:
         print(json.dumps(report))
-    else:
-        for note in report["notes"]:
-            console.print(note)
+        return 0
+    if report["memory"]:
+        _print_memory(console, report["memory"])
+    for note in report["notes"]:
+        console.print(note)
     return 0
+
+
+def _save(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _print_memory(console: Console, memory: dict[str, Any]) -> None:
+    peak, unsliced, inputs = (
+        f"{memory[key] / 1e6:,.0f} MB"
+        for key in ("peak_bytes", "unsliced_peak_bytes", "input_bytes")
+    )
+    console.print(
+        f"\nOn one rank, with {memory['query_heads']} query heads and {memory['kv_heads']} KV "
+        f"heads of size {memory['head_size']}, attention peaks at about {peak} in the bucket "
+        f"{memory['padded']}. Unsliced it would take {unsliced}. Both include {inputs} of "
+        "queries, keys and values, but not the weights, the KV cache or FusedSDPA's workspace."
+    )
 
 
 def _slicing_line(report: dict[str, Any]) -> str:
@@ -93,7 +135,7 @@ def _print_request(console: Console, title: str, plan: Plan, report: dict[str, A
             line.append(letter, colour and f"black on {colour}")
         line.rstrip()
         console.print(line, no_wrap=True)
-    legend, used = Text(), {tile.kind for tile in plan.tiles}
+    legend, used = Text(), {tile.kind for tile in plan.calls}
     for kind, (letter, colour, meaning) in picture.LEGEND.items():
         if kind in used:
             legend.append(letter, f"black on {colour}").append(f" {meaning}   ")
@@ -110,22 +152,26 @@ def _print_request(console: Console, title: str, plan: Plan, report: dict[str, A
 
 
 def _print_buckets(console: Console, report: dict[str, Any]) -> None:
-    contexts = {
-        query: [context for *_, context in buckets]
-        for query, buckets in groupby(report["buckets"], key=lambda bucket: bucket[1])
-    }
+    contexts: dict[int, set[int]] = defaultdict(set)
+    longest_query = {}
+    for batch, query, context in report["buckets"]:
+        contexts[query].add(context)
+        longest_query[batch] = query
     if contexts:
-        shared = set.intersection(*map(set, contexts.values()))
+        shared = set.intersection(*contexts.values())
         table = Table(show_header=False, box=None, pad_edge=False)
+        if list(longest_query) != [1]:
+            sizes = (f"{batch} (queries up to {query})" for batch, query in longest_query.items())
+            table.add_row("Batch", ", ".join(sizes))
         table.add_row("Query", _words(contexts))
         table.add_row("Context", _words(sorted(shared)))
         for query, own in contexts.items():
-            if set(own) - shared:
-                table.add_row(f"  with {query}", "also " + _words(sorted(set(own) - shared)))
+            if own - shared:
+                table.add_row(f"  with {query}", "also " + _words(sorted(own - shared)))
         console.print(table, "")
     console.print(_slicing_line(report))
     console.print(
-        f"{len(report['buckets'])} buckets, {report['sliced_buckets']} of them sliced. "
+        f"{len(report['buckets'])} buckets, {report['sliced_buckets']} of them sliced.\n"
         f"Warm-up compiles {report['tile_shapes']} distinct tile shapes "
         f"({report['tile_shapes_by_mask']} counting each kind of mask)."
     )

@@ -1,14 +1,17 @@
 """The padded prefill shapes of vllm-gaudi's `pad` strategy. Pure Python."""
 
 import math
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from itertools import islice
+from typing import ClassVar, NamedTuple, TypeVar
 
 from vllm_kvslice.settings import BucketOverrides, Settings, SettingsError
 
-_PAD_PERCENT = 25
-_LONG_MODEL_LEN = 8192
+MAX_BUCKETS = 500_000
+PAD_PERCENT = 25
+LONG_MODEL_LEN = 8192
 _FALLBACK_STEP = 32
 
 
@@ -28,27 +31,41 @@ class BucketRange:
     pad_max: int
     pad_percent: int
 
+    strategy: ClassVar[str] = "pad"
+
     def values(self) -> list[int]:
-        kept = [self.min]
-        while kept[-1] <= self.step and max(2 * kept[-1], 1) <= self.max:
-            kept.append(max(2 * kept[-1], 1))
-        if kept[-1] > self.step:
-            pad_max = self.pad_max or self.max
-            for candidate in range(kept[-1] + self.step, self.max + 1, self.step):
-                following = candidate + self.step
-                worst_padding = following - kept[-1] - 1
-                if (
-                    candidate % pad_max == 0
-                    or worst_padding > pad_max
-                    or 100 * worst_padding > self.pad_percent * following
-                ):
-                    kept.append(candidate)
-        return kept if kept[-1] == self.max else [*kept, self.max]
+        values = list(islice(self._generate(), MAX_BUCKETS + 1))
+        _check_count(len(values))
+        return values
+
+    def _generate(self) -> Iterator[int]:
+        value = self.min
+        while value < self.max:
+            yield value
+            value = self._after(value) if value > self.step else max(2 * value, 1)
+        yield self.max
+
+    def _after(self, last: int) -> int:
+        """The first step after `last` that is kept, found without walking the others.
+
+        Step k is kept if it is a multiple of `pad_max`, or if the worst padding without it,
+        (k + 1) * step - 1, exceeds `pad_max` or `pad_percent` of step k + 1.
+        """
+        step, pad_max, percent = self.step, self.pad_max or self.max, self.pad_percent
+        steps = min((pad_max + 1) // step, (percent * last + 100) // (step * (100 - percent)))
+        common = math.gcd(step, pad_max)
+        if last % common == 0:
+            period = pad_max // common
+            steps = min(steps, -last // common * pow(step // common, -1, period) % period or period)
+        return last + max(steps, 1) * step
+
+
+Range = TypeVar("Range", bound=BucketRange)
 
 
 @dataclass(frozen=True)
 class Ladder:
-    """The buckets that an engine warms up, for one sequence a prefill."""
+    """The buckets that an engine warms up, in sorted order."""
 
     block_size: int
     max_num_batched_tokens: int
@@ -58,15 +75,18 @@ class Ladder:
     buckets: tuple[Bucket, ...]
 
     def find(self, query_len: int, context_len: int) -> Bucket:
-        """The bucket of a request: the first that is large enough, or else a fallback."""
-        blocks = _ceil_div(context_len, self.block_size)
-        for bucket in self.buckets:
+        """The bucket of one request: the first that is large enough, or else a fallback."""
+        blocks = ceil_div(context_len, self.block_size)
+        wanted = Bucket(1, query_len, blocks)
+        while (position := bisect_left(self.buckets, wanted)) < len(self.buckets):
+            bucket = self.buckets[position]
             if bucket.query >= query_len and bucket.blocks >= blocks:
                 return bucket
+            wanted = Bucket(bucket.batch, max(bucket.query, query_len), blocks)
         return Bucket(
             1,
             min(fallback_value(query_len), self.max_num_batched_tokens),
-            min(fallback_value(blocks), _ceil_div(self.max_model_len - 1, self.block_size)),
+            min(fallback_value(blocks), ceil_div(self.max_model_len - 1, self.block_size)),
         )
 
     def min_context(self, bucket: Bucket, context_len: int) -> int:
@@ -77,32 +97,52 @@ class Ladder:
 def pad_ladder(
     settings: Settings, block_size: int, max_num_batched_tokens: int, max_model_len: int
 ) -> Ladder:
+    """The `pad` buckets for one sequence a prefill. It serves even where vllm-gaudi would not."""
     tokens, length = max_num_batched_tokens, max_model_len
-    queries = _with_overrides(
-        BucketRange(block_size, block_size, tokens, _ceil_div(tokens, 4), _PAD_PERCENT),
-        settings.query_buckets,
-        "QUERY",
-    )
-    top = max(_ceil_div(length - queries.min, block_size), 0)
-    contexts = _with_overrides(
-        BucketRange(0, 2, top, _ceil_div(tokens, block_size), _PAD_PERCENT),
-        settings.context_buckets,
-        "CTX",
-    )
-    *lower, highest = contexts.values()
+    queries = _in_order(pad_queries(settings, block_size, tokens), settings.query_buckets, "QUERY")
+    contexts = pad_contexts(settings, block_size, tokens, max(length - queries.min, 0))
+    contexts = _in_order(contexts, settings.context_buckets, "CTX")
+    return build_ladder(settings, block_size, tokens, length, [1], queries, contexts)
+
+
+def pad_queries(settings: Settings, block_size: int, tokens: int) -> BucketRange:
+    default = BucketRange(block_size, block_size, tokens, ceil_div(tokens, 4), PAD_PERCENT)
+    return with_overrides(default, settings.query_buckets)
+
+
+def pad_contexts(settings: Settings, block_size: int, tokens: int, longest: int) -> BucketRange:
+    top, pad_max = ceil_div(longest, block_size), ceil_div(tokens, block_size)
+    return with_overrides(BucketRange(0, 2, top, pad_max, PAD_PERCENT), settings.context_buckets)
+
+
+def build_ladder(
+    settings: Settings,
+    block_size: int,
+    tokens: int,
+    length: int,
+    batches: Iterable[int],
+    queries: BucketRange,
+    contexts: BucketRange,
+) -> Ladder:
+    """Every combination of the three that an engine with these limits keeps."""
+    longest = ceil_div(length - 1, block_size)
+    every = contexts.values()
+    lower = [blocks for blocks in every[:-1] if blocks <= longest]
+    query_lens = [query for query in queries.values() if query <= length and every]
     limit = settings.context_buckets.max
-    buckets: set[Bucket] = set()
-    for query in queries.values():
-        if query > min(tokens, length):
-            continue
-        room = (length - query) // block_size
-        top = room if length >= _LONG_MODEL_LEN and (limit is None or room < limit) else highest
-        buckets.update(
-            Bucket(1, query, blocks)
-            for blocks in (*lower, top)
-            if blocks <= _ceil_div(length - 1, block_size)
-        )
-    return Ladder(block_size, tokens, length, queries, contexts, tuple(sorted(buckets)))
+    buckets: list[Bucket] = []
+    for batch in batches:
+        for query in query_lens:
+            if batch * query > tokens:
+                break
+            # With a long model, each query's top context is all that fits beside it.
+            room = (length - query) // block_size
+            is_fitted = length >= LONG_MODEL_LEN and (limit is None or room < limit)
+            top = room if is_fitted else every[-1]
+            sizes = sorted({*lower, top}) if top <= longest else lower
+            _check_count(len(buckets) + len(sizes))
+            buckets += [Bucket(batch, query, blocks) for blocks in sizes]
+    return Ladder(block_size, tokens, length, queries, contexts, tuple(buckets))
 
 
 def proven_context(
@@ -113,13 +153,13 @@ def proven_context(
     The floor is the next smaller bucket's context, which a request normally exceeds, or it would
     have taken that one. But a batch has shorter members and data parallelism pads further, so
     only the comparison is proof. Two answers a bucket keep the number of plans small.
+
+    Every step asks this, so `buckets` is searched by bisection and should be sorted.
     """
-    smaller = [
-        blocks
-        for batch, query, blocks in buckets
-        if (batch, query) == (bucket.batch, bucket.query) and blocks < bucket.blocks
-    ]
-    floor = max(smaller, default=0) * block_size
+    ordered = buckets if isinstance(buckets, Sequence) else sorted(buckets)
+    position = bisect_left(ordered, bucket)
+    below = ordered[position - 1] if position else None
+    floor = below[2] * block_size if below and below[:2] == bucket[:2] else 0
     return floor if shortest >= floor else 0
 
 
@@ -129,12 +169,20 @@ def fallback_value(value: int, base_step: int = _FALLBACK_STEP) -> int:
         return value
     # The root is taken in floating point, as vllm-gaudi takes it.
     step = math.ceil(value ** (1 / 3)) * base_step
-    return _ceil_div(value, step) * step
+    return ceil_div(value, step) * step
 
 
-def _with_overrides(default: BucketRange, overrides: BucketOverrides, name: str) -> BucketRange:
+def with_overrides(default: Range, overrides: BucketOverrides) -> Range:
     given = {field: value for field, value in asdict(overrides).items() if value is not None}
-    chosen = replace(default, **given)
+    return replace(default, **given)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def _in_order(chosen: BucketRange, overrides: BucketOverrides, name: str) -> BucketRange:
+    """A default minimum gives way to a lower maximum. One that the user set does not."""
     if chosen.min <= chosen.max:
         return chosen
     if overrides.min is None:
@@ -145,5 +193,9 @@ def _with_overrides(default: BucketRange, overrides: BucketOverrides, name: str)
     )
 
 
-def _ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
+def _check_count(buckets: int) -> None:
+    if buckets > MAX_BUCKETS:
+        raise SettingsError(
+            f"these settings make more than {MAX_BUCKETS:,} buckets, which is the limit. "
+            "Lower --max-model-len, or raise the bucket variables' _STEP and _PAD_MAX."
+        )

@@ -1,20 +1,33 @@
 """What a Gaudi server would do, worked out from its environment. Pure Python."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from vllm_kvslice import settings
-from vllm_kvslice.settings import GaudiMode, Settings
-from vllm_kvslice.slicing.buckets import Bucket, Ladder
-from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
+from vllm_kvslice.backends.hpu.memory import Heads, input_bytes, peak_bytes
+from vllm_kvslice.errors import UserError
+from vllm_kvslice.settings import GaudiMode, Settings, SettingsError
+from vllm_kvslice.slicing.buckets import Bucket, Ladder, ceil_div
+from vllm_kvslice.slicing.plan import Causal, Kind, Plan, Span, Tile, safe_rows, tile_side
 from vllm_kvslice.slicing.policy import (
     MASK_ITEM_BYTES,
     OVERFLOW,
+    SlicedPrefill,
     choose_prefill,
-    full_mask_overflows,
     may_prove_context,
     resolve,
 )
+from vllm_kvslice.slicing.shapes import distinct_calls
+from vllm_kvslice.slicing.strategies import server_ladder, server_strategy
+
+MAX_TILES = 100_000
+
+
+def shown_strategy(chosen: Settings, mode: GaudiMode) -> str:
+    """The server's strategy, or `pad` if the server does not slice only because that is unset."""
+    is_asked_to_slice = chosen.strategy == "pad" or chosen.slice_enabled
+    return server_strategy(chosen, mode) if is_asked_to_slice or mode.strategy_override else "pad"
 
 
 @dataclass(frozen=True)
@@ -25,32 +38,39 @@ class Step:
 
 
 class Preview:
-    def __init__(self, chosen: Settings, mode: GaudiMode, ladder: Ladder, window: int | None):
+    def __init__(
+        self,
+        chosen: Settings,
+        mode: GaudiMode,
+        ladder: Ladder,
+        window: int | None,
+        heads: Heads | None = None,
+    ):
         self._chosen, self._mode, self._ladder, self._window = chosen, mode, ladder, window
+        self._heads = heads
         self._slicing, self._off_because = resolve(chosen, mode, ladder.max_num_batched_tokens)
 
     def step(self, query_len: int, context_len: int) -> Step:
         bucket = self._ladder.find(query_len, context_len)
         if not self._mode.bucketing:
-            bucket = Bucket(1, query_len, -(-context_len // self._ladder.block_size))
-        return self._step_in(bucket, context_len)
+            bucket = Bucket(1, query_len, ceil_div(context_len, self._ladder.block_size))
+        return self._step_in(bucket, [context_len])
 
     def request_report(self, step: Step) -> dict[str, Any]:
         plan, sliced = step.plan, step.unsliced_because is None
-        whole = _costs(self._unsliced(plan.query_len, plan.context_len))
         notes = self._notes()
         if self._mode.bucketing and step.bucket not in self._ladder.buckets:
             notes.append("No bucket is large enough, so this one is compiled on first use.")
-        if not sliced and full_mask_overflows(plan.query_len, plan.context_len):
+        if not sliced and len(plan.tiles) > 1:
             notes.append(OVERFLOW)
         return {
             "settings": asdict(self._slicing),
-            "padded": [1, plan.query_len, plan.context_len],
+            "padded": self._padded(step.bucket),
             "sliced": sliced,
             "reason": step.unsliced_because,
             "proven_context": plan.min_context,
             **_costs(plan),
-            "unsliced": whole,
+            "unsliced": _costs(self._unsliced(step.bucket)),
             "tiles": [
                 {
                     "query": list(tile.query),
@@ -59,70 +79,152 @@ class Preview:
                     "causal": tile.kind is Kind.CAUSAL,
                     "kind": tile.kind.value,
                 }
-                for tile in sorted(plan.tiles, key=lambda tile: (tile.query, tile.kv))
+                for tile in sorted(plan.calls, key=lambda tile: (tile.query, tile.kv))
             ],
             "notes": notes,
+            "strategy": self._ladder.query_range.strategy,
+            "memory": self._memory([step]),
         }
 
     def warm_up_report(self) -> dict[str, Any]:
         """The buckets, and the tiles of the plans that warm-up meets: each context is full."""
-        ladder = self._ladder
-        buckets = ladder.buckets if self._mode.bucketing else ()
-        steps = [self._step_in(bucket, bucket.blocks * ladder.block_size) for bucket in buckets]
-        plans = [step.plan for step in steps if step.unsliced_because is None]
-        calls = {(tile.shape, tile.kind) for plan in plans for tile in plan.tiles}
+        buckets = self._ladder.buckets if self._mode.bucketing else ()
+        sliced, kinds = 0, set()
+        for bucket in buckets:
+            if prefill := self._prefill(bucket, self._full(bucket)):
+                sliced += 1
+                kinds.add((bucket.batch, distinct_calls(prefill, self._window)))
+        calls = {(batch, *call) for batch, found in kinds for call in found}
         return {
             "settings": asdict(self._slicing),
             "reason": self._off_because,
-            "block_size": ladder.block_size,
-            "buckets": [[1, bucket.query, bucket.blocks * ladder.block_size] for bucket in buckets],
-            "sliced_buckets": len(plans),
-            "tile_shapes": len({shape for shape, _ in calls}),
+            "block_size": self._ladder.block_size,
+            "buckets": [self._padded(bucket) for bucket in buckets],
+            "sliced_buckets": sliced,
+            "tile_shapes": len({(batch, shape) for batch, shape, _ in calls}),
             "tile_shapes_by_mask": len(calls),
             "notes": self._notes(),
+            "strategy": self._ladder.query_range.strategy,
+            "memory": self._memory(
+                [self._step_in(b, self._full(b)) for b in self._largest(buckets)]
+            ),
         }
 
-    def _step_in(self, bucket: Bucket, context_len: int) -> Step:
+    def _padded(self, bucket: Bucket) -> list[int]:
+        return [bucket.batch, bucket.query, bucket.blocks * self._ladder.block_size]
+
+    def _full(self, bucket: Bucket) -> list[int]:
+        return [bucket.blocks * self._ladder.block_size] * bucket.batch
+
+    def _prefill(self, bucket: Bucket, context_lens: list[int]) -> SlicedPrefill | None:
         ladder = self._ladder
-        padded = (1, bucket.query, bucket.blocks * ladder.block_size)
-        prefill = choose_prefill(
+        return choose_prefill(
             self._slicing,
             self._chosen.causal_tiles,
-            padded,
-            [context_len],
+            (bucket.batch, bucket.query, bucket.blocks * ladder.block_size),
+            context_lens,
             ladder.buckets if may_prove_context(self._mode) else (),
             ladder.block_size,
+            self._chosen.fine_diagonal,
         )
-        if prefill is not None:
+
+    def _step_in(self, bucket: Bucket, context_lens: list[int]) -> Step:
+        _, query_len, context_len = padded = self._padded(bucket)
+        side = tile_side(self._slicing.chunk_size, Causal.NONE, None)
+        if ceil_div(query_len, side) * ceil_div(context_len + query_len, side) > MAX_TILES:
+            raise UserError(
+                f"the bucket {padded} holds more than {MAX_TILES:,} tiles of {side}, "
+                "which is the limit"
+            )
+        if prefill := self._prefill(bucket, context_lens):
             return Step(bucket, prefill.plan(self._window), None)
         reason = f"context and query stay below the threshold of {self._slicing.threshold}"
         if bucket.blocks == 0:
             reason = "a prefill with no context is one call"
-        return Step(bucket, self._unsliced(*padded[1:]), self._off_because or reason)
+        return Step(bucket, self._unsliced(bucket), self._off_because or reason)
 
-    def _unsliced(self, query_len: int, context_len: int) -> Plan:
-        kind = Kind.UNSLICED if context_len or self._window else Kind.CAUSAL
-        tile = Tile(Span(0, query_len), Span(0, context_len + query_len), kind)
-        return Plan(query_len, context_len, 0, self._window, (tile,))
+    def _unsliced(self, bucket: Bucket) -> Plan:
+        _, query_len, context_len = self._padded(bucket)
+        keys = Span(0, context_len + query_len)
+        tiles = [Tile(Span(0, query_len), keys, Kind.CAUSAL)]
+        if context_len or self._window:
+            runs = safe_rows(query_len, keys.size, MASK_ITEM_BYTES)
+            tiles = [Tile(rows, keys, Kind.UNSLICED) for rows in runs]
+        return Plan(query_len, context_len, 0, self._window, tuple(tiles))
+
+    def _largest(self, buckets: Sequence[Bucket]) -> list[Bucket]:
+        """Where memory can peak: the bucket with most query tokens, and that with most input."""
+        heads = self._heads
+        if heads is None or not buckets:
+            return []
+        return [
+            max(buckets, key=lambda bucket: (bucket.batch * bucket.query, *bucket[::2])),
+            max(buckets, key=lambda bucket: input_bytes(heads, *self._padded(bucket))),
+        ]
+
+    def _memory(self, steps: list[Step]) -> dict[str, Any] | None:
+        heads = self._heads
+        if heads is None or not steps:
+            return None
+        peak, bucket = max((peak_bytes(heads, s.plan, s.bucket.batch), s.bucket) for s in steps)
+        return {
+            "query_heads": heads.query,
+            "kv_heads": heads.kv,
+            "head_size": heads.size,
+            "padded": self._padded(bucket),
+            "input_bytes": input_bytes(heads, *self._padded(bucket)),
+            "peak_bytes": peak,
+            "unsliced_peak_bytes": peak_bytes(heads, self._unsliced(bucket), bucket.batch),
+        }
 
     def _notes(self) -> list[str]:
-        if self._mode.bucketing and self._mode.bucket_file:
-            return ["These are the pad buckets; the server takes VLLM_BUCKETING_FROM_FILE's."]
-        if self._mode.bucketing and self._chosen.strategy != "pad":
-            return [
-                f"These are the pad buckets; the server needs {settings.STRATEGY}=pad for them."
-            ]
-        return []
+        """Each way in which the server's buckets differ from these, or from what was asked for."""
+        mode, shown = self._mode, self._ladder.query_range.strategy
+        actual, notes = server_strategy(self._chosen, mode), []
+        if not mode.bucketing:
+            return []
+        if mode.bucket_file:
+            return [f"These are the {shown} buckets; the server takes VLLM_BUCKETING_FROM_FILE's."]
+        if shown != actual:
+            notes.append(
+                f"These are the {shown} buckets; the server needs {settings.STRATEGY}={shown} for "
+                f"them. {self._comparison(actual)}"
+            )
+        if mode.strategy_override:
+            notes.append(
+                f"VLLM_EXPONENTIAL_BUCKETING is set, so the server makes the {actual} buckets "
+                f"whatever {settings.STRATEGY} says."
+            )
+        if mode.merged_prefill:
+            notes.append("Under merged prefill the server makes other buckets than these.")
+        if mode.window_kernel:
+            notes.append(
+                "Under PT_HPU_SDPA_QKV_SLICE_MODE_FWD the server drops some of the long buckets "
+                "that have no context."
+            )
+        return notes
+
+    def _comparison(self, strategy: str) -> str:
+        ladder = self._ladder
+        limits = ladder.block_size, ladder.max_num_batched_tokens, ladder.max_model_len
+        try:
+            count = len(server_ladder(self._chosen, strategy, *limits).buckets)
+        except SettingsError as error:
+            return f"Under its present {strategy} strategy, {error}"
+        return (
+            f"Warm-up would then compile {len(ladder.buckets)} buckets, not {strategy}'s {count}."
+        )
 
 
 def _costs(plan: Plan) -> dict[str, int]:
     """For one layer and one head."""
-    masked = [tile for tile in plan.tiles if tile.masked]
+    calls = plan.calls
+    masked = [tile for tile in calls if tile.masked]
     return {
-        "calls": len(plan.tiles),
+        "calls": len(calls),
         "masked_calls": len(masked),
-        "shapes": len({tile.shape for tile in plan.tiles}),
+        "shapes": len({tile.shape for tile in calls}),
         "mask_bytes": plan.mask_bytes(itemsize=MASK_ITEM_BYTES),
-        "scores": sum(tile.scores for tile in plan.tiles),
+        "scores": sum(tile.scores for tile in calls),
         "masked_scores": sum(tile.scores for tile in masked),
     }

@@ -1,0 +1,27 @@
+"""The distinct kernel calls of a plan, found in a time that does not grow with its length."""
+
+from functools import lru_cache
+
+from vllm_kvslice.slicing.plan import Kind, tile_side
+from vllm_kvslice.slicing.policy import SlicedPrefill
+
+Call = tuple[tuple[int, int], Kind]  # (rows, keys), and how they are masked
+
+
+def distinct_calls(prefill: SlicedPrefill, window: int | None = None) -> frozenset[Call]:
+    """Beyond the window and two chunks, more whole chunks only repeat calls, so they are left out.
+
+    That holds for each of the query, the proven context and the rest of the context.
+    """
+    if window is not None and window >= prefill.context_len + prefill.query_len:
+        window = None
+    chunk = tile_side(prefill.chunk_size, prefill.causal, window)
+    keep = (window or 0) + 2 * chunk
+    lengths = prefill.query_len, prefill.min_context, prefill.context_len - prefill.min_context
+    query, proven, rest = (size - max(size - keep, 0) // chunk * chunk for size in lengths)
+    return _calls(SlicedPrefill(query, proven + rest, proven, *prefill[3:]), window)
+
+
+@lru_cache(maxsize=2**15)
+def _calls(prefill: SlicedPrefill, window: int | None) -> frozenset[Call]:
+    return frozenset((tile.shape, tile.kind) for tile in prefill.plan(window).calls)
