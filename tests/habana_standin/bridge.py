@@ -29,8 +29,10 @@ class FusedSDPA:
                 ops.Call(query.shape, key.shape, query.dtype, shape, causal, False)
             )
         if tuple(window) != (-1, -1):
+            # Like causality, the window takes the query to start at the first key.
             outside = torch.full((query.shape[2], key.shape[2]), -torch.inf).tril(-window[0] - 1)
             mask = outside if mask is None else mask + outside
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
         group = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         out, maximum, reciprocal = ops.softmax_parts(query, key, value, mask, scale, causal)

@@ -14,6 +14,8 @@ FACTORS = (20.0, 12.0, 48.0)
 class ModuleFusedSDPA(torch.nn.Module):
     def forward(self, *arguments):
         *common, window, sinks = (*arguments, None, None)[:13]
+        if common[3] is not None:
+            common[5] = False  # A mask holds the causality.
         return FusedSDPA.apply(*common, False, False, window or (-1, -1), sinks)
 
 

@@ -35,12 +35,14 @@ class Card:
     bf16_fast_factor: float = 128.0
     causal_statistics_merge: bool = False
     fp8_max: float = 448.0
+    max_mask_bytes: int = 2**31  # a mask plane of this size gives NaN; tests scale it down
 
     row_mask: str = "works"  # with statistics; or "ignored", or "refused"
     empty_rows_spread: bool = False  # NaN from a fully masked row reaches its neighbours
     factor_varies: bool = False  # the reciprocal's scaling depends on the number of keys
     corrupts_groups: bool = False  # all KV groups but the first, under a mask with statistics
     fp8_ignores_value_scale: bool = False
+    fp8_fast_is_coarse: bool = False  # `fast` mode is wrong in fp8, sliced or not
 
     calls: list[Call] = field(default_factory=list)
     mark_steps: int = 0
@@ -70,6 +72,8 @@ def softmax_parts(query, key, value, mask, scale, causal):
     scores = (query.float() * scale) @ key.float().mT
     if mask is not None:
         scores += mask
+        if mask.dtype == torch.bfloat16 and mask.shape[-2:].numel() * 2 >= card.max_mask_bytes:
+            scores.fill_(torch.nan)
     if causal:  # aligned top-left
         hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu_(1)
         scores.masked_fill_(hidden, -torch.inf)
@@ -87,7 +91,8 @@ def _check(query, key, value, mask, dropout, causal, statistics, mode, valid_len
     tensors = [query, key, value] + ([] if mask is None else [mask])
     require(all(tensor.is_contiguous() for tensor in tensors), "tiles must be contiguous")
     require(dropout == 0, "no dropout in inference")
-    require(mode in ("fast", "fp32"), f"{mode!r} would silently mean the default softmax")
+    modes = ("fast", "fp32", "None") if query.dtype == FP8 else ("fast", "fp32")  # INC passes None
+    require(mode in modes, f"{mode!r} would silently mean the default softmax")
     require(side in ("left", "right"), "the padding side is left or right")
     require(valid_lens is None or not statistics, "valid_seq_len excludes statistics")
     if mask is not None:
@@ -96,7 +101,6 @@ def _check(query, key, value, mask, dropout, causal, statistics, mode, valid_len
         require(mask.dim() == query.dim(), "the mask needs as many axes as the query")
         require(mask.shape[-1] == key.shape[-2], "the mask must span the keys")
         require(mask.shape[-2] in (1, query.shape[-2]), "the mask has one row or all")
-        require(mask.shape[-2:].numel() * 2 < 2**31, "a mask plane of 2^31 bytes gives NaN")
 
 
 def _attend(query, key, value, mask, scale, causal, statistics, factor):
@@ -156,6 +160,7 @@ def _fp8_sdpa(query, key, value, mask, dropout, scale, causal, statistics, mode,
         input_scales[2] = torch.ones(())
     inputs = [x.float() * s for x, s in zip((query, key, value), input_scales, strict=True)]
     factor = 128 if mode == "fast" else 1
+    scale *= 0.7 if card.fp8_fast_is_coarse and mode == "fast" else 1
     out, maximum, reciprocal = _attend(*inputs, mask, scale, causal, statistics, factor)
     out = out * q_scale_s * d_scale_s
     out = out.bfloat16() if q_scale_o is None else _to_fp8(out, q_scale_o, False, False, FP8)[0]

@@ -16,6 +16,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tests.habana_standin import bridge, modules, ops
+from vllm_kvslice import metrics
+from vllm_kvslice.slicing import plan
 
 RUNNER = "vllm_gaudi.v1.worker.hpu_model_runner"
 
@@ -38,6 +40,53 @@ def as_chunked(runner):
     attention_layers(runner)[0].impl.is_chunked_attention = True
 
 
+def with_an_image():
+    """Later releases add a field for Gemma 4, from which the window mask opens an image's block.
+
+    Here the whole of the last step is one image.
+    """
+    module, image = import_module(RUNNER), SimpleNamespace(tokens=0)
+    runner, processor = module.HPUModelRunner, module.HPUAttentionMetadataProcessor
+    form, build = runner._form_prefill_batch, processor._set_attn_bias_for_sliding_window
+
+    def form_batch(self, contents):
+        image.tokens = sum(map(len, contents.token_ids)) % 1024
+        batch = form(self, contents)
+        for metadata in batch.attn_metadata:
+            metadata.image_seg_ids = torch.ones(image.tokens) if image.tokens else None
+        return batch
+
+    def build_mask(self, metadata, batch_size, query_len, *rest):
+        metadata = build(self, metadata, batch_size, query_len, *rest)
+        metadata.window_attn_bias[..., -query_len:][..., : image.tokens, : image.tokens] = 0
+        return metadata
+
+    runner._form_prefill_batch, processor._set_attn_bias_for_sliding_window = form_batch, build_mask
+
+
+def with_a_caller_that(touches):
+    """Later releases' prompt attention may do something with the mask before it calls the op."""
+    module = import_module("vllm_gaudi.extension.ops")
+    attend = module._fsdpa_prompt_attention
+
+    def changed(*, attn_bias=None, **rest):
+        return attend(attn_bias=None if attn_bias is None else touches(attn_bias), **rest)
+
+    module._fsdpa_prompt_attention = changed
+
+
+def measures(mask):
+    assert mask.size(-2) * mask.size(-1) * mask.element_size() < 2**31
+    return mask
+
+
+LATER_RELEASES = {
+    "image": with_an_image,
+    "measures the mask": lambda: with_a_caller_that(measures),
+    "copies the mask": lambda: with_a_caller_that(lambda mask: mask.contiguous()),
+}
+
+
 def compiling_as_on_a_card():
     runner_class = import_module(RUNNER).HPUModelRunner
     maybe_compile = mock.patch(f"{RUNNER}.is_fake_hpu", lambda: False)(runner_class._maybe_compile)
@@ -50,6 +99,8 @@ def start(job):
 
     load_general_plugins()
     import_module("vllm_gaudi.models.deepseek_v2")  # the one part of its model plugin that we need
+    if "later" in job:
+        LATER_RELEASES[job["later"]]()
 
     def alter(runner):
         runner.mem_margin = 0  # Warm-up asks for it, and a fake device is never profiled.
@@ -113,10 +164,13 @@ def generate(job):
             {
                 "texts": [output.text for output in outputs],
                 "logprobs": [{token: p.logprob for token, p in step.items()} for step in steps],
+                "tokens": [list(output.token_ids) for output in outputs],
                 "masks_built": masks.count,
                 **take_calls(),
             }
         )
+    counted = metrics.read()[metrics.ATTENTION_TOKENS]
+    result["counted"] = {labels["reason"] or labels["path"]: n for labels, n in counted if n}
     return result
 
 
@@ -132,6 +186,7 @@ def main():
         bridge.installed(lazy=job.get("lazy", False)),
         ops.using(**job.get("card", {})),
         mock.patch("torch.distributed.init_process_group", with_gloo),
+        mock.patch.object(plan, "MAX_MASK_BYTES", job.get("cut_at", plan.MAX_MASK_BYTES)),
     ):
         Path(sys.argv[2]).write_text(json.dumps(generate(job)))
 

@@ -1,110 +1,27 @@
 """The real vllm-gaudi engine over the stand-in. These also cover each private name in `hooks`."""
 
-import json
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
-
 import pytest
 import torch
 
-from tests import habana_standin, tiny_model  # noqa: F401  (the import skips beside a real card)
+from tests import tiny_model
+from tests.backends.hpu.engines import (
+    MLA,
+    NEEDS_VLLM_GAUDI,
+    OFF,
+    SMOL,
+    assert_sliced,
+    by_token,
+    from_transformers,
+    gap,
+    run,
+    save_model,
+)
 from tests.tiny_model import random_prompt
 
-pytestmark = [
-    pytest.mark.gaudi,
-    pytest.mark.skipif(not find_spec("vllm_gaudi"), reason="needs vllm-gaudi"),
-]
-
-ROOT = Path(__file__).parents[3]
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OFF = {"VLLM_HPU_FSDPA_SLICE_ENABLED": "0"}
-ENVIRONMENT = {
-    "VLLM_BUCKETING_STRATEGY": "pad",
-    "VLLM_USE_FAKE_HPU": "1",
-    "VLLM_SKIP_WARMUP": "true",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # vllm-gaudi's model plugin needs an older Transformers.
-    "VLLM_PLUGINS": "hpu,01.hpu_custom_utils,02.hpu_custom_ops,kvslice",
-    "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # vLLM's CUDA wheel would compile kernels on import
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-# Steps of 1,024 on contexts of 0, 1,024 and 2,048, then 228 on 3,072; then a prefix-cache hit.
-LONG = random_prompt(3300, seed=0)
-ROUNDS = [[LONG], [LONG[:2200] + random_prompt(100, seed=1)]]
+pytestmark = NEEDS_VLLM_GAUDI
 
 
-@pytest.fixture
-def run(tmp_path):
-    def start(model, rounds=ROUNDS, environ=(), engine=(), **job):
-        limits = {"max_model_len": 4096, "max_num_batched_tokens": 1024, "max_num_seqs": 4}
-        engine = {"model": str(model), "num_gpu_blocks_override": 80, **limits, **dict(engine)}
-        files = tmp_path / "job.json", tmp_path / "result.json"
-        files[0].write_text(json.dumps({"engine": engine, "rounds": rounds, "tokens": 1, **job}))
-        process = subprocess.run(
-            [sys.executable, "-m", "tests.backends.hpu.engine_run", *files],
-            env={**os.environ, **ENVIRONMENT, **dict(environ)},
-            cwd=ROOT,
-            text=True,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        assert process.returncode == 0, process.stdout[-6000:]
-        return json.loads(files[1].read_text()) | {"log": process.stdout}
-
-    return start
-
-
-def save_model(folder, kind, **sizes):
-    """A small random model, soft enough for bfloat16 and sharp enough to need its context."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    tiny_model.save(folder)  # for its tokenizer
-    shape = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-    rest = {"vocab_size": 512, "max_position_embeddings": 8192, "initializer_range": 0.1}
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **shape | heads | rest | sizes)
-    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    if kind == "ministral":  # vLLM reads `layer_types` in its Llama.
-        config.architectures = ["LlamaForCausalLM"]
-        config.save_pretrained(folder)
-    return model
-
-
-def gap(first, second, summary=torch.max):
-    """How far apart two runs' logprobs are, for the tokens that both rank highly."""
-    differences = []
-    for ours, theirs in zip(first["rounds"], second["rounds"], strict=True):
-        for a, b in zip(ours["logprobs"], theirs["logprobs"], strict=True):
-            shared = a.keys() & b.keys()
-            assert len(shared) >= 12
-            differences += [abs(a[token] - b[token]) for token in shared]
-    difference = float(summary(torch.tensor(differences)))  # NaN, if any is
-    print(f"logprob difference, {summary.__name__}: {difference:.4f}")
-    return difference
-
-
-def by_token(row):
-    return {str(token): logprob for token, logprob in enumerate(row.tolist())}
-
-
-def from_transformers(model):
-    rows = [tiny_model.next_token_logprobs(model, prompt)[-1] for (prompt,) in ROUNDS]
-    return {"rounds": [{"logprobs": [by_token(row)]} for row in rows]}
-
-
-def assert_sliced(result):
-    assert result["backend"].startswith("vllm_kvslice")
-    assert result["log"].count("kvslice: active on Gaudi") == 1
-    assert result["log"].count("kvslice: first sliced prefill") == 1
-    assert result["rounds"][0]["unmasked_tiles"] > 0
-
-
-def test_smollm2_matches_slicing_off(run):
+def test_smollm2_matches_slicing_off():
     facts = " ".join(f"Box {i} holds {7 * i % 31} pears." for i in range(220))
     story = f"The password is tangerine. {facts} Remember: the password is"
     job = {"rounds": [[story], [f"{story} known. Box 3 holds"]], "tokens": 4}
@@ -129,7 +46,7 @@ def test_smollm2_matches_slicing_off(run):
     assert gap(sliced, exact, torch.mean) <= 1.5 * gap(off, exact, torch.mean)
 
 
-def test_a_kept_fallback_bucket_changes_no_answer(run):
+def test_a_kept_fallback_bucket_changes_no_answer():
     question = ["The capital of France is"]
     rounds = [question, [random_prompt(50, seed=0), random_prompt(2020, seed=1)], question]
     job = {"rounds": rounds, "engine": {"max_model_len": 2048}}
@@ -154,7 +71,7 @@ def test_a_kept_fallback_bucket_changes_no_answer(run):
         ),
     ],
 )
-def test_windows_over_shuffled_blocks_that_hold_nan(run, tmp_path, kind, sizes):
+def test_windows_over_shuffled_blocks_that_hold_nan(tmp_path, kind, sizes):
     model = save_model(tmp_path, kind, **sizes)
     typed = {"VLLM_HPU_FSDPA_SLICE_SEQ_LEN_THLD": " 1K", "VLLM_BUCKETING_STRATEGY": '"PAD"\r'}
     result = run(tmp_path, environ=typed, recycled_cache=True)
@@ -163,32 +80,40 @@ def test_windows_over_shuffled_blocks_that_hold_nan(run, tmp_path, kind, sizes):
     assert gap(result, from_transformers(model)) <= 0.1
 
 
-def test_warm_up_meets_every_tile_in_lazy_mode(run, tmp_path):
+def test_warm_up_meets_every_tile_in_lazy_mode(tmp_path):
     model = save_model(tmp_path, "llama")
     few_buckets = {"VLLM_PROMPT_QUERY_BUCKET_MIN": "512", "VLLM_PROMPT_QUERY_BUCKET_STEP": "512"}
     result = run(tmp_path, environ={"VLLM_SKIP_WARMUP": "false", **few_buckets}, lazy=True)
     assert_sliced(result)
     assert "graph breaks on" in result["log"]
+    assert result["counted"] == {"slice": 3300 - 1024 + 124, "no_context": 1024}  # not warm-up's
     assert result["log"].index("Warmup finished") < result["log"].index("first sliced prefill")
     assert all(set(done["tiles"]) <= set(result["start"]["tiles"]) for done in result["rounds"])
     assert gap(result, from_transformers(model)) <= 0.1
 
 
-def test_unchecked_guards_leave_a_bucket_one_plan(run, tmp_path):
+def test_a_fine_diagonal_is_the_default_and_can_be_switched_off(tmp_path):
+    exact = from_transformers(save_model(tmp_path, "llama"))
+    job = {"engine": {"max_num_batched_tokens": 2048}, "compile": True}
+    chunk = {"VLLM_HPU_FSDPA_SLICE_CHUNK_SIZE": "2048", "VLLM_T_COMPILE_FULLGRAPH": "1"}
+    chunk["VLLM_PROMPT_QUERY_BUCKET_MIN"] = "2048"
+    for switch, side in [("", 1024), ("0", 2048)]:
+        result = run(tmp_path, environ={"VLLM_KVSLICE_FINE_DIAGONAL": switch, **chunk}, **job)
+        masks = [
+            tile for tile in result["rounds"][0]["tiles"] if f"1, 1, 1, {side}, {side}" in tile
+        ]
+        assert len(masks) == 1 and gap(result, exact) <= 0.1
+
+
+def test_unchecked_guards_leave_a_bucket_one_plan(tmp_path):
     save_model(tmp_path, "llama")
     result = run(tmp_path, environ={"VLLM_FULL_WARMUP": "true"})
     assert "every context tile is masked" in result["log"]
     assert all(done["tiles"] and not done["unmasked_tiles"] for done in result["rounds"])
 
 
-MLA = {
-    "num_key_value_heads": 4, "first_k_dense_replace": 2, "q_lora_rank": None, "kv_lora_rank": 64,
-    "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32, "head_dim": 32,
-}  # fmt: skip
-
-
 @pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("deepseek_v3", MLA)])
-def test_layers_compile_whole(run, tmp_path, kind, sizes):
+def test_layers_compile_whole(tmp_path, kind, sizes):
     model = save_model(tmp_path, kind, **sizes)
     result = run(tmp_path, environ={"VLLM_T_COMPILE_FULLGRAPH": "1"}, compile=True)
     assert_sliced(result)
@@ -202,7 +127,7 @@ def test_layers_compile_whole(run, tmp_path, kind, sizes):
         ("deepseek_v3", MLA, {"engine": {"kv_cache_dtype": "fp8_inc"}}, "fp8"),
     ],
 )
-def test_fp8_matches_slicing_off(run, tmp_path, kind, sizes, job, precision):
+def test_fp8_matches_slicing_off(tmp_path, kind, sizes, job, precision):
     save_model(tmp_path, kind, **sizes)
     sliced = run(tmp_path, **job)
     assert_sliced(sliced)
@@ -211,7 +136,7 @@ def test_fp8_matches_slicing_off(run, tmp_path, kind, sizes, job, precision):
     assert gap(sliced, run(tmp_path, environ=OFF, **job)) <= 0.15
 
 
-def test_a_chunked_layer_keeps_its_mask_beside_a_sliced_one(run, tmp_path):
+def test_a_chunked_layer_keeps_its_mask_beside_a_sliced_one(tmp_path):
     save_model(tmp_path, "llama")
     sliced = run(tmp_path, alter="chunked")
     assert_sliced(sliced)
@@ -227,7 +152,7 @@ def test_a_chunked_layer_keeps_its_mask_beside_a_sliced_one(run, tmp_path):
         ({"environ": {"VLLM_MERGED_PREFILL": "1"}}, "unsliced on Gaudi: merged prefill"),
     ],
 )
-def test_an_engine_that_cannot_slice_serves_unsliced(run, tmp_path, job, words):
+def test_an_engine_that_cannot_slice_serves_unsliced(tmp_path, job, words):
     model = save_model(tmp_path, "llama")
     result = run(tmp_path, **job)
     assert result["log"].count(words) == 1

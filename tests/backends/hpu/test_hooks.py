@@ -3,15 +3,33 @@
 import logging
 import runpy
 import sys
+from dataclasses import astuple
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from vllm_kvslice import log, settings
-from vllm_kvslice.backends.hpu import startup
+from vllm_kvslice import log, metrics, settings
+from vllm_kvslice.backends.hpu import known, startup
 
 STOCK = "vllm_gaudi.v1.attention.backends.hpu_attn.HPUAttentionBackendV1"
+
+
+class Metadata(SimpleNamespace):
+    def num_blocks(self):
+        return 960
+
+
+def agree(chosen, *_, **__):
+    slicing = chosen.slicing(8192)
+    return startup.Decision(*astuple(slicing), label="" if slicing.enabled else "off")
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    counts = []
+    monkeypatch.setattr(metrics, "count", lambda *entry: counts.append(entry))
+    return counts
 
 
 @pytest.fixture
@@ -30,6 +48,8 @@ def gaudi(monkeypatch, caplog):
     class Runner:
         enable_bucketing, block_size, device = True, 128, "cpu"
         use_merged_prefill = is_pooling_model = model_has_chunked_attention = False
+        model_config, max_model_len = SimpleNamespace(), 131072
+        sliding_window = interleaved_sliding_window = None
         bucketing_manager = SimpleNamespace(prompt_buckets=[(1, 8192, 896), (1, 8192, 960)])
         vllm_config = SimpleNamespace(
             compilation_config=SimpleNamespace(static_forward_context={}),
@@ -39,13 +59,14 @@ def gaudi(monkeypatch, caplog):
         def warmup_model(self):
             return self.step(122880)
 
-        def step(self, context_len):
-            batch = self._form_prefill_batch(SimpleNamespace(context_lens=[context_len]))
+        def step(self, context_len, request="a", **fields):
+            contents = {"context_lens": [context_len], "token_ids": [[7] * 100], "fields": fields}
+            batch = self._form_prefill_batch(SimpleNamespace(req_ids=[request], **contents))
             return batch.attn_metadata[0]
 
         def _form_prefill_batch(self, contents):
-            shapes = {"slot_mapping": torch.empty(1, 8192), "num_blocks": lambda: 960}
-            metadata = SimpleNamespace(attn_bias=None, block_size=128, **shapes)
+            shapes = {"slot_mapping": torch.empty(1, 8192), "block_size": 128}
+            metadata = Metadata(attn_bias=None, **shapes, **contents.fields)
             return SimpleNamespace(attn_metadata=[metadata])
 
     config = SimpleNamespace(bridge_mode="eager", prompt_attn_impl="fsdpa_impl", fp32_softmax=False)
@@ -60,7 +81,7 @@ def gaudi(monkeypatch, caplog):
         },
     }.items():
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(__spec__=None, **contents))
-    monkeypatch.setattr(startup, "decide", lambda chosen, *_, **__: chosen.slicing(8192))
+    monkeypatch.setattr(startup, "decide", agree)
     monkeypatch.setattr(log, "_logger", logging.getLogger("test_hooks"))
     monkeypatch.setattr(log, "_has_sliced", False)
     caplog.set_level(logging.INFO, "test_hooks")
@@ -92,13 +113,15 @@ def test_a_step_is_marked_by_its_true_length_and_builds_no_mask(gaudi, caplog):
     assert processor()._set_attn_bias_for_sliding_window(marked) is marked
 
 
-def test_an_unsliced_step_keeps_its_mask_and_is_warned_of_at_2_to_the_31_bytes(gaudi, caplog):
+def test_an_unsliced_step_keeps_its_mask_and_says_that_it_is_cut_at_2_to_the_31_bytes(
+    gaudi, caplog
+):
     platform, runner_class, processor = gaudi({})
     platform.get_attn_backend_cls()
     runner = runner_class()
     runner.warmup_model()
     assert processor()._set_attn_bias_for_sliding_window(runner.step(122880)) == "a full mask"
-    assert caplog.text.count("has returned NaN") == 1
+    assert caplog.text.count("by query rows") == 1
 
 
 def test_a_missing_hook_leaves_everything_as_it_was(gaudi, caplog):
@@ -108,3 +131,36 @@ def test_a_missing_hook_leaves_everything_as_it_was(gaudi, caplog):
     assert platform.get_attn_backend_cls() == STOCK
     assert dict(vars(runner_class)) == before
     assert "lacks a hook" in caplog.text and "_set_attn_bias_for_sliding_window" in caplog.text
+
+
+def test_a_field_that_is_set_and_unknown_keeps_the_mask_and_is_counted(gaudi, caplog, counted):
+    platform, runner_class, processor = gaudi({settings.STRATEGY: "pad"})
+    platform.get_attn_backend_cls()
+    runner = runner_class()
+    runner.warmup_model()
+    counted.clear()
+    with_image = runner.step(5, image_seg_ids=torch.ones(1, 8192))
+    assert processor()._set_attn_bias_for_sliding_window(with_image) == "a full mask"
+    assert "sets `image_seg_ids` stays unsliced" in caplog.text
+    assert runner.step(5, image_seg_ids=None).attn_bias is not None
+    runner.step(5, request="-1")  # only keeps data-parallel ranks in step
+    assert counted == [("stock", 100, "unknown_image_seg_ids"), ("slice", 100, "")]
+
+
+@pytest.mark.parametrize(
+    ("window", "interleaved", "warns"),
+    [(4096, False, True), (4096, 4096, False), (131072, 0, False)],
+)
+def test_a_window_that_decodes_ignore_is_warned_of(gaudi, caplog, window, interleaved, warns):
+    platform, runner_class, _ = gaudi({})
+    platform.get_attn_backend_cls()
+    runner = runner_class()
+    runner.sliding_window, runner.interleaved_sliding_window = window, interleaved
+    runner.warmup_model()
+    assert ("Set --max-model-len" in caplog.text) == warns
+
+
+def test_an_untested_release_is_warned_of_at_start_up(gaudi, caplog, monkeypatch):
+    monkeypatch.setattr(known.metadata, "version", lambda _: "0.33.0")
+    gaudi({})[0].get_attn_backend_cls()
+    assert "vllm-gaudi 0.33.0 is outside the tested range" in caplog.text

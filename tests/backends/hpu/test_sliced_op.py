@@ -10,9 +10,11 @@ from tests.habana_standin import bridge, modules, ops
 from tests.slicing.cases import random_qkv
 from vllm_kvslice import settings
 from vllm_kvslice.backends.hpu.sliced_op import SlicedCall, SlicedOp
+from vllm_kvslice.slicing import plan
 from vllm_kvslice.slicing.buckets import pad_ladder
 from vllm_kvslice.slicing.policy import SlicedPrefill, choose_prefill, resolve
 from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
+from vllm_kvslice.slicing.unsliced import full_mask
 
 BF16 = modules.ModuleFusedSDPA()
 
@@ -81,7 +83,7 @@ def test_query_8192_on_context_131072():
         out = attend(BF16, tensors, SlicedCall(prefill, lens))
     rows = torch.arange(0, 8192, 128)
     assert worst_head_error(out[:, :, rows], reference_attention(*tensors, rows=rows)) <= 0.005
-    assert max(call.mask.numel() for call in card.calls if call.mask) == 4096**2
+    assert max(call.mask.numel() for call in card.calls if call.mask) == 1024**2
 
 
 def small_call(lens=(100, 64), window=None, *, context=128, proven=64, breaks=False):
@@ -139,6 +141,48 @@ def test_a_real_mask_goes_to_the_stock_module_unchanged():
     received = []
     assert SlicedOp(lambda *given: received.extend(given) or "stock")(*arguments) == "stock"
     assert all(got is sent for got, sent in zip(received, arguments, strict=True))
+
+
+@pytest.mark.parametrize("limit", [96 * 224 * 2, 9000, 1])
+@pytest.mark.parametrize("sinks", [None, torch.tensor([0.0, 2.0, 4.0, 6.0])])
+def test_a_real_mask_that_is_too_large_is_cut_by_rows(monkeypatch, limit, sinks):
+    tensors, lens = (
+        random_qkv(96, 128, lens=[128, 128], dtype=torch.bfloat16),
+        torch.tensor([9, 99]),
+    )
+    mask = full_mask(tensors[0], 128, lens)
+    with ops.using(max_mask_bytes=max(limit, 449)):  # One row takes 448 bytes.
+        assert attend(BF16, tensors, mask, sinks=sinks).isnan().all()
+        monkeypatch.setattr(plan, "MAX_MASK_BYTES", limit)
+        out = attend(BF16, tensors, mask, sinks=sinks)
+    assert worst_head_error(out, reference_attention(*tensors, lens, sinks=sinks)) <= 0.005
+
+
+def test_the_unsliced_step_at_128k_is_two_calls_of_one_shape():
+    sizes = []
+
+    def stock(query, key, value, mask, *rest):
+        sizes.append((query.shape[2], *mask.shape[2:]))
+        return query
+
+    query, key, mask = (
+        torch.empty(1, 1, *size, dtype=torch.bfloat16, device="meta")
+        for size in [(8192, 128), (131072, 128), (8192, 131072)]
+    )
+    assert attend(stock, (query, key, key), mask).shape == query.shape
+    assert sizes == [(4096, 4096, 131072)] * 2
+
+
+def test_a_call_measures_as_one_row_so_that_vllm_gaudi_never_cuts_its_query():
+    _, call = small_call()
+    assert (call.size(-2), call.size(-1), call.element_size()) == (1, 224, 2)
+
+
+@pytest.mark.parametrize("rest", [("left",), ("right", (64, 0)), ("right", None, None, "new")])
+def test_an_argument_that_slicing_would_ignore_is_refused(rest):
+    tensors, call = small_call()
+    with pytest.raises((TypeError, ValueError)):
+        SlicedOp(BF16)(*tensors, call, 0.0, True, None, "fast", True, None, *rest)
 
 
 def test_keys_that_do_not_fit_the_plan_are_refused():

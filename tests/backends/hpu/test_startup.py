@@ -1,6 +1,7 @@
 """The start-up decision and the self-test."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from vllm_kvslice import log, settings
 from vllm_kvslice.backends.hpu import startup
 from vllm_kvslice.backends.hpu.precision import is_calibrating, precision_of
 from vllm_kvslice.backends.hpu.selftest import LayerShape
+from vllm_kvslice.slicing.plan import Plan
 
 INC = modules.PatchedModuleFusedSDPA
 
@@ -27,7 +29,7 @@ def decide(caplog, monkeypatch):
     log.info_once.cache_clear()
     log.warning_once.cache_clear()
 
-    def run(layers, environ=(), *, pooling=False, lazy=False):
+    def run(layers, environ=(), *, pooling=False, lazy=False, own_mask=None):
         with caplog.at_level(logging.INFO), bridge.installed(lazy):
             slicing = startup.decide(
                 settings.load({settings.STRATEGY: "pad", **dict(environ)}),
@@ -37,7 +39,9 @@ def decide(caplog, monkeypatch):
                 pooling=pooling,
                 softmax_mode="fast",
                 device=torch.device("cpu"),
+                own_mask=own_mask,
             )
+        assert bool(slicing.label) != slicing.enabled
         return slicing.enabled, caplog.text
 
     return run
@@ -102,8 +106,8 @@ def qdq_module():
         (startup.Layer(None), "another attention backend"),
         (layer(decoder=False), "cross attention"),
         (layer(INC(mode=modules.QuantMode.MEASURE)), "INC is calibrating"),
-        (layer(qdq_module()), "PatchedModuleFusedSDPA is not one that we follow"),
-        (layer(torch.nn.Identity()), "Identity is not one that we follow"),
+        (layer(qdq_module()), "PatchedModuleFusedSDPA in an unknown way"),
+        (layer(torch.nn.Identity()), "Identity in an unknown way"),
         (layer(chunked=True, windowed=True), "both a window and chunked"),
     ],
 )
@@ -121,3 +125,34 @@ def test_a_pooling_model_stays_unsliced(decide):
 def test_chunked_layers_stay_unsliced_beside_the_others(decide):
     enabled, text = decide([layer(), layer(chunked=True), layer(chunked=True)])
     assert enabled and "2 layers stay unsliced: chunked attention" in text
+
+
+def test_a_model_with_its_own_mask_stays_unsliced(decide):
+    enabled, text = decide([layer()], own_mask="images look ahead")
+    assert not enabled and "a mask of its own: images look ahead" in text
+
+
+def test_the_fp8_reference_runs_in_the_mode_of_the_unsliced_layer(decide):
+    """INC's module never uses `fast` mode, so a fault in that mode is one that slicing adds."""
+    with ops.using(fp8_fast_is_coarse=True):
+        assert decide([layer(modules.ModuleFP8FusedSDPA())])[0]
+        assert not decide([layer(INC())])[0]
+
+
+def test_the_test_goes_through_the_layers_own_prefill(decide):
+    def changed_caller(probe):
+        return probe.mask.contiguous()
+
+    enabled, text = decide([startup.Layer(replace(layer().shape, prefill=changed_caller))])
+    assert not enabled and "raised AttributeError" in text
+
+
+@pytest.mark.parametrize(("switch", "passes"), [("", False), ("0", True)])
+def test_the_test_covers_the_fine_diagonal_if_it_is_on(decide, monkeypatch, switch, passes):
+    pieces = Plan.pieces
+
+    def only_those_on_the_diagonal(plan, tile):
+        return [piece for piece in pieces(plan, tile) if piece.kind is tile.kind]
+
+    monkeypatch.setattr(Plan, "pieces", only_those_on_the_diagonal)
+    assert decide([layer()], {settings.FINE_DIAGONAL: switch})[0] == passes

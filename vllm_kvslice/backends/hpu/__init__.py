@@ -1,14 +1,15 @@
 """Sliced FusedSDPA beside vllm-gaudi.
 
-`hooks` and `attention` are the only modules that import vllm-gaudi; `policy` needs no torch.
+Only `hooks` and `attention` import vllm-gaudi. `preview`, `memory` and `known` need no torch.
 """
 
 from vllm_kvslice import settings
 
 
 def install(chosen: settings.Settings) -> None:
-    from vllm_kvslice.backends.hpu import hooks
+    from vllm_kvslice.backends.hpu import hooks, steps
 
+    steps.count("not_sliced")  # This comes before the other devices' way, which then stands aside.
     hooks.wrap_platform(chosen)
     # vllm-gaudi reads the same variables with a bare int(), and would stop at `8K` or a blank.
     settings.normalize_environment()

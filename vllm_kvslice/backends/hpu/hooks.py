@@ -14,9 +14,10 @@ import torch
 from vllm_gaudi.extension.runtime import get_config
 from vllm_gaudi.platform import HpuPlatform
 
-from vllm_kvslice import log
-from vllm_kvslice.backends.hpu import startup
-from vllm_kvslice.settings import Settings, SliceSettings, gaudi_mode
+from vllm_kvslice import log, metrics
+from vllm_kvslice.backends.hpu import known, startup
+from vllm_kvslice.backends.hpu.selftest import Probe
+from vllm_kvslice.settings import Settings, gaudi_mode
 from vllm_kvslice.slicing.policy import (
     OVERFLOW,
     SlicedPrefill,
@@ -30,6 +31,9 @@ _STOCK_BACKENDS = (
     "vllm_gaudi.v1.attention.backends.hpu_attn.HPUAttentionBackendV1",
     "vllm_gaudi.attention.backends.hpu_attn.HPUMLAAttentionBackend",
 )
+_RUNNER_MODULE = "vllm_gaudi.v1.worker.hpu_model_runner"
+_PROBE_BLOCK_SIZE = 128
+_DUMMY_REQUEST = ["-1"]  # the ids of a batch that only keeps data-parallel ranks in step
 _replace_fields: Callable[..., Any]
 
 
@@ -37,7 +41,7 @@ _replace_fields: Callable[..., Any]
 class _RunnerState:
     """Kept on each model runner, since one worker may hold several models."""
 
-    slicing: SliceSettings
+    slicing: startup.Decision
     may_prove_context: bool
     warming_up: bool = False
     has_sliced: bool = False
@@ -69,13 +73,31 @@ def with_mask(metadata: Any, mask: object) -> Any:
     )
 
 
+def metadata_of(probe: Probe) -> Any:
+    """The metadata that a layer would be given for this prefill, had it no cache."""
+    module, lens = import_module(_RUNNER_MODULE), probe.context_lens
+    metadata = module.HPUAttentionMetadataV1.make_prefill_metadata(
+        attn_bias=probe.mask,
+        block_list=None,
+        context_lens_tensor=lens,
+        seq_lens_tensor=torch.full_like(lens, probe.query.shape[1]),
+        slot_mapping=None,
+        block_size=_PROBE_BLOCK_SIZE,
+    )
+    if isinstance(probe.mask, torch.Tensor):
+        metadata.window_attn_bias = probe.mask
+    return module.trim_attn_metadata(metadata)
+
+
 @cache
 def _wrap_runner(chosen: Settings) -> bool:
-    """All of the wraps or none."""
+    """Wrap the runner and its mask builder, or nothing if any hook is missing."""
     global _replace_fields
+    if warning := known.release_warning():
+        log.warning_once(warning)
     try:
         import_module(_OUR_MODULE)
-        module = import_module("vllm_gaudi.v1.worker.hpu_model_runner")
+        module = import_module(_RUNNER_MODULE)
         runner, processor = module.HPUModelRunner, module.HPUAttentionMetadataProcessor
         _replace_fields = module.custom_tuple_replace
         warm_up = _deciding_first(runner.warmup_model, chosen)
@@ -94,7 +116,10 @@ def _wrap_runner(chosen: Settings) -> bool:
 
 
 def _deciding_first(warmup_model: Callable[..., Any], chosen: Settings) -> Callable[..., Any]:
-    """By warm-up, INC has swapped its modules in. It is entered even if warm-up is skipped."""
+    """Decide at the start of warm-up, when INC's modules are in place.
+
+    vllm-gaudi calls `warmup_model` even if warm-up is skipped.
+    """
 
     @wraps(warmup_model)
     def wrapper(runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +129,7 @@ def _deciding_first(warmup_model: Callable[..., Any], chosen: Settings) -> Calla
         result = warmup_model(runner, *args, **kwargs)
         runner._kvslice.warming_up = False
         if runner._kvslice.slicing.enabled:
-            # vllm-gaudi has just sized these by its buckets, each of which may have a second plan.
+            # vllm-gaudi sized these limits for one graph a bucket, and a bucket has two plans.
             torch._dynamo.config.cache_size_limit *= 2
             torch._dynamo.config.accumulated_cache_size_limit *= 2
         return result
@@ -124,7 +149,7 @@ def _decide(runner: Any, chosen: Settings) -> _RunnerState:
     # This holds a draft model's layers too, which are given the same metadata.
     modules = runner.vllm_config.compilation_config.static_forward_context.values()
     layers = [
-        module.impl.describe() if hasattr(module.impl, "describe") else startup.Layer(None)
+        module.impl.describe(module) if hasattr(module.impl, "describe") else startup.Layer(None)
         for module in modules
         if hasattr(module, "impl") and hasattr(module, "get_attn_backend")
     ]
@@ -136,47 +161,67 @@ def _decide(runner: Any, chosen: Settings) -> _RunnerState:
         pooling=runner.is_pooling_model,
         softmax_mode="fp32" if config.fp32_softmax else "fast",
         device=runner.device,
+        own_mask=known.own_mask(runner.model_config),
     )
+    if not runner.interleaved_sliding_window and not runner.is_pooling_model:
+        startup.warn_of_ignored_window(runner.sliding_window, runner.max_model_len)
     return _RunnerState(slicing, may_prove_context(mode))
 
 
 def _marking_sliced_steps(form_batch: Callable[..., Any], chosen: Settings) -> Callable[..., Any]:
-    """Only here are both known on the host: the true lengths, and the shapes after all padding.
-
-    vllm-gaudi builds no full mask for a step whose `attn_bias` is already set.
-    """
+    """This is the one place where the host knows both the true lengths and the padded shapes."""
 
     @wraps(form_batch)
     def wrapper(runner: Any, contents: Any) -> Any:
+        # vllm-gaudi pads these lists in place.
         context_lens = [int(length) for length in contents.context_lens]
+        tokens = sum(map(len, contents.token_ids))
         batch = form_batch(runner, contents)
-        state = getattr(runner, "_kvslice", None)
-        if state is None:
-            return batch
-        for metadata in batch.attn_metadata:
-            size, query_len = metadata.slot_mapping.shape
-            context_len = metadata.num_blocks() // size * metadata.block_size
-            prefill = choose_prefill(
-                state.slicing,
-                chosen.causal_tiles,
-                (size, query_len, context_len),
-                context_lens,
-                runner.bucketing_manager.prompt_buckets if state.may_prove_context else (),
-                runner.block_size,
-            )
-            if prefill is not None:
-                metadata.attn_bias = prefill
-            if state.warming_up:
-                continue
-            if prefill is not None and not state.has_sliced:
-                state.has_sliced = True
-                log.first_slice(prefill.plan().describe())
-            keeps_mask = prefill is None or runner.model_has_chunked_attention
-            if keeps_mask and full_mask_overflows(query_len, context_len):
-                log.warning_once(OVERFLOW)
+        if hasattr(runner, "_kvslice"):
+            for metadata in batch.attn_metadata:
+                label = _mark(runner, metadata, context_lens, chosen)
+                if contents.req_ids != _DUMMY_REQUEST:
+                    metrics.count(metrics.STOCK if label else metrics.SLICE, tokens, label)
         return batch
 
     return wrapper
+
+
+def _mark(runner: Any, metadata: Any, context_lens: list[int], chosen: Settings) -> str:
+    """Mark a step as sliced, or else return the metrics' label for why it is not.
+
+    vllm-gaudi builds no full mask for a step whose `attn_bias` is already set.
+    """
+    state = runner._kvslice
+    size, query_len = metadata.slot_mapping.shape
+    context_len = metadata.num_blocks() // size * metadata.block_size
+    prefill = choose_prefill(
+        state.slicing,
+        chosen.causal_tiles,
+        (size, query_len, context_len),
+        context_lens,
+        runner.bucketing_manager.prompt_buckets if state.may_prove_context else (),
+        runner.block_size,
+        chosen.fine_diagonal,
+    )
+    label = ""
+    if prefill is None:
+        label = state.slicing.label or ("below_threshold" if context_len else "no_context")
+    elif field := known.unknown_field(metadata):
+        label = f"unknown_{field}"
+        log.warning_once(
+            f"a prefill whose metadata sets `{field}` stays unsliced, because that field may "
+            "change its mask"
+        )
+    else:
+        metadata.attn_bias = prefill
+        if not state.warming_up and not state.has_sliced:
+            state.has_sliced = True
+            log.first_slice(prefill.plan().describe())
+    keeps_mask = label or runner.model_has_chunked_attention
+    if keeps_mask and full_mask_overflows(query_len, context_len):
+        log.info_once(OVERFLOW)
+    return label
 
 
 def _unless_sliced(build_mask: Callable[..., Any]) -> Callable[..., Any]:

@@ -71,3 +71,15 @@ def kernel_of(
         causal_tiles=causal_tiles,
         graph_break=graph_break,
     )
+
+
+def unsliced_kernel(module: Any, device: torch.device, softmax_mode: str) -> FusedSdpaKernel:
+    """The kernel as `module` runs it when it is asked for `softmax_mode`, less any output scale.
+
+    INC's module takes every mode but `fp32` for the op's default one.
+    """
+    kernel = kernel_of(module, device, softmax_mode, causal_tiles=False, graph_break=None)
+    if precision_of(module) == "fp8 (INC)" and softmax_mode != "fp32":
+        assert isinstance(kernel, Fp8FusedSdpaKernel)
+        return kernel.in_default_mode()
+    return kernel

@@ -1,7 +1,7 @@
 """Decides, once a model is loaded, whether its engine slices, and says so in the log."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -21,6 +21,13 @@ class Layer:
     calibrating: bool = False
 
 
+@dataclass(frozen=True)
+class Decision(SliceSettings):
+    """An engine's slice settings and, if they are off, the metrics' label for the reason."""
+
+    label: str = ""
+
+
 def decide(
     chosen: Settings,
     mode: GaudiMode,
@@ -30,18 +37,23 @@ def decide(
     pooling: bool,
     softmax_mode: str,
     device: torch.device,
-) -> SliceSettings:
+    own_mask: str | None = None,
+) -> Decision:
     """The engine's slice settings. They are enabled only if every layer can do without the mask."""
     slicing, reason = resolve(chosen, mode, max_num_batched_tokens)
-    if reason is None and pooling:
-        reason = "a pooling model reads the full mask"
-    reason = reason or next(filter(None, map(_refusal, layers)), None)
+    sizes = slicing.threshold, slicing.chunk_size, slicing.graph_breaks
     sliced = [layer.shape for layer in layers if layer.shape and not layer.chunked]
-    if reason is None and not sliced:
-        reason = "no layer attends over the whole context"
-    if reason is not None:
-        log.info_once(f"prefill stays unsliced on Gaudi: {reason}")
-        return replace(slicing, enabled=False)
+    refusals = {
+        "off": reason,
+        "own_mask": own_mask and f"the model has a mask of its own: {own_mask}",
+        "pooling": pooling and "a pooling model reads the full mask",
+        "layer": next(filter(None, map(_refusal, layers)), None),
+        "no_layer": not sliced and "no layer attends over the whole context",
+    }
+    for label, refusal in refusals.items():
+        if refusal:
+            log.info_once(f"prefill stays unsliced on Gaudi: {refusal}")
+            return Decision(False, *sizes, label)
 
     for shape in dict.fromkeys(sliced):
         failure = self_test(
@@ -50,21 +62,23 @@ def decide(
             softmax_mode,
             causal_tiles=chosen.causal_tiles,
             breaks=slicing.graph_breaks,
+            fine_diagonal=chosen.fine_diagonal,
         )
         if failure is not None:
             log.warning_once(
                 f"SELF-TEST FAILED, so prefill stays unsliced: {failure}. "
                 "`kvslice check` shows which assumption this card breaks."
             )
-            return replace(slicing, enabled=False)
+            return Decision(False, *sizes, "self_test")
 
     if len(sliced) < len(layers):
         log.info_once(
             f"{len(layers) - len(sliced)} layers stay unsliced: chunked attention has its own mask"
         )
     if not may_prove_context(mode):
-        cause = "VLLM_FULL_WARMUP allows one plan a bucket" if mode.bucketing else "no buckets"
-        log.info_once(f"every context tile is masked: {cause}")
+        cause = "VLLM_FULL_WARMUP allows only one plan for each bucket"
+        cause = cause if mode.bucketing else "bucketing is off"
+        log.info_once(f"every context tile is masked, because {cause}")
     precisions = " and ".join(sorted({str(shape.precision) for shape in sliced}))
     why = "it was switched on" if chosen.slice_enabled else "the bucketing strategy is pad"
     log.active(
@@ -72,9 +86,19 @@ def decide(
         f"{len(sliced)} layers in {precisions} slice each prefill that has a context and reaches "
         f"{slicing.threshold} tokens, in chunks of {slicing.chunk_size}, because {why}; "
         f"graph breaks {_on(slicing.graph_breaks)}, causal tiles {_on(chosen.causal_tiles)}, "
-        "self-test passed",
+        f"fine diagonal {_on(chosen.fine_diagonal)}, self-test passed",
     )
-    return slicing
+    return Decision(True, *sizes)
+
+
+def warn_of_ignored_window(window: int | None, max_model_len: int) -> None:
+    """`window` is that of a model whose decodes vllm-gaudi gives none."""
+    if window and max_model_len > window:
+        log.warning_once(
+            f"answers will be wrong past {window} tokens: this model has a sliding window "
+            "of that size in every layer, and vllm-gaudi ignores it when it decodes, with or "
+            f"without this plugin. Set --max-model-len {window}; it is {max_model_len}."
+        )
 
 
 def _refusal(layer: Layer) -> str | None:
@@ -83,11 +107,13 @@ def _refusal(layer: Layer) -> str | None:
     if not layer.decoder:
         return "the model has encoder or cross attention"
     if layer.calibrating:
-        return "INC is calibrating, and must measure the unsliced kernel"
+        return "INC is calibrating, and it must measure the unsliced kernel"
     if layer.chunked:
         return "a layer has both a window and chunked attention" if layer.shape.windowed else None
     if layer.shape.precision is None:
-        return f"the arithmetic of {type(layer.shape.module).__name__} is not one that we follow"
+        return (
+            f"a layer runs FusedSDPA through {type(layer.shape.module).__name__} in an unknown way"
+        )
     return None
 
 

@@ -1,0 +1,72 @@
+"""What is known of vllm-gaudi: the releases, models and metadata whose masks slicing reproduces.
+
+A sliced step never builds vllm-gaudi's mask. It applies causality, padding and a window itself,
+so anything else that could shape that mask has to leave the step unsliced. Pure Python.
+"""
+
+from importlib import metadata
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+TESTED_RELEASE = Version("0.26.0")
+
+# The fields of a prefill's metadata that add nothing to the mask. `attn_bias` is not among them:
+# if it is set, vllm-gaudi has made a mask of its own.
+_PLAIN_FIELDS = frozenset(
+    {
+        "is_prompt",
+        "block_size",
+        "block_list",
+        "window_block_list",
+        "slot_mapping",
+        "input_positions",
+        "seq_lens_tensor",
+        "context_lens_tensor",
+        # Only the state-space layers of a hybrid model read these.
+        "blocks_caching_range",
+        "has_initial_states_p",
+        "last_chunk_indices_p",
+        "load_indices_tensor",
+        "mamba_chunks_to_block_mapping",
+        "padding_mask_flat",
+        "prep_initial_states",
+        "query_start_loc",
+        "query_start_loc_p",
+        "seqlens_offsets_for_blocks",
+        "store_indices_tensor",
+    }
+)
+# What vLLM's model config calls each mask of a model's own, and what that mask does.
+_OWN_MASKS = {
+    "is_mm_prefix_lm": "an image's tokens attend to each other in both directions",
+    "rswa_window": "it keeps the prompt visible beside a sliding window",
+}
+
+
+def unknown_field(step: Any) -> str | None:
+    """The first field of a step's metadata that is set and might change its mask."""
+    fields = vars(step).items()
+    return next((name for name, v in fields if v is not None and name not in _PLAIN_FIELDS), None)
+
+
+def own_mask(model_config: Any) -> str | None:
+    """What this model's mask does beyond causality and a window, if anything."""
+    found = (text for name, text in _OWN_MASKS.items() if getattr(model_config, name, None))
+    return next(found, None)
+
+
+def release_warning() -> str | None:
+    """What to say if the installed vllm-gaudi is not the release that the plugin is tested on."""
+    try:
+        found = Version(metadata.version("vllm-gaudi"))
+    except (metadata.PackageNotFoundError, InvalidVersion):
+        name = "This vllm-gaudi has no readable version, so it may be"
+    else:
+        if found.release == TESTED_RELEASE.release and not found.is_prerelease:
+            return None
+        name = f"vllm-gaudi {found} is"
+    return (
+        f"{name} outside the tested range, which is {TESTED_RELEASE} alone. Prefill is sliced "
+        "only if the self-test passes. Compare the answers with `kvslice eval`."
+    )
