@@ -1,5 +1,8 @@
 """vLLM's entry points. They run in the front end, the engine and every worker, more than once."""
 
+import sys
+from contextlib import suppress
+
 from vllm_kvslice import backends, settings
 
 _installed = False
@@ -14,6 +17,9 @@ def register() -> None:
     if chosen.enabled:
         backends.install(chosen)
         _installed = True
+    elif "vllm" in sys.modules:  # as it is whenever vLLM calls this
+        with suppress(ImportError, AttributeError):  # Switched off, we must never stop a start.
+            backends.roll_back()
 
 
 def platform() -> str | None:

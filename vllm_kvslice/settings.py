@@ -288,10 +288,25 @@ def set_metrics_folder(folder: str | None) -> None:
     os.environ[_METRICS_FOLDER] = folder or ""
 
 
-def normalize_environment(environ: MutableMapping[str, str] = os.environ) -> None:
-    """Rewrite each variable in its plainest form, for the other programs that read it."""
+def given(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """Those of `VARIABLES` that are set."""
+    return [name for name in VARIABLES if name in environ]
+
+
+def normalize_environment(
+    environ: MutableMapping[str, str] = os.environ, strict: bool = True
+) -> None:
+    """Rewrite each variable in its plainest form, for the other programs that read it.
+
+    Unless `strict`, a value that we cannot read is left for them to judge.
+    """
     for name in VARIABLES:
-        value = read(name, environ)
+        try:
+            value = read(name, environ)
+        except SettingsError:
+            if strict:
+                raise
+            continue
         if value is None:
             environ.pop(name, None)
         else:

@@ -6,9 +6,13 @@ import pytest
 from tests.habana_standin import bridge, ops
 from vllm_kvslice import ops as our_ops
 from vllm_kvslice import settings
-from vllm_kvslice.check import setup
+from vllm_kvslice.backends.cuda.batch import DEFAULT_CHUNK_SIZE
+from vllm_kvslice.check import attention, cuda, setup, writes
+from vllm_kvslice.check import report as reports
+from vllm_kvslice.check.outcome import Finding
 from vllm_kvslice.cli import main
 from vllm_kvslice.slicing.kernels import TileKernel
+from vllm_kvslice.tools import attachment
 
 PAGED_AND_SLICED = {settings.LAYOUT: "paged", settings.SLICE_ENABLED: "1"}
 SMALL = "--max-num-batched-tokens 1024 --heads 2 --kv-heads 1 --head-size 16"
@@ -29,6 +33,13 @@ def check(capsys, monkeypatch):
     return run
 
 
+@pytest.fixture
+def installed(monkeypatch):
+    """A supported vLLM, vllm-gaudi and our kernels are there."""
+    monkeypatch.setattr(attachment, "version", lambda package: "0.26.0")
+    monkeypatch.setattr(our_ops, "extension_status", lambda: (True, ""))
+
+
 def failures(report):
     return {check["name"] for check in report["checks"] if not check["passed"]}
 
@@ -37,7 +48,7 @@ def failures(report):
 def test_a_sound_device_passes_and_the_report_holds_no_secret(check, device):
     environ = {settings.SLICE_CHUNK_SIZE: "2k", settings.STRATEGY: "pad"}
     report = check(f"--device {device}", HF_TOKEN="hush", VLLM_API_KEY="hush", **environ)
-    assert not failures(report) and len(report["checks"]) >= 12
+    assert not failures(report) and len(report["checks"]) >= (12 if device == "cpu" else 7)
     assert report["device"]["type"] == device and report["versions"]["torch"]
     rows = {row["name"]: (row["value"], row["source"]) for row in report["settings"]}
     assert rows[settings.STRATEGY] == ("pad", "environment")
@@ -87,23 +98,82 @@ def test_broken_ops_and_a_broken_merge_each_fail(check, monkeypatch):
             "cuda",
             {settings.STRATEGY: "pad"},
             ["plugin", "cache write", "sliced prefill"],
-            f"chunks of {setup.DEFAULT_CHUNK_SIZE}",
+            f"chunks of {DEFAULT_CHUNK_SIZE}",
+        ),
+        (
+            "cuda",
+            {settings.FAST: "1", "VLLM_BATCH_INVARIANT": "1"},
+            ["plugin", "cache write"],
+            "does not support batch invariance",
         ),
         ("cuda", PAGED_AND_SLICED, ["plugin", "cache write"], "needs the flash layout"),
         ("hpu", {settings.STRATEGY: "pad"}, ["plugin", "sliced prefill"], "chunks of 4096"),
         ("hpu", {settings.STRATEGY: "pad", "VLLM_MERGED_PREFILL": "1"}, ["plugin"], "merged"),
     ],
 )
-def test_which_paths_would_be_active_and_why(monkeypatch, device, environ, active, words):
-    monkeypatch.setattr(setup.metadata, "version", lambda package: "0.26.0")
-    monkeypatch.setattr(setup.metadata, "entry_points", lambda **selection: ["found"])
-    monkeypatch.setattr(setup.backends, "vllm_release", lambda: (0, 26, 0))
-    monkeypatch.setattr(our_ops, "extension_status", lambda: (True, ""))
+def test_which_paths_would_be_active_and_why(
+    installed, monkeypatch, device, environ, active, words
+):
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
     paths = setup.paths(settings.load(environ), device, setup.Engine(128, 8192, 32768))
-    assert [path.name for path in paths if path.active] == active
+    assert [path.name for path in paths if path.active and path.key != "share"] == active
     assert any(words in path.why for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("release", "kernels", "words"), [((0, 25, 0), True, "this old"), ((0, 26, 0), False, "broken")]
+)
+def test_nothing_is_active_where_a_server_stands_aside(
+    installed, monkeypatch, release, kernels, words
+):
+    monkeypatch.setattr(setup.backends, "vllm_release", lambda: release)
+    monkeypatch.setattr(our_ops, "extension_status", lambda: (kernels, "broken"))
+    (plugin,) = setup.paths(settings.load({settings.FAST: "1"}), "cuda", setup.Engine(16, 512, 512))
+    assert not plugin.active and words in plugin.why
+
+
+@pytest.fixture
+def no_proofs(monkeypatch):
+    for module in (writes, attention, cuda):
+        monkeypatch.setattr(
+            module, "checks", lambda *device: {"a proof": lambda: Finding(True, "")}
+        )
+
+
+@pytest.mark.parametrize(
+    ("device", "environ", "required", "unmet"),
+    [
+        ("cpu", {}, "kernels", []),
+        ("cpu", {}, "kernels plugin decode", ["plugin", "decode"]),
+        ("cpu", {settings.CPU: "1", settings.STRATEGY: "pad"}, "plugin slice decode", ["decode"]),
+        ("cuda", {}, "plugin write --require fusion slice", ["fusion", "slice"]),
+        ("cuda", {settings.FAST: "1"}, "plugin kernels write fusion decode slice", []),
+        ("cuda", {settings.FAST: "1", settings.DECODE: "0"}, "share slice", ["share"]),
+        ("cuda", {settings.ENABLED: "0"}, "plugin write", ["plugin", "write"]),
+    ],
+)
+def test_a_path_that_is_required_must_be_active(
+    check, installed, no_proofs, monkeypatch, device, environ, required, unmet
+):
+    monkeypatch.setattr(reports.devices, "pick", lambda wanted: device)
+    monkeypatch.setattr(reports.devices, "name", str)
+    report = check(f"--require {required}", status=int(bool(unmet)), **environ)
+    assert list(report["unmet"]) == unmet and report["passed"] == (not unmet)
+
+
+def test_without_a_gpu_the_report_tells_whether_the_kernels_load(check, no_proofs, monkeypatch):
+    monkeypatch.setattr(our_ops, "extension_status", lambda: (False, "no binary"))
+    text = check("--device cpu --require kernels", status=1, as_json=False)
+    assert "FAILED: kernels is required, but is not active: no binary." in text
+    assert "not loaded: no binary" in text and "would not use the plugin" in text
+
+
+def test_cuda_has_no_check_of_tiles_that_no_server_runs(no_proofs, monkeypatch):
+    monkeypatch.setattr(attention, "checks", lambda device: {"tiles": None})
+    monkeypatch.setattr(reports.devices, "name", str)
+    report = reports.build("cuda", setup.Engine(16, 512, 512), None)
+    assert [each["name"] for each in report["checks"]] == ["a proof"]
 
 
 def test_a_sound_gaudi_gets_timings_and_variables(check):

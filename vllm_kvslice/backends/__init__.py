@@ -23,14 +23,14 @@ def is_supported() -> bool:
     return OLDEST_VLLM <= vllm_release() <= NEWEST_VLLM
 
 
-def cuda_obstacle() -> str | None:
+def cuda_obstacle(needs_kernels: bool = True) -> str | None:
     """Why the plugin stands aside on CUDA, if it does."""
     if vllm_release() < OLDEST_VLLM:
         return "a vLLM this old may lay its cache out in another way"
     from vllm_kvslice import ops
 
     loaded, reason = ops.extension_status()
-    return None if loaded else reason
+    return reason if needs_kernels and not loaded else None
 
 
 def install(chosen: settings.Settings) -> None:
@@ -77,6 +77,19 @@ def install(chosen: settings.Settings) -> None:
         if supported:
             raise
         log.warning_once(f"the metrics are off, because this vLLM lacks a hook ({error})")
+
+
+def roll_back() -> None:
+    """With the plugin off, let vLLM start on a command line and variables that were made for it."""
+    from vllm import envs
+    from vllm.platforms import current_platform
+
+    for name in settings.given():  # --fail-on-environ-validation refuses one that is not declared.
+        envs.environment_variables.setdefault(name, lambda: None)
+    if current_platform.is_cuda():
+        import_module(f"{__name__}.cuda").roll_back()
+    elif current_platform.device_name == "hpu":
+        settings.normalize_environment(strict=False)
 
 
 def _options(chosen: settings.Settings, device: str) -> list[str]:

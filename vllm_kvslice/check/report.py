@@ -1,6 +1,6 @@
 """Runs everything that applies to a device, and gathers it as plain data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -22,12 +22,14 @@ def build(
     engine: setup.Engine,
     timed: Case | None,
     progress: Callable[[list[str]], Iterable[str]] = iter,
+    required: Sequence[str] = (),
 ) -> dict[str, Any]:
     """`timed` is the request on which Gaudi's chunk sizes are compared; None skips that."""
     chosen = settings.load()
-    report = {
+    report: dict[str, Any] = {
         "versions": setup.versions(),
         "device": {"type": device, "name": devices.name(device)},
+        "kernels": setup.kernels(),
         "engine": asdict(engine),
         "settings": setup.setting_rows(chosen, device, engine),
         "paths": [asdict(path) for path in setup.paths(chosen, device, engine)],
@@ -46,15 +48,27 @@ def build(
         checks = gaudi.checks(chosen.causal_tiles) | attention.checks(device)
         checks |= {_TIMING: time_chunk_sizes} if timed else {}
     else:
-        checks = writes.checks(device) | attention.checks(device)
-        checks |= cuda.checks() if device == "cuda" else {}
+        # A CUDA server never uses the tile kernel that `attention` would check there.
+        checks = writes.checks(device)
+        checks |= cuda.checks() if device == "cuda" else attention.checks(device)
     findings = {name: attempt(checks[name]) for name in progress(list(checks))}
 
     report["checks"] = [{"name": name, **asdict(finding)} for name, finding in findings.items()]
-    report["passed"] = all(finding.passed for finding in findings.values())
+    report["unmet"] = _unmet(required, report)
+    report["passed"] = all(finding.passed for finding in findings.values()) and not report["unmet"]
     if device == "hpu":
         # These two have their own remedies: unsetting causal tiles, and the server's self-test.
         needed = set(findings) - {"causal statistics", "fp8"}
         report["timings"] = [asdict(timing) for timing in timings]
         report["export"] = tuning.exports(timings, sound=all(findings[n].passed for n in needed))
     return report
+
+
+def _unmet(required: Sequence[str], report: dict[str, Any]) -> dict[str, str]:
+    """Each required name that is not active, with the reason."""
+    states = {path["key"]: (path["active"], path["why"]) for path in report["paths"]}
+    states["kernels"] = report["kernels"]["loaded"], report["kernels"]["why"]
+    is_attached, why_not = states["plugin"]
+    absent = False, "this device has no such path" if is_attached else why_not
+    found = {name: states.get(name, absent) for name in required}
+    return {name: why for name, (is_active, why) in found.items() if not is_active}

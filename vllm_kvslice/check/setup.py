@@ -2,28 +2,29 @@
 
 import platform
 from dataclasses import asdict, dataclass, replace
-from importlib import metadata
 from typing import Any
 
 from vllm_kvslice import __version__, backends, ops, settings
-from vllm_kvslice.backends.cuda.batch import DEFAULT_CHUNK_SIZE
+from vllm_kvslice.backends.cuda import batch
 from vllm_kvslice.check.outcome import without_home
 from vllm_kvslice.settings import Settings, SliceSettings
 from vllm_kvslice.slicing.buckets import pad_ladder
 from vllm_kvslice.slicing.policy import resolve
+from vllm_kvslice.tools import attachment
 
 _PACKAGES = ("torch", "vllm", "vllm-gaudi", "habana-torch-plugin", "neural-compressor-pt")
-_ENTRY_POINT = "kvslice"
-_ON_HOPPER = ", for layers on FlashAttention 3 (Hopper)"
 
 
 @dataclass(frozen=True)
 class Engine:
-    """The limits that defaults depend on, as given to `vllm serve`."""
+    """The limits that defaults depend on, as given to `vllm serve`, and one rank's heads."""
 
     block_size: int
     max_num_batched_tokens: int
     max_model_len: int
+    heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,27 @@ class Path:
     name: str
     active: bool
     why: str
+    key: str = ""  # its name for `--require`, and in `kvslice explain`
 
 
 def versions() -> dict[str, str | None]:
     found = {"vllm-kvslice": __version__, "python": platform.python_version()}
-    return found | {package: _version(package) for package in _PACKAGES}
+    return found | {package: attachment.version(package) for package in _PACKAGES}
 
 
 def setting_rows(chosen: Settings, device: str, engine: Engine) -> list[dict[str, Any]]:
     """Each variable's value in effect and its source. No other variable is ever reported."""
     slicing, _ = _slicing(chosen, device, engine)
-    ladder = pad_ladder(chosen, **asdict(engine))
+    ladder = pad_ladder(
+        chosen, engine.block_size, engine.max_num_batched_tokens, engine.max_model_len
+    )
     values = {
         settings.ENABLED: chosen.enabled,
         settings.LAYOUT: chosen.layout,
+        settings.FAST: chosen.fast,
         settings.FUSE: chosen.fuse,
         settings.DECODE: chosen.decode,
+        settings.SHARE: chosen.share,
         settings.CAUSAL_TILES: chosen.causal_tiles,
         settings.FINE_DIAGONAL: chosen.fine_diagonal,
         settings.CPU: chosen.cpu,
@@ -72,72 +78,53 @@ def setting_rows(chosen: Settings, device: str, engine: Engine) -> list[dict[str
     return rows
 
 
+def kernels() -> dict[str, Any]:
+    """Whether the CUDA kernels load, which takes no GPU."""
+    loaded, reason = ops.extension_status()
+    return {"loaded": loaded, "why": without_home(reason)}
+
+
 def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
-    obstacle = _obstacle(chosen, device)
-    if obstacle is not None:
-        return [Path("plugin", False, obstacle)]
-    tested = backends.is_supported()
-    found = [
-        Path("plugin", True, f"this vLLM is {'inside' if tested else 'OUTSIDE'} the tested range")
-    ]
+    if obstacle := attachment.obstacle(chosen, device):
+        return [Path("plugin", False, without_home(obstacle), "plugin")]
+    where = "inside" if backends.is_supported() else "OUTSIDE"
+    found = [Path("plugin", True, f"this vLLM is {where} the tested range", "plugin")]
     if chosen.cpu:
         device = "cpu"
         found.append(Path("CPU platform", True, f"{settings.CPU} is on"))
     elif device == "cuda":
-        loaded, reason = ops.extension_status()
-        why = f"the {chosen.layout} layout, wherever vLLM would pick FlashAttention"
-        found.append(Path("cache write", loaded, why if loaded else without_home(reason)))
-        if not loaded:
-            return found
-        decode = settings.FUSE if settings.read(settings.DECODE) is None else settings.DECODE
-        for name, variable, is_on, where in (
-            ("fused write", settings.FUSE, chosen.fuse, ""),
-            ("decode attention", decode, chosen.decode, _ON_HOPPER),
-        ):
-            why = f"{variable} is on{where}" if is_on else f"{variable} is off"
-            if is_on and chosen.layout != "flash":
-                why = "it needs the flash layout"
-            found.append(Path(name, is_on and chosen.layout == "flash", why))
+        return found + _cuda_paths(chosen, engine)
     else:
-        found.append(Path("cache write", False, "on Gaudi, vllm-gaudi writes the cache"))
+        found.append(Path("cache write", False, "on Gaudi, vllm-gaudi writes the cache", "write"))
     slicing, reason_off = _slicing(chosen, device, engine)
     why = f"from {slicing.threshold} tokens, in chunks of {slicing.chunk_size}"
-    if device == "cuda":
-        why += _ON_HOPPER
-    return [*found, Path("sliced prefill", slicing.enabled, reason_off or why)]
+    return [*found, Path("sliced prefill", slicing.enabled, reason_off or why, "slice")]
+
+
+def _cuda_paths(chosen: Settings, engine: Engine) -> list[Path]:
+    """The routing table's verdicts on a plain layer. What only a start can tell counts as on."""
+    from vllm_kvslice.backends.cuda import facts, route
+    from vllm_kvslice.backends.cuda import paths as table
+
+    limits = engine.max_num_batched_tokens, engine.max_model_len
+    layer = facts.of_this_gpu(engine.heads, engine.kv_heads, engine.head_size)
+    if isinstance(layer, str):
+        refused = route.Verdict(False, f"on this GPU, vLLM picks its {layer} backend")
+        verdicts = {path.name: refused for path in table.TABLE}
+    else:
+        server = route.Engine(*limits, features=facts.of_environment())
+        verdicts = table.route(chosen, server, layer).verdicts
+    return [
+        Path(
+            path.title.removeprefix("the "), verdict.active is not False, verdict.reason, path.name
+        )
+        for path, verdict in zip(table.TABLE, verdicts.values(), strict=True)
+    ]
 
 
 def _slicing(chosen: Settings, device: str, engine: Engine) -> tuple[SliceSettings, str | None]:
-    mode = settings.gaudi_mode() if device == "hpu" else settings.GaudiMode()
-    slicing, reason = resolve(chosen, mode, engine.max_num_batched_tokens)
     if device == "cuda" and not chosen.cpu:
-        slicing = chosen.slicing(
-            engine.max_num_batched_tokens, default_chunk_size=DEFAULT_CHUNK_SIZE
-        )
-        if reason is None and chosen.layout != "flash":
-            return replace(slicing, enabled=False), "it needs the flash layout"
-    return slicing, reason
-
-
-def _obstacle(chosen: Settings, device: str) -> str | None:
-    allowed = settings.allowed_plugins()
-    if not chosen.enabled:
-        return f"{settings.ENABLED} is off"
-    if _version("vllm") is None:
-        return "vLLM is not installed"
-    if not metadata.entry_points(group="vllm.general_plugins", name=_ENTRY_POINT):
-        return "the package is importable but not installed, so vLLM cannot find it"
-    if allowed is not None and _ENTRY_POINT not in allowed:
-        return f"VLLM_PLUGINS does not name {_ENTRY_POINT}"
-    if device == "cpu" and not chosen.cpu:
-        return f"there is no accelerator, and {settings.CPU}=1 is not set"
-    if device == "hpu" and not chosen.cpu and _version("vllm-gaudi") is None:
-        return "vllm-gaudi is not installed"
-    return None
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+        slicing = batch.resolve(chosen, engine.max_num_batched_tokens)
+        return replace(slicing, enabled=slicing.enabled and chosen.layout == "flash"), None
+    mode = settings.gaudi_mode() if device == "hpu" else settings.GaudiMode()
+    return resolve(chosen, mode, engine.max_num_batched_tokens)

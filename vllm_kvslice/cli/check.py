@@ -1,4 +1,4 @@
-"""`kvslice check`: the set-up, and proof on this device. It exits with 1 on a mismatch."""
+"""`kvslice check`: the set-up, and proof on this device. It exits with 1 on a failure."""
 
 import argparse
 import json
@@ -20,17 +20,26 @@ from vllm_kvslice.cli._options import (
     whole_number,
 )
 
+_REQUIREMENTS = ("plugin", "kernels", "write", "fusion", "decode", "share", "slice")
 _MODEL_OPTIONS = {"--heads": 32, "--kv-heads": 8, "--head-size": 128}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     add_engine_limits(parser)
-    timing = parser.add_argument_group("timing of chunk sizes, on Gaudi")
-    timing.add_argument("--no-timing", action="store_true", help="skip it")
+    parser.add_argument(
+        "--require",
+        nargs="+",
+        action="extend",
+        default=[],
+        choices=_REQUIREMENTS,
+        metavar="PATH",
+        help=f"exit with 1 unless each of these is active: {', '.join(_REQUIREMENTS)}",
+    )
+    parser.add_argument("--no-timing", action="store_true", help="on Gaudi, time no chunk sizes")
     for option, default in _MODEL_OPTIONS.items():
-        note = f"of the model, on one card (default: {default})"
-        timing.add_argument(option, type=whole_number(1), default=default, metavar="N", help=note)
+        note = f"of the model, on one device (default: {default})"
+        parser.add_argument(option, type=whole_number(1), default=default, metavar="N", help=note)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,9 +58,10 @@ def run(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout, which is for the report.
         report = reports.build(
             devices.pick(args.device),
-            Engine(*limits),
+            Engine(*limits, args.heads, args.kv_heads, args.head_size),
             None if args.no_timing else timed,
             partial(track, description="Checking", console=Console(stderr=True), transient=True),
+            args.require,
         )
     if args.json:
         print(json.dumps(report, indent=2))
@@ -70,7 +80,9 @@ def _print(console: Console, report: dict[str, Any]) -> None:
         console.print(Text(title, "bold"), table, "")
 
     installed = [(name, version) for name, version in report["versions"].items() if version]
-    section("Set-up", [*installed, ("device", report["device"]["name"])])
+    kernels = report["kernels"]
+    state = "loaded" if kernels["loaded"] else f"not loaded: {kernels['why']}"
+    section("Set-up", [*installed, ("device", report["device"]["name"]), ("CUDA kernels", state)])
     section(
         "Settings",
         [(row["name"], _word(row["value"]), row["source"]) for row in report["settings"]],
@@ -87,6 +99,11 @@ def _print(console: Console, report: dict[str, Any]) -> None:
     console.print(
         f"{failed} of {total} checks failed." if failed else f"All {total} checks passed."
     )
+    plugin = report["paths"][0]
+    if not plugin["active"]:
+        console.print(f"A server here would not use the plugin: {plugin['why']}.", soft_wrap=True)
+    for name, why in report["unmet"].items():
+        console.print(f"FAILED: {name} is required, but is not active: {why}.", soft_wrap=True)
     for name, value in report.get("export", {}).items():
         console.print(f"export {name}={value}", soft_wrap=True)
 

@@ -11,13 +11,13 @@ from vllm import envs
 from vllm.compilation import backends as compilation
 from vllm.config import DeviceConfig, VllmConfig
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
-from vllm.platforms.interface import DeviceCapability
+from vllm.platforms.interface import DeviceCapability, Platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.worker import startup_plan
 
-from vllm_kvslice import backends, log, metrics, ops, settings
+from vllm_kvslice import backends, log, metrics, ops, plugin, settings
 from vllm_kvslice.backends.cuda import flash, paged, private
 
 pytestmark = pytest.mark.vllm
@@ -135,3 +135,28 @@ def test_a_saved_memory_profile_is_not_reused_under_other_options(platform, monk
             assert private.compute_plan_fingerprint(CONFIG, 0, 1) == stock  # vLLM's ignores them.
             keys.append(startup_plan.compute_plan_fingerprint(CONFIG, 0, 1))
     assert len({stock, *keys}) == 4 and keys[1] == keys[3]
+
+
+def test_switched_off_it_lets_the_same_command_line_start(platform, monkeypatch):
+    monkeypatch.setenv(settings.ENABLED, "0")
+    monkeypatch.setenv(settings.FAST, "not even valid")
+    monkeypatch.setattr(plugin, "_installed", False)
+    for name in settings.VARIABLES:
+        envs.environment_variables.pop(name, None)
+    validate = getattr(envs, "validate_environ", None) or Platform.validate_environ
+    with pytest.raises(ValueError, match="VLLM_KVSLICE"):
+        validate(hard_fail=True)
+    before = platform.get_attn_backend_cls
+    plugin.register()
+    validate(hard_fail=True)
+    assert chosen_class(platform, Backend.CUSTOM) is Backend.FLASH_ATTN.get_class()
+    assert platform.get_attn_backend_cls is before and not hasattr(platform, "info")
+
+
+def test_switched_off_it_still_spells_values_for_vllm_gaudi(platform, monkeypatch):
+    platform.is_cuda, platform.device_name = lambda: False, "hpu"
+    monkeypatch.setattr(plugin, "_installed", False)
+    given = {settings.ENABLED: "off", settings.SLICE_THRESHOLD: "8K", settings.STRATEGY: "novel"}
+    with mock.patch.dict(os.environ, given):
+        plugin.register()
+        assert [os.environ[name] for name in given] == ["0", "8192", "novel"]

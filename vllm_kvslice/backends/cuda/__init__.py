@@ -47,6 +47,13 @@ def install(chosen: settings.Settings) -> None:
     current_platform.get_attn_backend_cls = choose_ours
 
 
+def roll_back() -> None:
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if not AttentionBackendEnum.CUSTOM.is_overridden():
+        register_backend(AttentionBackendEnum.CUSTOM, f"{__name__}.stock.FlashAttentionBackend")
+
+
 def options(chosen: settings.Settings) -> list[str]:
     """The names of the paths that these settings switch on, besides the write."""
     from vllm_kvslice.backends.cuda import paths

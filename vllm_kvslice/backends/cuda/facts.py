@@ -8,11 +8,14 @@ from dataclasses import fields, replace
 from functools import cache
 from typing import Any
 
+import torch
 from vllm import envs
-from vllm.config import CompilationMode
+from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
+from vllm.v1.attention.selector import get_attn_backend
 
 from vllm_kvslice.backends.cuda import private, route
 from vllm_kvslice.backends.cuda.route import Engine, Feature, Layer, Reason
@@ -124,6 +127,18 @@ def of_impl(impl: Any) -> Layer:
 
 def of_flash_version(version: int | None) -> tuple[Feature, ...]:
     return _one_of(_FLASH_VERSIONS, version, "FlashAttention")
+
+
+def of_this_gpu(query_heads: int, kv_heads: int, head_size: int) -> Layer | str:
+    """A plain bfloat16 layer as vLLM would set it up here, or the other backend that it picks."""
+    if not current_platform.is_cuda():
+        return Layer(query_heads, kv_heads, head_size)
+    with set_current_vllm_config(VllmConfig()):
+        backend = get_attn_backend(head_size, torch.bfloat16, "auto", num_heads=query_heads)
+        features = of_flash_version(get_flash_attn_version(head_size=head_size))
+    if backend.get_name() != "FLASH_ATTN":
+        return backend.get_name()
+    return Layer(query_heads, kv_heads, head_size, features=features)
 
 
 def of_layer(layer: Any, impl: Any, backend: Any) -> Layer:
