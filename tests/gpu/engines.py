@@ -17,7 +17,7 @@ import torch
 
 from tests.gpu import models
 from tests.gpu.generate import BATCHES, NEW_TOKENS
-from tests.gpu.runs import ENGINE, FIRST, RUNS, SECOND
+from tests.gpu.runs import ENGINE, EXPLAINED, FIRST, RUNS, SECOND
 from tests.processes import ROOT
 from vllm_kvslice import metrics
 
@@ -40,7 +40,28 @@ class Engines:
 
     def run_all(self, wave):
         with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 8) as pool:
-            list(pool.map(self.run, [name for name in wave if name in self.names]))
+            jobs = [pool.submit(self.run, name) for name in wave if name in self.names]
+            if wave is SECOND:
+                jobs += [pool.submit(self.explain, n) for n in EXPLAINED if n in self.names]
+            for job in jobs:
+                job.result()
+
+    def explain(self, name):
+        model, variables, arguments = RUNS[name]
+        command = ["-m", "vllm_kvslice", "explain", self.folder / model, "--json", "--vllm"]
+        for key, value in (ENGINE | arguments).items():
+            flag = f"--{key.replace('_', '-')}"
+            if value is True:
+                command.append(flag)
+            elif value is not None:
+                command += [flag, value if isinstance(value, str) else json.dumps(value)]
+        self.execute(command, variables, self.folder / f"{name}.explained")
+
+    def explained(self, name):
+        self.log(name), self.waves[-1].result()
+        text = (self.folder / f"{name}.explained").read_text()
+        assert '"layers"' in text, text
+        return json.JSONDecoder().raw_decode(text, text.index('{\n  "model"'))[0]["layers"]
 
     def run(self, name):
         model, variables, arguments = RUNS[name]

@@ -7,7 +7,8 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from tests.tiny_model import VOCABULARY, random_prompt
-from vllm_kvslice import metrics
+from vllm_kvslice import metrics, settings
+from vllm_kvslice.explain import layers
 
 NEW_TOKENS = 40
 LONG = random_prompt(5000, 0)
@@ -76,6 +77,7 @@ def main(spec, result_file):
         "scheduled_tokens": sum(scheduled),
         "metrics at start": at_start,
         "metrics": metrics.read(),
+        "layers": layers.describe(config, settings.load()),
         "extensible_cache": bool(getattr(config.cache_config, "enable_extensible_kv_cache", False)),
         "profiled_bytes": llm.collective_rpc(
             lambda worker: getattr(worker, "peak_activation_memory", None)

@@ -41,7 +41,7 @@ FIRST = {
     "qwen3 flash": ("qwen3", {}, {}),
     "qwen3 paged": ("qwen3", PAGED, {}),
     "qwen3 fast": ("qwen3", FAST, SMALL_CACHE),
-    "qwen3-fp8 stock": ("qwen3", STOCK, FP8),
+    "qwen3-fp8 stock": ("qwen3", STOCK, FP8 | {"attention_backend": "CUSTOM"}),
     "qwen3-fp8 flash": ("qwen3", {}, FP8 | {"attention_backend": "CUSTOM"}),
     "qwen3-fp8 paged": ("qwen3", PAGED, FP8),
     "qwen3-fp8 fast": ("qwen3", FAST, FP8),
@@ -67,3 +67,5 @@ SECOND = {
 if backends.vllm_release() >= (0, 32, 0):  # Earlier ones refuse it.
     FIRST["window paged"] = ("window", PAGED, {})
 RUNS = FIRST | SECOND
+# `kvslice explain` is asked about these too, with the same flags.
+EXPLAINED = ["qwen3-fp8 fast", "window fast", "wide sliced"]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gpu.generate import BATCHES, NEW_TOKENS
-from tests.gpu.runs import RUNS
+from tests.gpu.runs import EXPLAINED, RUNS
 from vllm_kvslice import backends, metrics
 
 pytestmark = pytest.mark.gpu
@@ -76,6 +76,15 @@ def test_the_default_set_up_leaves_all_attention_to_vllm(engines):
 def test_one_engine_has_the_cache_of_plain_vllm_serve(engines):
     has_one = backends.vllm_release() >= (0, 34, 0)
     assert engines.result("qwen3 unsized fast")["extensible_cache"] == has_one
+
+
+@pytest.mark.parametrize("name", EXPLAINED)
+def test_explain_agrees_with_the_engine(engines, name):
+    layers = engines.explained(name)
+    assert layers == engines.result(name)["layers"]
+    ran = {path: engines.tokens(name, path=path) > 0 for path in ("decode", "slice")}
+    for path, has_run in (ran | {"fusion": engines.ran(name, "rope_write")}).items():
+        assert any(layer["paths"][path]["active"] is not False for layer in layers) == has_run
 
 
 def test_the_default_chunk_size_merges_nothing(engines):

@@ -14,6 +14,7 @@ from vllm_kvslice.errors import UserError
 from vllm_kvslice.settings import SettingsError
 
 _COMMANDS = {
+    "explain": "say what the plugin would do for a model, from its config alone",
     "plan": "show Gaudi's buckets and tiles for a request",
     "check": "report the set-up and prove the results on this device",
     "bench": "measure this hardware",

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from tests.processes import CPU, run_python
 from vllm_kvslice import metrics
+from vllm_kvslice.explain import probe
 from vllm_kvslice.tools.server import Paths
 
 
-def generate(folder, engine, batches, environment):
+def generate(folder, engine, batches, environment, explain=False):
     """`batches` maps a name to (prompt, sampling parameters) pairs. Returns replies and paths."""
     job = folder / "job.pickle"
-    job.write_bytes(pickle.dumps({"engine": engine, "batches": batches}))
+    job.write_bytes(pickle.dumps({"engine": engine, "batches": batches, "explain": explain}))
     output = run_python(["-m", __name__, job], CPU | environment)
     return pickle.loads(job.read_bytes()), Paths.from_log(output)
 
@@ -46,6 +47,21 @@ def _main(path):
     counts = [each.value for each in llm.get_metrics() if each.name == "vllm:num_preemptions"]
     served = generate_latest(get_prometheus_registry()).decode()
     totals = {"preemptions": sum(counts), "at start": at_start, "metrics": served}
+    totals["layers"] = [
+        [
+            1,
+            each.num_heads,
+            each.num_kv_heads,
+            each.head_size,
+            each.sliding_window,
+            each.backend.name,
+        ]
+        for each in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    ]
+    if job["explain"]:  # Here, since a process of its own would import vLLM again.
+        model, options = job["engine"].pop("model"), job["engine"].items()
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options]
+        totals["explained"] = probe.ask(model, flags, None)
     path.write_bytes(pickle.dumps(replies | totals))
 
 

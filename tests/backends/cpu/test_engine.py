@@ -1,5 +1,6 @@
 """A tiny model in vLLM's engine on the CPU platform, judged by Transformers."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,8 @@ from tests.backends.cpu.engine import generate
 from tests.test_metrics import samples
 from tests.tiny_model import assert_agrees, next_token_logprobs, random_prompt
 from vllm_kvslice import __version__, metrics
+from vllm_kvslice.cli import main
+from vllm_kvslice.explain import report
 
 pytestmark = pytest.mark.vllm
 
@@ -53,7 +56,8 @@ def run(tiny, tmp_path_factory):
     engine = ENGINE | {"model": tiny.folder, "num_gpu_blocks_override": 64}
     # An empty CUDA_VISIBLE_DEVICES makes vLLM believe that Triton works.
     environment = {"VLLM_BUCKETING_STRATEGY": "pad", "CUDA_VISIBLE_DEVICES": ""}
-    replies, paths = generate(tmp_path_factory.mktemp("job"), engine, BATCHES, environment)
+    folder = tmp_path_factory.mktemp("job")
+    replies, paths = generate(folder, engine, BATCHES, environment, explain=True)
     return SimpleNamespace(replies=replies, paths=paths)
 
 
@@ -74,6 +78,19 @@ def test_the_batches_met_slicing_the_prefix_cache_and_preemption(run):
     assert run.paths.first_slice
     assert run.replies["cached"][0]["cached"] == len(LONG) // 128 * 128
     assert run.replies["preemptions"] > 0
+
+
+def test_explain_agrees_with_the_engine(tiny, run, monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_KVSLICE_CPU", "1")
+    monkeypatch.setenv("VLLM_BUCKETING_STRATEGY", "pad")
+    monkeypatch.setattr(report, "_ask", lambda *question: run.replies["explained"])
+    assert main(["explain", tiny.folder, "--json"]) == 0
+    layers = json.loads(capsys.readouterr().out)["layers"]
+    facts = "count", "query_heads", "kv_heads", "head_size", "window", "backend"
+    assert [[layer[name] for name in facts] for layer in layers] == run.replies["layers"]
+    counted = samples(run.replies["metrics"])[metrics.ATTENTION_TOKENS]
+    for path in ("decode", "slice"):
+        assert {layer["paths"][path]["active"] for layer in layers} == {counted[path, ""] > 0}
 
 
 def test_the_comparison_notices_a_wrong_block_far_back(tiny, run):

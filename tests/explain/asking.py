@@ -1,0 +1,49 @@
+"""Many questions for `explain` in one process, since importing vLLM takes most of the time."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from tests.explain.families import save
+from tests.processes import run_python
+from vllm_kvslice import settings
+from vllm_kvslice.backends.cuda import mocked
+from vllm_kvslice.check import setup
+from vllm_kvslice.errors import UserError
+from vllm_kvslice.explain import probe
+from vllm_kvslice.explain.gpus import GPUS
+
+
+def ask_all(questions):
+    """Each is (config, GPU, flags, environment). An answer is the layers or the error's text.
+
+    With no config, the answer is `kvslice check`'s paths on that GPU.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "job.json")
+        file.write_text(json.dumps(list(questions.values())))
+        environment = {"VLLM_CACHE_ROOT": folder, "HF_HUB_OFFLINE": "1"}
+        unset = dict.fromkeys(settings.VARIABLES, "")
+        run_python(["-m", "tests.explain.asking", file], mocked.ENVIRONMENT | environment | unset)
+        return dict(zip(questions, json.loads(file.read_text()), strict=True))
+
+
+def _answer(folder, config, gpu, flags, environment):
+    with mock.patch.dict(os.environ, environment):
+        if config is None:
+            mocked.install(*GPUS[gpu])
+            paths = setup.paths(settings.load(), "cuda", setup.Engine(16, 8192, 32768))
+            return {path.key: [path.active, path.why] for path in paths}
+        try:
+            return probe.ask(save(config, folder), flags, GPUS[gpu])
+        except UserError as error:
+            return str(error)
+
+
+if __name__ == "__main__":
+    job = Path(sys.argv[1])
+    asked = enumerate(json.loads(job.read_text()))
+    job.write_text(json.dumps([_answer(job.with_name(str(n)), *each) for n, each in asked]))

@@ -1,0 +1,185 @@
+"""vLLM's own selector and layers under a mocked GPU, and what the command makes of the answers."""
+
+import json
+from copy import deepcopy
+
+import pytest
+
+from tests.explain import support_table
+from tests.explain.asking import ask_all
+from tests.explain.families import FAMILIES, family, save
+from vllm_kvslice import backends, ops, settings
+from vllm_kvslice.cli import main
+from vllm_kvslice.explain import report as reports
+
+pytestmark = pytest.mark.vllm
+IS_NEWEST = backends.vllm_release() == backends.NEWEST_VLLM
+QWEN3, FAST = FAMILIES["Qwen3"], {settings.FAST: "1"}
+NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
+QUESTIONS = {
+    "fast": (QWEN3, "H100", [], FAST),
+    "default": (QWEN3, "H100", [], {}),
+    "16 ranks": (QWEN3, "H200", ["-tp", "16", "--port", "80"], FAST),
+    "experts": (FAMILIES["Qwen3-235B"], "H200", ["-tp", "2", "--enable-expert-parallel"], FAST),
+    "3 ranks": (QWEN3, "H200", ["-tp", "3"], FAST),
+    "bad flag": (QWEN3, "H200", ["--no-such-flag"], FAST),
+    "ampere": (QWEN3, "A100", [], FAST),
+    "ampere fp8": (QWEN3, "A100", ["--kv-cache-dtype", "fp8"], FAST),
+    "blackwell": (QWEN3, "B200", [], FAST),
+    "speculation": (QWEN3, "H100", ["--speculative-config", NGRAM], FAST),
+    "invariant": (QWEN3, "H100", [], FAST | {"VLLM_BATCH_INVARIANT": "1"}),
+    "eager": (QWEN3, "H100", ["--enforce-eager"], FAST),
+    "hybrid": (FAMILIES["Qwen3.5"], "H100", ["--enforce-eager"], FAST),
+    "windows": (FAMILIES["Gemma 3, text only"], "H100", [], FAST),
+    "mla": (FAMILIES["DeepSeek-V3"], "H100", [], FAST),
+    "alibi": (
+        family("BloomForCausalLM", "bloom", 8, 8, 128, n_head=8, n_layer=2),
+        "H100",
+        [],
+        FAST,
+    ),
+    "check fast": (None, "H100", [], FAST),
+    "check default": (None, "H100", [], {}),
+    "check ampere": (None, "A100", [], FAST),
+    "check blackwell": (None, "B200", [], FAST),
+    "check invariant": (None, "H100", [], FAST | {"VLLM_BATCH_INVARIANT": "1"}),
+}
+
+
+@pytest.fixture(scope="module")
+def answers():
+    return ask_all(QUESTIONS | (support_table.QUESTIONS if IS_NEWEST else {}))
+
+
+@pytest.fixture
+def explain(answers, capsys, monkeypatch, tmp_path):
+    def run(name, *words):
+        for variable, value in QUESTIONS[name][3].items():
+            monkeypatch.setenv(variable, value)
+        monkeypatch.setattr(reports, "_ask", lambda *question: deepcopy(answers[name]))
+        assert main(["explain", str(tmp_path), *words]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in words else out
+
+    return run
+
+
+def states(layer, key="active"):
+    return {name: path[key] for name, path in layer["paths"].items() if name != "share"}
+
+
+def test_a_dense_model_on_hopper(answers):
+    (layer,) = answers["fast"]
+    shape = {"count": 2, "query_heads": 32, "kv_heads": 8, "head_size": 128, "window": None}
+    assert shape.items() <= layer.items() and layer["backend"] == "FLASH_ATTN"
+    assert states(layer) == {"write": True, "fusion": None, "decode": True, "slice": True}
+    (default,) = answers["default"]
+    assert states(default) == {"write": True, "fusion": False, "decode": False, "slice": False}
+    assert states(default, "available") == states(layer)
+
+
+def test_vllms_flags_decide(answers):
+    (layer,) = answers["16 ranks"]
+    assert (layer["query_heads"], layer["kv_heads"]) == (2, 1)
+    assert answers["experts"][0]["kv_heads"] == 2
+    assert answers["ampere"][0]["flash_attention"] == 2
+    assert answers["ampere fp8"][0]["backend"] == answers["blackwell"][0]["backend"] == "FLASHINFER"
+    assert "must be divisible by tensor parallel size (3)" in answers["3 ranks"]
+    assert answers["bad flag"].endswith("unrecognized arguments: --no-such-flag")
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "words"),
+    [
+        ("speculation", "decode", "speculative decoding"),
+        ("invariant", "fusion", "batch invariance"),
+        ("eager", "fusion", "--enforce-eager"),
+        ("hybrid", "fusion", "breakable CUDA graphs" if IS_NEWEST else "--enforce-eager"),
+        ("windows", "slice", "a sliding window"),
+        ("alibi", "decode", "ALiBi"),
+        ("blackwell", "write", "FLASHINFER"),
+    ],
+)
+def test_a_path_that_would_not_run_says_why(answers, name, path, words):
+    verdict = answers[name][0]["paths"][path]
+    assert verdict["active"] is verdict["available"] is False and words in verdict["reason"]
+
+
+def test_each_kind_of_attention_layer_has_an_entry(answers):
+    assert [(layer["count"], layer["window"]) for layer in answers["windows"]] == [
+        (1, 1024),
+        (1, None),
+    ]
+    assert [(layer["count"], layer["head_size"]) for layer in answers["hybrid"]] == [(1, 256)]
+
+
+@pytest.mark.parametrize("name", ["fast", "default", "ampere", "blackwell", "invariant"])
+def test_check_agrees(answers, name):
+    (layer,) = answers[name]
+    for path, verdict in layer["paths"].items():
+        assert answers[f"check {name}"][path][0] == (verdict["active"] is not False)
+
+
+@pytest.mark.skipif(not IS_NEWEST, reason="the table is for the newest vLLM")
+def test_the_readme_has_the_same_answers(answers):
+    (found,) = support_table.TABLE.findall(support_table.README.read_text())
+    assert found == support_table.render(answers), "run python -m tests.explain.support_table"
+
+
+def test_it_ends_with_the_variables_to_export(explain, monkeypatch):
+    text = explain("default", "--gpu", "h100")
+    assert "2 layers: 32/8 heads of size 128, FLASH_ATTN (FlashAttention 3)" in text
+    assert "The variables below add: the fused write, decode attention" in text
+    assert text.endswith("export VLLM_KVSLICE_FAST=1\n")
+    monkeypatch.setenv(settings.FUSE, "0")
+    assert explain("default", "--gpu", "H100", "--json")["export"] == FAST | {settings.FUSE: "1"}
+
+
+@pytest.mark.parametrize(
+    ("name", "environ", "gpu", "words"),
+    [
+        (
+            "mla",
+            {},
+            "H100",
+            "does nothing for this model here, because the backend is FLASH_ATTN_MLA",
+        ),
+        ("fast", {settings.ENABLED: "0"}, "H100", "because VLLM_KVSLICE_ENABLED is off"),
+        ("fast", {"VLLM_PLUGINS": "other"}, "H100", "because VLLM_PLUGINS does not name"),
+        ("fast", {}, None, "because there is no accelerator"),
+        ("invariant", {}, "H100", "None of its options applies"),
+    ],
+)
+def test_a_model_that_gains_nothing_is_told_so(explain, monkeypatch, name, environ, gpu, words):
+    monkeypatch.setattr(reports.devices, "pick", lambda *_, **__: "cpu")
+    for variable, value in environ.items():
+        monkeypatch.setenv(variable, value)
+    report = explain(name, "--json", *["--gpu", gpu] * bool(gpu))
+    assert words in report["summary"] and report["export"] == {}
+
+
+def test_gaudi_is_told_its_own_variables(explain, monkeypatch):
+    monkeypatch.setattr(reports.devices, "pick", lambda *_, **__: "hpu")
+    monkeypatch.setattr(reports.attachment, "version", lambda package: "0.26.0")
+    report = explain("default", "--json")
+    assert states(report["layers"][0], "available")["slice"] is None
+    assert report["export"] == {settings.STRATEGY: "pad", settings.SLICE_ENABLED: "1"}
+
+
+def test_another_machines_kernels_are_taken_on_trust(explain, monkeypatch):
+    monkeypatch.setattr(ops, "extension_status", lambda: (False, "there is no binary"))
+    report = explain("fast", "--gpu", "H100", "--json")
+    assert report["export"] == FAST and "there is no binary" in report["notes"][0]
+
+
+def test_a_missing_folder_is_one_line(capsys):
+    assert main(["explain", "./no/such/folder", "--gpu", "H100"]) == 2
+    assert "no model folder './no/such/folder'" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(IS_NEWEST, reason="it imports vLLM once more, and one release shows enough")
+def test_the_command_from_end_to_end(tmp_path, capsys):
+    (tmp_path / "serve.yaml").write_text("tensor-parallel-size: 4\n")
+    flags = ["--vllm", "--config", str(tmp_path / "serve.yaml")]
+    assert main(["explain", save(QWEN3, tmp_path / "it's; $HOME"), "--gpu", "H100", *flags]) == 0
+    assert "2 layers: 8/2 heads of size 128" in capsys.readouterr().out

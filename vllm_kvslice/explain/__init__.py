@@ -1,0 +1,1 @@
+"""`kvslice explain`: what the plugin would do for a model, from its config alone."""
