@@ -104,6 +104,16 @@ def test_workers_reach_the_front_end_and_no_other_server(tmp_path, has_several_a
     assert not any(elsewhere.iterdir()) and Path(folder).exists() == has_several_api_servers
 
 
+def test_a_server_that_multiprocessing_starts_serves_its_own(tmp_path):
+    code = (
+        "import multiprocessing as m; from tests.test_metrics import serve; "
+        "p = m.get_context('spawn').Process(target=serve, args=('',)); p.start(); p.join()"
+    )
+    environment = {"KVSLICE_METRICS_FOLDER": "", "TMPDIR": str(tmp_path)}
+    text, _ = json.loads(run_python(["-c", code], environment))
+    assert samples(text)[metrics.ATTENTION_TOKENS][DECODE, ""] == 3
+
+
 def test_a_folder_that_cannot_be_written_costs_only_the_metrics(tmp_path):
     code = "from tests.test_metrics import work; work(3)"
     done = python(["-c", code], {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path / "missing")})

@@ -40,8 +40,8 @@ def start(device: str, options: Sequence[str]) -> None:
     """Publish `kvslice_info`, and each counter at zero. Every process of a server calls this."""
     is_first = not _info
     _info.update(version=__version__, device=device, options=",".join(options))
-    if is_first and multiprocessing.parent_process() is None:
-        _make_folder()
+    if is_first:
+        _serve_a_folder()
     _files(os.getpid())
 
 
@@ -116,19 +116,24 @@ def read() -> dict[str, list[tuple[dict[str, str], float]]]:
     return found
 
 
-def _make_folder() -> None:
-    """Always a new one: a folder in the environment is that of whoever started this server."""
+def _serve_a_folder() -> None:
+    """vLLM starts its own processes with multiprocessing, and those share their parent's folder.
+
+    Any other process is a new server, even if a program that has a folder has started it.
+    """
     from prometheus_client import REGISTRY
     from prometheus_client.multiprocess import MultiProcessCollector
 
-    try:
-        folder = tempfile.mkdtemp(prefix="kvslice-metrics-")
-    except OSError as error:
-        settings.set_metrics_folder(None)
-        log.warning_once(f"the metrics are off, because there is no temporary folder: {error}")
-        return
-    atexit.register(_remove, folder, owner=os.getpid())
-    settings.set_metrics_folder(folder)
+    folder = settings.metrics_folder(ours_only=True)
+    if not (multiprocessing.parent_process() and folder and Path(folder).is_dir()):
+        try:
+            folder = tempfile.mkdtemp(prefix="kvslice-metrics-")
+        except OSError as error:
+            settings.set_metrics_folder(None)
+            log.warning_once(f"the metrics are off, because there is no temporary folder: {error}")
+            return
+        atexit.register(_remove, folder, owner=os.getpid())
+        settings.set_metrics_folder(folder)
     MultiProcessCollector(REGISTRY, folder)
 
 

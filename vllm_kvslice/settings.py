@@ -278,9 +278,10 @@ def allowed_plugins(environ: Mapping[str, str] = os.environ) -> list[str] | None
     return environ["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in environ else None
 
 
-def metrics_folder(environ: Mapping[str, str] = os.environ) -> str | None:
+def metrics_folder(environ: Mapping[str, str] = os.environ, ours_only: bool = False) -> str | None:
     """Where a server's processes keep their metrics. Given Prometheus's, vLLM serves no other."""
-    return environ.get("PROMETHEUS_MULTIPROC_DIR") or environ.get(_METRICS_FOLDER) or None
+    shared = None if ours_only else environ.get("PROMETHEUS_MULTIPROC_DIR")
+    return shared or environ.get(_METRICS_FOLDER) or None
 
 
 def set_metrics_folder(folder: str | None) -> None:
