@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -131,6 +132,12 @@ def test_nothing_is_active_where_a_server_stands_aside(
     monkeypatch.setattr(our_ops, "extension_status", lambda: (kernels, "broken"))
     (plugin,) = setup.paths(settings.load({settings.FAST: "1"}), "cuda", setup.Engine(16, 512, 512))
     assert not plugin.active and words in plugin.why
+
+
+def test_nothing_is_active_in_a_vllm_that_lacks_a_hook(installed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm_kvslice.backends.cuda.flash", None)
+    (plugin,) = setup.paths(settings.load({}), "cuda", setup.Engine(16, 512, 512))
+    assert not plugin.active and "lacks a hook" in plugin.why
 
 
 @pytest.fixture

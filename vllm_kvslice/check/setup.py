@@ -2,6 +2,7 @@
 
 import platform
 from dataclasses import asdict, dataclass, replace
+from importlib import import_module
 from typing import Any
 
 from vllm_kvslice import __version__, backends, ops, settings
@@ -93,7 +94,11 @@ def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
         device = "cpu"
         found.append(Path("CPU platform", True, f"{settings.CPU} is on"))
     elif device == "cuda":
-        return found + _cuda_paths(chosen, engine)
+        try:
+            return found + _cuda_paths(chosen, engine)
+        except (ImportError, AttributeError) as error:  # as a server finds in an untested release
+            why = without_home(f"this vLLM lacks a hook that the plugin needs ({error})")
+            return [Path("plugin", False, why, "plugin")]
     else:
         found.append(Path("cache write", False, "on Gaudi, vllm-gaudi writes the cache", "write"))
     slicing, reason_off = _slicing(chosen, device, engine)
@@ -106,6 +111,7 @@ def _cuda_paths(chosen: Settings, engine: Engine) -> list[Path]:
     from vllm_kvslice.backends.cuda import facts, route
     from vllm_kvslice.backends.cuda import paths as table
 
+    import_module(f"vllm_kvslice.backends.cuda.{chosen.layout}")
     limits = engine.max_num_batched_tokens, engine.max_model_len
     layer = facts.of_this_gpu(engine.heads, engine.kv_heads, engine.head_size)
     if isinstance(layer, str):
