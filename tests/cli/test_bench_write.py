@@ -50,6 +50,9 @@ def test_table_and_plot(monkeypatch, tmp_path, capsys):
     text = capsys.readouterr().out
     assert all(part in text for part in ("6.00 (3.00x)", "wrong", "[no] fp8", "Skipped for lack"))
     assert "vLLM: wrong bytes" in (tmp_path / "plot.svg").read_text()
+    (tmp_path / "full.svg").symlink_to("/dev/full")
+    assert main(["bench", "write", "--plot", str(tmp_path / "full.svg")]) == 2
+    assert "full.svg: No space left" in capsys.readouterr().err
 
 
 def test_wrong_bytes_of_our_own_fail_the_command(monkeypatch):

@@ -78,7 +78,10 @@ def run(args: argparse.Namespace) -> int:
     else:
         write_report.print_table(report)
     if args.plot:
-        write_report.save_plot(report, args.plot)
+        try:
+            write_report.save_plot(report, args.plot)
+        except OSError as error:
+            raise UserError(f"cannot write {args.plot}: {error.strerror}") from None
     return int(any(row["writers"]["kvslice"]["status"] != "ok" for row in report["results"]))
 
 
