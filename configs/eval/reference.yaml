@@ -1,4 +1,4 @@
-# NOT RUN BY US. For this set-up vLLM's PR 25955 reports 0.8378 flexible and 0.8415 strict.
+# This file has not been run. It is the set-up of vLLM's PR 25955, whose scores you can compare with.
 model: vllm
 model_args:
   pretrained: Qwen/Qwen3-4B-Instruct-2507-FP8
