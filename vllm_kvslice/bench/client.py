@@ -5,7 +5,7 @@ import json
 import resource
 import time
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 import aiohttp
@@ -43,7 +43,8 @@ def time_requests(
     outputs = [output_tokens] * len(prompts) if isinstance(output_tokens, int) else output_tokens
     bodies = [_body(model, *each, samples) for each in zip(prompts, outputs, strict=True)]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket a request
+    with suppress(OSError, ValueError):  # each request holds a socket, and names any shortage
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def send_all() -> Timing:
         slots, unaccepted = asyncio.Semaphore(concurrency), asyncio.Semaphore(_UNACCEPTED)
