@@ -106,8 +106,8 @@ def _print_memory(console: Console, memory: dict[str, Any]) -> None:
     )
     console.print(
         f"\nOn one rank, with {memory['query_heads']} query heads and {memory['kv_heads']} KV "
-        f"heads of size {memory['head_size']}, attention peaks at about {peak} in the bucket "
-        f"{memory['padded']}. Unsliced it would take {unsliced}. Both include {inputs} of "
+        f"heads of size {memory['head_size']}, attention is estimated to peak at {peak} in the "
+        f"bucket {memory['padded']}. Unsliced it would take {unsliced}. Both include {inputs} of "
         "queries, keys and values, but not the weights, the KV cache or FusedSDPA's workspace."
     )
 

@@ -148,11 +148,11 @@ def build_ladder(
 def proven_context(
     buckets: Iterable[tuple[int, int, int]], bucket: Bucket, block_size: int, shortest: int
 ) -> int:
-    """The floor of `bucket` in tokens if the `shortest` true context reaches it, or else 0.
+    """The next smaller bucket's context if the `shortest` true context reaches it, or else 0.
 
-    The floor is the next smaller bucket's context, which a request normally exceeds, or it would
-    have taken that one. But a batch has shorter members and data parallelism pads further, so
-    only the comparison is proof. Two answers a bucket keep the number of plans small.
+    A request normally does, or it would have taken that bucket. But a batch can have shorter
+    members, and data parallelism pads further, so it has to be checked. Allowing only these two
+    answers keeps each bucket to two plans.
 
     Every step asks this, so `buckets` is searched by bisection and should be sorted.
     """

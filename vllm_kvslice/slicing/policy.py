@@ -20,8 +20,8 @@ class SlicedPrefill(NamedTuple):
     """Stands in the attention metadata where a step's full mask would.
 
     Plain values in the metadata are part of a graph's key, so a graph that was captured for one
-    plan is never replayed for another. All but `min_context` are fixed by the bucket, and that
-    has two values: the bucket's floor, which warm-up meets, or 0.
+    plan is never replayed for another. The bucket fixes every field but `min_context`, which is
+    either the next smaller bucket's context, as in warm-up, or 0.
     """
 
     query_len: int

@@ -1,4 +1,4 @@
-"""The call that slicing replaces: one tile under one Q x KV mask. A yardstick, never served."""
+"""The call that slicing replaces: all the keys at once, under one Q x KV mask."""
 
 import torch
 
@@ -9,7 +9,7 @@ from vllm_kvslice.slicing.masks import hidden_score
 def full_mask(
     query: torch.Tensor, context_len: int, context_lens: torch.Tensor, window: int | None = None
 ) -> torch.Tensor:
-    """[B, 1, Q, C + Q] additive, for a query [B, H, Q, D]."""
+    """The additive mask [B, 1, Q, C + Q]. `query` [B, H, Q, D] gives its rows, dtype and device."""
     query_len, device = query.shape[2], query.device
     real = context_lens.view(-1, 1, 1, 1)
     slots = torch.arange(context_len + query_len, device=device)

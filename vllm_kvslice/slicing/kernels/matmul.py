@@ -1,4 +1,4 @@
-"""Tiles as two matrix products. It takes any device, dtype and size, and holds the scores."""
+"""Tiles as two matrix products. Any device, dtype and size works, but the scores take memory."""
 
 import torch
 
