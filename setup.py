@@ -99,7 +99,9 @@ def architecture_flags(nvcc: Path) -> list[str]:
             f"Allowed: capabilities from 8.0 that {nvcc} knows, such as {ARCHITECTURES!r}."
         )
     ends = {min(numbers, key=int), max(numbers, key=int)}
-    codes = [*((n, f"sm_{n}") for n in numbers), *((n, f"compute_{n}") for n in sorted(ends))]
+    # Only the 90a target has wgmma. It runs on Hopper alone, so any PTX is of the plain kind.
+    native = ["90a" if number == "90" else number for number in numbers]
+    codes = [*((n, f"sm_{n}") for n in native), *((n, f"compute_{n}") for n in sorted(ends))]
     return [f"-gencode=arch=compute_{number},code={code}" for number, code in codes]
 
 
@@ -117,7 +119,10 @@ class BuildLibrary(build_ext):
             *("-isystem", tools.torch / "include"),
             *("-DUSE_CUDA", f"-DTORCH_TARGET_VERSION={TORCH_ABI}"),
         ]
-        device_flags = ["-lineinfo", "-Xfatbin=-compress-all", *architecture_flags(tools.nvcc)]
+        targets = architecture_flags(tools.nvcc)
+        names = " ".join(flag.rpartition("=")[2] for flag in targets)
+        flags.append(f'-DKVSLICE_ARCHITECTURES="{names}"')
+        device_flags = ["-Xfatbin=-compress-all", *targets]
 
         def compile_one(source: str) -> Path:
             result = scratch / (source.replace("/", "_") + ".o")

@@ -86,11 +86,14 @@ struct Rope {
 };
 
 // Tokens [start, start + tokens) of one sequence, from a flash cache into `rows`.
+// An e4m3 cache may be widened to 16 bits, and is then multiplied by its side's scale.
 struct Gather {
   Side key, value;
   Indices blocks;
   Divider block_size;
-  int start, tokens, heads, element_bytes;
+  int start, tokens, heads, element_bytes;  // The bytes of an element of the cache.
+  bool widens;
+  Dtype widened;
 };
 
 // A [heads, tokens] fp32 tensor of log-sum-exps.
@@ -108,33 +111,12 @@ struct Merge {
   bool a_is_float, out_is_float;
 };
 
-constexpr int kDecodeTile = 16;  // Keys that a warp attends to at once.
-constexpr int kDecodeGroup = 8;  // The most query heads that share a KV head.
-
-// One query token for each request, against a flash cache.
-struct Decode {
-  Rows query, out;
-  Cache key, value;
-  Scale query_scale, key_scale, value_scale;  // 1 where there is no data.
-  Indices lengths, blocks;                    // Both int32. `blocks` is the table's first row.
-  int64_t table_stride;
-  Divider block_size;
-  float scale;  // For powers of 2, not of e.
-  int requests, query_heads, group, head_size, window;
-  Dtype dtype;  // Of `out`, and unless they are fp8, of the query and the caches.
-  bool is_fp8;
-};
-
 // How many int32s of scratch `launch_write` needs. They need no initial value.
 int64_t write_scratch(const Write& write);
-
-// How many floats of scratch `launch_decode` needs on the current device, likewise.
-int64_t decode_scratch(const Decode& decode);
 
 void launch_write(const Write& write, int32_t* scratch, cudaStream_t stream);
 void launch_rope_write(const Rope& rope, const Write& write, cudaStream_t stream);
 void launch_gather(const Gather& gather, cudaStream_t stream);
 void launch_merge(const Merge& merge, cudaStream_t stream);
-void launch_decode(const Decode& decode, float* scratch, cudaStream_t stream);
 
 }  // namespace kvslice

@@ -6,6 +6,7 @@
 #include <cuda_fp8.h>
 
 #include <cfloat>
+#include <type_traits>
 
 #include "common.cuh"
 
@@ -17,6 +18,48 @@ __device__ inline Pack<To, N> convert(const Pack<From, N>& from) {
 #pragma unroll
   for (int i = 0; i < N; ++i) to.at[i] = static_cast<To>(from.at[i]);
   return to;
+}
+
+// Two numbers, rounded to `Half`, in one word.
+template <class Half>
+__device__ inline uint32_t pack_pair(float first, float second) {
+  if constexpr (std::is_same_v<Half, __half>) {
+    return bit_cast<uint32_t>(__floats2half2_rn(first, second));
+  } else {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
+  }
+}
+
+template <class Half>
+__device__ inline Pack<float, 2> unpack_pair(uint32_t word) {
+  if constexpr (std::is_same_v<Half, __half>) {
+    return convert<float>(bit_cast<Pack<Half, 2>>(word));
+  } else {
+    return {{bit_cast<float>(word << 16), bit_cast<float>(word & 0xffff0000)}};
+  }
+}
+
+// Four e4m3 numbers as two words of float16, which holds each of them exactly.
+__device__ inline Pack<uint32_t, 2> widen_e4m3(uint32_t bytes) {
+  Pack<uint32_t, 2> words;
+#if __CUDA_ARCH__ >= 890
+  // In this form the instruction selects the upper two bytes itself, which saves a shift.
+  asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
+      : "=r"(words.at[0]), "=r"(words.at[1])
+      : "r"(bytes));
+#else
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    // Move the fields into place, and correct the exponent's bias by a product with 2^8. Only in
+    // NaN are all seven bits set, so only there does the sum carry into the exponent's top bit.
+    const uint32_t high = __byte_perm(bytes, 0, i ? 0x3424 : 0x1404);
+    const uint32_t size = high >> 1 & 0x3f803f80, nan = size + 0x00800080 & 0x40004000;
+    const auto moved = bit_cast<__half2>(high & 0x80008000 | size | nan);
+    words.at[i] = bit_cast<uint32_t>(__hmul2(moved, __float2half2_rn(256)));
+  }
+#endif
+  return words;
 }
 
 // Divide by `scale`, round to nearest even, saturate.

@@ -14,13 +14,21 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 template <class T>
 constexpr int kPiece = kPieceBytes / sizeof(T);
 
-// From sm_90 a kernel starts while its predecessor still runs. Every thread calls this before it
-// touches global memory or exits. It then lets the next kernel start in the same way.
+// From sm_90, the next kernel may start once every thread block has called this or has ended.
+__device__ inline void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// A kernel may likewise start while the previous one still runs. A thread calls this before it
+// touches memory that the previous kernel may use, and at least one calls it before the kernel
+// ends.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  allow_next_kernel();
 }
 
 // Safe before that wait, since L2 always holds the newest bytes.
@@ -28,11 +36,11 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-struct Split {
+struct Division {
   uint32_t quotient, remainder;
 };
 
-__device__ inline Split divide(uint32_t n, const Divider& by) {
+__device__ inline Division divide(uint32_t n, const Divider& by) {
   const uint32_t quotient = (__umulhi(n, by.magic) + n) >> by.shift;
   return {quotient, n - quotient * by.divisor};
 }
@@ -44,7 +52,7 @@ struct TokenGrid {
   uint32_t span, tokens;
 
   // The thread's token and column; the token is `tokens` or more for a thread without work.
-  __device__ Split locate() const {
+  __device__ Division locate() const {
     const auto [token, column] = divide(blockIdx.x * blockDim.x + threadIdx.x, width);
     return {token < span ? blockIdx.y * span + token : tokens, column};
   }
@@ -134,14 +142,14 @@ __device__ inline T* address(const Rows& rows, uint32_t token, uint32_t head, ui
 
 // `slot` is a block and an offset in it.
 template <class T>
-__device__ inline int64_t slot_offset(const Cache& cache, Split slot) {
+__device__ inline int64_t slot_offset(const Cache& cache, Division slot) {
   constexpr uint32_t x = kPiece<T>;
   return slot.quotient * cache.block + slot.remainder / x * cache.slot_hi +
          slot.remainder % x * cache.slot_lo;
 }
 
 template <class T>
-__device__ inline T* address(const Cache& cache, Split slot, uint32_t head, uint32_t dim) {
+__device__ inline T* address(const Cache& cache, Division slot, uint32_t head, uint32_t dim) {
   constexpr uint32_t x = kPiece<T>;
   T* in_first_slot = static_cast<T*>(cache.data) + head * cache.head + dim / x * cache.dim_hi +
                      dim % x * cache.dim_lo;

@@ -31,7 +31,7 @@ template <class T, int N, bool kQuantizes>
 __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid grid,
                            const __grid_constant__ Write write, const Divider lanes,
                            const Divider queries_per_key) {
-  const Split cell = grid.locate(), thread = divide(cell.remainder, lanes);
+  const Division cell = grid.locate(), thread = divide(cell.remainder, lanes);
   const uint32_t token = cell.quotient, any_head = thread.quotient, lane = thread.remainder;
   const bool is_query = any_head < rope.query_heads;
   const bool is_value = any_head >= rope.query_heads + write.heads;
@@ -90,7 +90,7 @@ __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid gr
   if (!has_work || (!is_query && slot < 0)) return;
   if (rotates) rotate(x, convert<float>(cos), convert<float>(sin), rope.neox);
 
-  const Split place = divide(slot, write.block_size);
+  const Division place = divide(slot, write.block_size);
   const auto put = [&](int i, auto pack) {
     using Out = std::remove_reference_t<decltype(pack.at[0])>;
     store(is_query ? address<Out>(rope.out, token, head, dims[i])

@@ -59,7 +59,7 @@ struct Tile {
   }
 
   // Where a column lies for a slot, or null past the last head.
-  __device__ Out* place(Split slot, uint32_t column) const {
+  __device__ Out* place(Division slot, uint32_t column) const {
     const auto [head, piece] = divide(first_piece + column / x, pieces_per_head);
     return head < write.heads ? address<Out>(side.cache, slot, head, piece * x + column % x)
                               : nullptr;
@@ -77,7 +77,7 @@ struct Tile {
     };
     const bool stores = among(rows, row / kSectorRows * kSectorRows, kSectorRows);
     const uint32_t gaps = among(~rows, row, kPieceRows);
-    const Split slot = divide(first + row, write.block_size);
+    const Division slot = divide(first + row, write.block_size);
 
     Words<kPieceBytes> old[kSteps] = {};
 #pragma unroll

@@ -19,7 +19,7 @@ struct Share {
   float scale;
 
   __device__ Share(uint32_t column, const Divider& shares_per_head, int heads) {
-    const Split split = divide(column, shares_per_head);
+    const Division split = divide(column, shares_per_head);
     head = split.quotient;
     dim = split.remainder * N;
     exists = head < heads;
@@ -35,7 +35,7 @@ struct Share {
     scale = Codec::scale(side.scale, head);
   }
 
-  __device__ void write(const Side& side, Split slot, Encoding encoding) const {
+  __device__ void write(const Side& side, Division slot, Encoding encoding) const {
     if (!exists) return;
     store(address<typename Codec::Out>(side.cache, slot, head, dim),
           Codec::encode(bit_cast<Pack<In, N>>(raw), scale, encoding));
@@ -62,7 +62,7 @@ __global__ void write_tokens(const Write write, const TokenGrid grid, const Divi
   value.read(write.value, token);
   const int slot = checked(write.slots, entry(write.slots, token));
   if (slot < 0) return;
-  const Split place = divide(slot, write.block_size);
+  const Division place = divide(slot, write.block_size);
   key.write(write.key, place, write.encoding);
   value.write(write.value, place, write.encoding);
 }

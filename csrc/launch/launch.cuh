@@ -18,31 +18,49 @@ inline void check(cudaError_t error) {
   }
 }
 
-// Whether the code that this device runs for `kKernel` can wait for its predecessor. The device's
-// own generation does not tell: it may be running PTX that was compiled for an older one.
-template <auto kKernel>
-bool can_overlap() {
-  thread_local int known_device = -1;
-  thread_local bool answer = false;
+inline int current_device() {
   int device;
   check(cudaGetDevice(&device));
+  return device;
+}
+
+// Grants `kKernel` its dynamic shared memory on this device. Returns whether the code that the
+// device runs can wait for the previous kernel. The device's own generation does not tell: it may
+// be running PTX that was compiled for an older one.
+template <auto kKernel, int kSharedBytes>
+bool prepare() {
+  thread_local int known_device = -1;
+  thread_local bool can_overlap = false;
+  const int device = current_device();
   if (device != known_device) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, kKernel));
-    answer = attributes.ptxVersion >= 90;
+    if (kSharedBytes) {
+      check(
+          cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    }
+    can_overlap = attributes.ptxVersion >= 90;
     known_device = device;
   }
-  return answer;
+  return can_overlap;
 }
 
-template <auto kKernel, class... Args>
+// With `kOverlaps`, the kernel may start early, and must call `await_previous_kernel`.
+template <auto kKernel, int kSharedBytes = 0, bool kOverlaps = true, class... Args>
 void launch(dim3 blocks, int threads, cudaStream_t stream, const Args&... args) {
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{blocks, dim3(threads), 0,
-                                  stream, &overlap,      can_overlap<kKernel>() ? 1u : 0u};
+  const unsigned attributes = prepare<kKernel, kSharedBytes>() && kOverlaps;
+  const cudaLaunchConfig_t config{blocks, dim3(threads), kSharedBytes,
+                                  stream, &overlap,      attributes};
   check(cudaLaunchKernelEx(&config, kKernel, args...));
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()));
+  return value;
 }
 
 // Launch `kKernel(first, grid, rest...)` with one thread for each column of each token.

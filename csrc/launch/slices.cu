@@ -7,17 +7,17 @@
 namespace kvslice {
 namespace {
 
-template <class Bits>
+template <class Bits, class Out = Bits>
 void launch_gather_of(const Gather& gather, cudaStream_t stream) {
-  constexpr int x = kPiece<Bits>;
-  if (!is_wide(gather.key, x, sizeof(Bits), sizeof(Bits)) ||
-      !is_wide(gather.value, x, sizeof(Bits), sizeof(Bits))) {
+  constexpr int x = kPiece<Out>;
+  if (!is_wide(gather.key, x, sizeof(Out), sizeof(Bits)) ||
+      !is_wide(gather.value, x, sizeof(Out), sizeof(Bits))) {
     throw std::invalid_argument(
         "kvslice: key, value and the caches need dense heads that are aligned to 16 bytes");
   }
   const int pieces = gather.key.head_size / x;
-  launch_per_token<gather_tokens<Bits>>(gather.tokens, gather.heads * pieces, stream, gather,
-                                        Divider(pieces));
+  launch_per_token<gather_tokens<Bits, Out>>(gather.tokens, gather.heads * pieces, stream, gather,
+                                             Divider(pieces));
 }
 
 template <class T, int N>
@@ -51,6 +51,11 @@ Merge in_memory_order(Merge merge) {
 }  // namespace
 
 void launch_gather(const Gather& gather, cudaStream_t stream) {
+  if (gather.widens) {
+    return gather.widened == Dtype::kHalf
+               ? launch_gather_of<uint8_t, __half>(gather, stream)
+               : launch_gather_of<uint8_t, __nv_bfloat16>(gather, stream);
+  }
   if (gather.element_bytes == 1) return launch_gather_of<uint8_t>(gather, stream);
   if (gather.element_bytes == 2) return launch_gather_of<uint16_t>(gather, stream);
   launch_gather_of<uint32_t>(gather, stream);

@@ -11,7 +11,8 @@
 namespace kvslice {
 namespace {
 
-constexpr const char* kArguments[] = {"slot_mapping", "positions", "block_table", "seq_lens"};
+constexpr const char* kArguments[] = {"slot_mapping", "positions", "block_table", "seq_lens",
+                                      "query_starts"};
 constexpr size_t kKinds = std::size(kArguments);
 
 std::atomic<Fault*> records{nullptr};
@@ -38,10 +39,12 @@ void raise_if_faulted() {
   for (size_t kind = 0; all && kind < kKinds; ++kind) {
     if (!all[kind].seen) continue;
     all[kind].seen = 0;
+    const std::string rule = kind == static_cast<size_t>(IndexKind::kQueryStart)
+                                 ? "but must rise by 0 to max_query_len, and end within tokens"
+                                 : "outside [0, " + std::to_string(all[kind].limit) + ")";
     throw std::runtime_error("kvslice: an earlier call's " + std::string(kArguments[kind]) +
-                             " held " + std::to_string(all[kind].index) + ", outside [0, " +
-                             std::to_string(all[kind].limit) +
-                             "); that entry was not followed, so the call's result is incomplete");
+                             " held " + std::to_string(all[kind].index) + ", " + rule +
+                             "; that entry was not followed, so the call's result is incomplete");
   }
 }
 

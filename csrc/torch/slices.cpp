@@ -8,7 +8,8 @@ namespace kvslice {
 namespace {
 
 void gather_cache(Tensor key_tensor, Tensor value_tensor, Tensor key_cache_tensor,
-                  Tensor value_cache_tensor, Tensor block_table, int64_t start) {
+                  Tensor value_cache_tensor, Tensor block_table, int64_t start,
+                  std::optional<Tensor> k_scale, std::optional<Tensor> v_scale) {
   const Arg key{"key", key_tensor}, value{"value", value_tensor}, table{"block_table", block_table};
   const Arg keys{"key_cache", key_cache_tensor}, values{"value_cache", value_cache_tensor};
   constexpr auto kRows = "[tokens, heads, head size]";
@@ -19,26 +20,33 @@ void gather_cache(Tensor key_tensor, Tensor value_tensor, Tensor key_cache_tenso
   keys.require_shape(kCache, {kAny, kAny, heads, size});
   values.require_shape(kCache, {keys.size[0], keys.size[1], heads, size});
   key.require(key_tensor.element_size() <= 4, "must have elements of at most 4 bytes");
-  for (const Arg* arg : {&value, &keys, &values}) {
-    arg->require(arg->type == key.type, "must have key's dtype");
-  }
+  const bool widens = keys.type == ScalarType::Float8_e4m3fn && key.is_16_bit_float();
+  value.require(value.type == key.type, "must have key's dtype");
+  keys.require(widens || keys.type == key.type,
+               "must have key's dtype, or be float8_e4m3fn with a 16-bit key");
+  values.require(values.type == keys.type, "must have key_cache's dtype");
+  const OptionalScale key_scale{"k_scale", k_scale, heads}, value_scale{"v_scale", v_scale, heads};
+  keys.require(widens || !(k_scale || v_scale), "takes scales only if it is widened from fp8");
   Indices blocks = table.indices(keys.size[0], /*negative_is_padding=*/false);
   table.require(
       start >= 0 && start <= kMaxIndex - tokens && start + tokens <= table.size[0] * keys.size[1],
       "does not reach all of the tokens from start on");
   for (const Arg* arg : {&key, &value, &keys, &values, &table}) arg->require_beside(key);
+  for (const OptionalScale* scale : {&key_scale, &value_scale}) scale->require_beside(key);
   if (key_tensor.numel() == 0) return;
 
   const OnDevice device(key);
   blocks.fault = fault_record(IndexKind::kBlock);
-  launch_gather({{key.rows(), keys.flash_cache(), {}, static_cast<int>(size)},
-                 {value.rows(), values.flash_cache(), {}, static_cast<int>(size)},
+  launch_gather({{key.rows(), keys.flash_cache(), key_scale.scale, static_cast<int>(size)},
+                 {value.rows(), values.flash_cache(), value_scale.scale, static_cast<int>(size)},
                  blocks,
                  Divider(keys.size[1]),
                  static_cast<int>(start),
                  static_cast<int>(tokens),
                  static_cast<int>(heads),
-                 static_cast<int>(key_tensor.element_size())},
+                 static_cast<int>(key_cache_tensor.element_size()),
+                 widens,
+                 widens ? key.float_type() : Dtype{}},
                 device.stream);
 }
 

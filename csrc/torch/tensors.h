@@ -6,6 +6,7 @@
 
 #include <initializer_list>
 #include <limits>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -49,6 +50,8 @@ struct Arg {
     require(type == ScalarType::Float, "must be float16, bfloat16 or float32");
     return Dtype::kFloat;
   }
+
+  bool is_16_bit_float() const { return type == ScalarType::Half || type == ScalarType::BFloat16; }
 
   // The stride of a dimension of size 1 is arbitrary, and must not spoil the alignment.
   int64_t step(int dim) const { return size[dim] == 1 ? 0 : stride[dim]; }
@@ -94,6 +97,18 @@ struct Arg {
       joined += (joined.empty() ? "" : ", ") + (n == kAny ? "any" : std::to_string(n));
     }
     return "[" + joined + "]";
+  }
+};
+
+// A scale that may be absent, which stands for 1.
+struct OptionalScale {
+  const char* name;
+  const std::optional<Tensor>& tensor;
+  int64_t heads;
+  Scale scale = tensor ? Arg{name, *tensor}.scale(heads) : Scale{};
+
+  void require_beside(const Arg& other) const {
+    if (tensor) Arg{name, *tensor}.require_beside(other);
   }
 };
 

@@ -131,6 +131,11 @@ def test_long_contexts(dtype, lengths, kv_heads):
 
 
 @pytest.mark.gpu
+def test_more_requests_than_one_plan_takes():
+    Step("cuda", [1 + i % 20 for i in range(2100)], size=64).check()
+
+
+@pytest.mark.gpu
 def test_a_cache_of_more_than_four_gibibytes():
     step = Step("cuda", [700])
     blocks, shape = len(step.caches[0]), (2**18 + 100, 16, 2, 256)
@@ -224,8 +229,8 @@ def test_a_bad_argument_is_named(call, name, spoil):
 def test_the_kernels_limits_are_named():
     good = arguments()
     caches = ("key_cache", "value_cache")
-    heads = {name: good[name].repeat(1, 3, 1) for name in ("out", "query")}
-    with pytest.raises(ValueError, match="at most 8 heads for each KV head"):
+    heads = {name: good[name].repeat(1, 9, 1) for name in ("out", "query")}
+    with pytest.raises(ValueError, match="at most 32 heads for each KV head"):
         call_library(good | heads)
     with pytest.raises(ValueError, match="a size that 16 divides"):
         call_library(good | {name: good[name][:, :8] for name in caches})
@@ -234,5 +239,5 @@ def test_the_kernels_limits_are_named():
 
 
 def test_the_sizes_that_fit():
-    assert decode_fits(128, 8) and decode_fits(64, 1)
-    assert not (decode_fits(128, 9) or decode_fits(96, 1) or decode_fits(256, 2))
+    assert decode_fits(128, 32) and decode_fits(64, 1) and decode_fits(256, 2)
+    assert not (decode_fits(128, 33) or decode_fits(96, 1) or decode_fits(512, 2))

@@ -7,6 +7,7 @@ from tests.ops.writes import DEVICES, same_bytes
 from vllm_kvslice import ops
 from vllm_kvslice.ops.slices import gather_cache, merge_attention
 
+FP8 = torch.float8_e4m3fn
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
@@ -24,6 +25,45 @@ def test_gather_follows_the_block_table(device, dtype, start, tokens, head_major
     gather_cache(*out, *cache.chunk(2, dim=-1), table, start)
     sequence = torch.cat([cache[7], cache[0], cache[4]])[start : start + tokens]
     assert torch.equal(torch.cat(tuple(out), dim=-1), sequence)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gather_widens_and_scales_every_fp8_value(device, dtype):
+    cache = torch.arange(512, device=device).to(torch.uint8).view(1, 16, 2, 16).view(FP8)
+    out, table = torch.zeros(2, 16, 2, 16, dtype=dtype, device=device), torch.tensor([0]).to(device)
+    k_scale = torch.tensor([0.3, 2.0], device=device)
+    gather_cache(*out, cache, cache, table, 0, k_scale)
+    expected = torch.cat([cache.float() * k_scale[:, None], cache.float()]).to(dtype)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "blamed"),
+    [
+        ("start", lambda _: -2, "block_table"),
+        ("start", lambda _: 30, "block_table"),
+        ("value", lambda t: t[:, :1], "value"),
+        ("key_cache", lambda t: t[:, :, :1], "key_cache"),
+        ("key_cache", lambda t: t.half(), "key_cache"),
+        ("value_cache", lambda t: t.to(FP8), "value_cache"),
+        ("block_table", lambda t: t[None], "block_table"),
+        ("k_scale", lambda _: torch.ones(1), "(key_cache|k_scale)"),
+    ],
+)
+def test_gather_names_a_bad_argument(device, name, spoil, blamed):
+    rows = torch.zeros(2, 4, 2, 16, dtype=torch.bfloat16, device=device)
+    cache = rows.new_ones(3, 16, 2, 16)
+    good = {"key": rows[0], "value": rows[1], "key_cache": cache, "value_cache": cache}
+    good |= {"block_table": torch.tensor([2, 1], device=device), "start": 0, "k_scale": None}
+    with pytest.raises(ValueError, match=f"^kvslice: {blamed} "):
+        gather_cache(**good | {name: spoil(good[name])})
+    assert not rows.any()
+
+
+def test_merge_refuses_shapes_that_would_broadcast(device):
+    b, lse = torch.zeros(1, 2, 5, 64, device=device), torch.zeros(1, 2, 5, device=device)
+    with pytest.raises(ValueError, match=r"^kvslice: a must"):
+        merge_attention(b.clone(), b[:, :1], lse, b, lse)
 
 
 @pytest.mark.parametrize("block", [9, -1])

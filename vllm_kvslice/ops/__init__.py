@@ -1,11 +1,22 @@
-"""Torch custom ops. CUDA tensors go to the kernels in csrc/, all others to `reference`."""
+"""Torch custom ops. CUDA tensors go to the kernels in csrc/, all others to a PyTorch reference."""
 
-from vllm_kvslice.ops._library import ExtensionStatus, extension_status, raise_if_faulted
+from vllm_kvslice.ops._library import (
+    ExtensionStatus,
+    built_architectures,
+    extension_status,
+    raise_if_faulted,
+)
+from vllm_kvslice.ops.attention import paged_attention, plan_attention
+from vllm_kvslice.ops.plan import AttentionPlan
 from vllm_kvslice.ops.write import reshape_and_cache, reshape_and_cache_flash, rope_and_cache
 
 __all__ = [
+    "AttentionPlan",
     "ExtensionStatus",
+    "built_architectures",
     "extension_status",
+    "paged_attention",
+    "plan_attention",
     "raise_if_faulted",
     "reshape_and_cache",
     "reshape_and_cache_flash",

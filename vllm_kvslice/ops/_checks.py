@@ -8,6 +8,7 @@ FP8_TYPES = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
+HALF_TYPES = (torch.float16, torch.bfloat16)
 _PLAIN_TYPES = ("auto", "float16", "bfloat16")
 _ROWS = "[tokens, heads, head size]"
 PIECE_BYTES = 16
@@ -145,24 +146,70 @@ def check_rope(
         require_scale("q_scale", q_scale, key)
 
 
-def check_decode(
+def check_gather(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    start: int,
+    scales: dict[str, Tensor | None],
+) -> None:
+    require_shape("key", key, _ROWS, None, None, None)
+    require_shape("value", value, _ROWS, *key.shape)
+    check_flash(key, value, key_cache, value_cache)
+    widens = key_cache.dtype == torch.float8_e4m3fn and key.dtype in HALF_TYPES
+    require(value.dtype == key.dtype, "value must have key's dtype")
+    require(
+        widens or key_cache.dtype == key.dtype,
+        "key_cache must have key's dtype, or be float8_e4m3fn with a 16-bit key",
+    )
+    require(value_cache.dtype == key_cache.dtype, "value_cache must have key_cache's dtype")
+    for name, scale in scales.items():
+        if scale is not None:
+            require_scale(name, scale, key)
+            require(widens, "key_cache takes scales only if it is widened from fp8")
+    require_indices("block_table", block_table)
+    require(
+        start >= 0 and start + len(key) <= len(block_table) * key_cache.shape[1],
+        "block_table does not reach all of the tokens from start on",
+    )
+
+
+def check_merge(
+    out: Tensor, out_lse: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor
+) -> None:
+    meaning = "[batch, heads, tokens, head size]"
+    require_shape("b", b, meaning, None, None, None, None)
+    for name, tensor in {"out": out, "a": a}.items():
+        require_shape(name, tensor, meaning, *b.shape)
+        is_allowed = tensor.dtype in (b.dtype, torch.float32)
+        require(is_allowed, f"{name} must be float32 or have b's dtype")
+    for name, tensor in {"out_lse": out_lse, "a_lse": a_lse, "b_lse": b_lse}.items():
+        require_shape(name, tensor, "[batch, heads, tokens]", *b.shape[:3])
+
+
+def check_step(block_table: Tensor, seq_lens: Tensor, window: int | None) -> None:
+    require_shape("block_table", block_table, "[requests, blocks]", None, None)
+    require_shape("seq_lens", seq_lens, "[requests]", len(block_table))
+    for name, tensor in {"block_table": block_table, "seq_lens": seq_lens}.items():
+        require(tensor.dtype == torch.int32, f"{name} must be int32")
+    require(window is None or window >= 1, "window must be at least 1")
+
+
+def check_layer(
     out: Tensor,
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    window: int | None,
     scales: dict[str, Tensor | None],
 ) -> None:
-    rows, cache = "[requests, heads, head size]", "[blocks, block size, heads, head size]"
-    require_shape("query", query, rows, None, None, None)
-    requests, heads, size = query.shape
-    require_shape("out", out, rows, *query.shape)
+    cache = "[blocks, block size, heads, head size]"
+    require_shape("query", query, _ROWS, None, None, None)
+    _, heads, size = query.shape
+    require_shape("out", out, _ROWS, *query.shape)
     require_shape("key_cache", key_cache, cache, None, None, None, size)
     require_shape("value_cache", value_cache, cache, *key_cache.shape)
-    require_shape("block_table", block_table, "[requests, blocks]", requests, None)
-    require_shape("seq_lens", seq_lens, "[requests]", requests)
     kv_heads = key_cache.shape[2]
     require(
         query.dtype in (torch.float8_e4m3fn, out.dtype),
@@ -172,11 +219,18 @@ def check_decode(
         kv_heads > 0 and heads > 0 and heads % kv_heads == 0,
         "query must have a multiple of key_cache's heads",
     )
-    for name, tensor in {"key_cache": key_cache, "value_cache": value_cache}.items():
-        require(tensor.dtype == query.dtype, f"{name} must have query's dtype")
-    for name, tensor in {"block_table": block_table, "seq_lens": seq_lens}.items():
-        require(tensor.dtype == torch.int32, f"{name} must be int32")
-    require(window is None or window >= 1, "window must be at least 1")
+    require(
+        key_cache.dtype in (torch.float8_e4m3fn, query.dtype),
+        "key_cache must be float8_e4m3fn or have query's dtype",
+    )
+    require(value_cache.dtype == key_cache.dtype, "value_cache must have key_cache's dtype")
     for name, scale in scales.items():
         if scale is not None:
             require_scale(name, scale, key_cache[:0].flatten(0, 1))
+
+
+def require_within(name: str, indices: Tensor, limit: int) -> None:
+    """The kernels report the same fault, through `raise_if_faulted`."""
+    outside = indices[(indices < 0) | (indices >= limit)]
+    if len(outside):
+        raise RuntimeError(f"kvslice: {name} held {int(outside[0])}, outside [0, {limit})")

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from vllm_kvslice.ops import reference
 from vllm_kvslice.ops._library import define
+from vllm_kvslice.ops.limits import HEAD_SIZES, MAX_GROUP
 
 _decode = define(
     "decode_attention(Tensor(a!) out, Tensor query, Tensor key_cache, Tensor value_cache, "
@@ -16,7 +17,7 @@ _decode = define(
 def decode_attention(
     out: Tensor,  # [R, Hq, D], float16 or bfloat16
     query: Tensor,  # [R, Hq, D], of that dtype or e4m3
-    key_cache: Tensor,  # [B, N, H, D], of the query's dtype
+    key_cache: Tensor,  # [B, N, H, D], of the query's dtype or e4m3
     value_cache: Tensor,  # [B, N, H, D]
     block_table: Tensor,  # [R, blocks], int32
     seq_lens: Tensor,  # [R], int32
@@ -33,6 +34,7 @@ def decode_attention(
     scales multiply their tensors; each is one float32, or one for each KV head. A length or a
     block out of range is reported: see `raise_if_faulted`.
 
+    This is `plan_attention` without sharing, then `paged_attention`, for any number of requests.
     On CUDA the sizes must satisfy `decode_fits`, and 16 must divide N.
     """
     _decode(
@@ -42,5 +44,5 @@ def decode_attention(
 
 
 def decode_fits(head_size: int, queries_per_key: int) -> bool:
-    """Whether the kernel takes these sizes: a warp's registers hold a KV head's queries."""
-    return head_size in (64, 128) and queries_per_key <= 8
+    """Whether the kernel takes these sizes."""
+    return head_size in HEAD_SIZES and queries_per_key <= MAX_GROUP

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_kvslice.ops import _checks
+from vllm_kvslice.ops.attention_reference import decode_attention as decode_attention
 
 _FP8_NAN = 0x7F
 
@@ -28,15 +29,9 @@ def _scatter(cache: Tensor, rows: Tensor, slots: Tensor, slot_dims: int = 1) -> 
         cache.view(rows.dtype)[index] = rows[tokens].view(-1, *cache.shape[len(places) :])
 
 
-def _report_outside(name: str, indices: Tensor, limit: int) -> None:
-    outside = indices[(indices < 0) | (indices >= limit)]
-    if len(outside):
-        raise RuntimeError(f"kvslice: {name} held {int(outside[0])}, outside [0, {limit})")
-
-
 def _report_stray_slots(slots: Tensor, limit: int) -> None:
     """Like the kernels, this comes after the tokens with good slots have been written."""
-    _report_outside("slot_mapping", slots[slots >= 0], limit)
+    _checks.require_within("slot_mapping", slots[slots >= 0], limit)
 
 
 def reshape_and_cache_flash(
@@ -127,7 +122,7 @@ def rope_and_cache(
     _checks.check_rope(out, query, key, value, positions, cos_sin_cache, weights, q_scale)
     cos_sin = cos_sin_cache
     if positions is not None:
-        _report_outside("positions", positions, len(cos_sin_cache))
+        _checks.require_within("positions", positions, len(cos_sin_cache))
         cos_sin = cos_sin_cache[positions]
     queries = norm_and_rotate(query.float(), q_weight, epsilon, cos_sin, is_neox)
     keys = norm_and_rotate(key.float(), k_weight, epsilon, cos_sin, is_neox)
@@ -147,48 +142,24 @@ def gather_cache(
     value_cache: Tensor,
     block_table: Tensor,
     start: int,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> None:
+    scales = {"k_scale": k_scale, "v_scale": v_scale}
+    _checks.check_gather(key, value, key_cache, value_cache, block_table, start, scales)
     tokens = torch.arange(start, start + len(key), device=key.device)
     block_size = key_cache.shape[1]
     blocks = block_table[tokens // block_size]
-    _report_outside("block_table", blocks, len(key_cache))
-    key.copy_(key_cache[blocks, tokens % block_size])
-    value.copy_(value_cache[blocks, tokens % block_size])
+    _checks.require_within("block_table", blocks, len(key_cache))
+    for rows, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
+        cached = cache[blocks, tokens % block_size]
+        rows.copy_(cached if scale is None else cached.float() * scale.reshape(-1, 1))
 
 
 def merge_attention(
     out: Tensor, out_lse: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor
 ) -> None:
+    _checks.check_merge(out, out_lse, a, a_lse, b, b_lse)
     share = torch.sigmoid(b_lse - a_lse)[..., None]
     out.copy_(torch.where(b_lse[..., None] == -torch.inf, a, a * (1 - share) + b * share))
     out_lse.copy_(torch.logaddexp(a_lse, b_lse))
-
-
-def decode_attention(
-    out: Tensor,
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    scale: float,
-    window: int | None,
-    q_scale: Tensor | None,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-) -> None:
-    scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
-    _checks.check_decode(out, query, key_cache, value_cache, block_table, seq_lens, window, scales)
-    block_size, heads = key_cache.shape[1:3]
-    _report_outside("seq_lens", seq_lens, block_table.shape[1] * block_size + 1)
-    q, k, v = (1 if each is None else each.reshape(-1, 1, 1) for each in scales.values())
-    for request, length in enumerate(seq_lens.tolist()):
-        tokens = torch.arange(max(length - (window or length), 0), length, device=query.device)
-        blocks = block_table[request, tokens // block_size]
-        _report_outside("block_table", blocks, len(key_cache))
-        keys, values = (
-            cache[blocks, tokens % block_size].double().transpose(0, 1)
-            for cache in (key_cache, value_cache)
-        )
-        scores = query[request].double().unflatten(0, (heads, -1)) @ keys.mT * q * k * scale
-        out[request] = (scores.softmax(-1) @ values * v).flatten(0, 1)

@@ -7,7 +7,7 @@ from vllm_kvslice.ops._library import define
 
 _gather = define(
     "gather_cache(Tensor(a!) key, Tensor(b!) value, Tensor key_cache, Tensor value_cache, "
-    "Tensor block_table, int start) -> ()",
+    "Tensor block_table, int start, Tensor? k_scale=None, Tensor? v_scale=None) -> ()",
     reference.gather_cache,
 )
 _merge = define(
@@ -24,9 +24,14 @@ def gather_cache(
     value_cache: Tensor,  # [B, N, H, D]
     block_table: Tensor,  # one sequence's blocks
     start: int,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> None:
-    """Copy a sequence's tokens [start, start + S) from a `flash` cache to `key` and `value`."""
-    _gather(key, value, key_cache, value_cache, block_table, start)
+    """Copy a sequence's tokens [start, start + S) from a `flash` cache to `key` and `value`.
+
+    An e4m3 cache may be widened into 16-bit tensors, and then multiplied by the scales.
+    """
+    _gather(key, value, key_cache, value_cache, block_table, start, k_scale, v_scale)
 
 
 def merge_attention(out: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> Tensor:

@@ -1,0 +1,190 @@
+"""Decode steps over a forest of prefixes, on caches whose every unused byte is NaN."""
+
+import random
+from dataclasses import dataclass
+from itertools import accumulate, count
+from typing import NamedTuple
+
+import torch
+
+from vllm_kvslice import ops
+
+FP8 = torch.float8_e4m3fn
+DTYPES = [torch.bfloat16, torch.float16, FP8]
+NULL_BLOCK, STALE_BLOCK = 0, 1
+
+
+class Row(NamedTuple):
+    length: int
+    tokens: int = 1
+    path: tuple = ()  # (name, blocks) of each prefix that it begins with, outermost first
+
+
+@dataclass
+class Step:
+    device: str
+    rows: list
+    dtype: torch.dtype = torch.bfloat16
+    query_dtype: torch.dtype | None = None
+    kv_heads: int = 2
+    group: int = 4
+    size: int = 128
+    block: int = 16
+    window: int | None = None
+    sinks: torch.dtype | None = None
+    softcap: float = 0.0
+    share: bool = True
+    padding: int = 0  # tokens that belong to no request
+    head_major: bool = False
+    sharpness: float = 2.0
+
+    def __post_init__(self):
+        torch.manual_seed(0)
+        self.starts = [0, *accumulate(row.tokens for row in self.rows)]
+        self.tokens = self.starts[-1] + self.padding
+        self.query_dtype = self.query_dtype or self.dtype
+        self.out_dtype = torch.bfloat16 if self.query_dtype == FP8 else self.query_dtype
+        table, blocks = self._block_table()
+        with torch.device(self.device):
+            order = torch.cat([torch.arange(2), torch.randperm(blocks - 2) + 2])
+            self.table = order[torch.tensor(table)].int()
+            self.seq_lens = torch.tensor([row.length for row in self.rows], dtype=torch.int32)
+            self.query_starts = torch.tensor(self.starts, dtype=torch.int32)
+            self.cache_blocks = blocks
+
+    def _block_table(self):
+        """Freed blocks all point to the null block, and stale entries to one other block."""
+        fresh, named, table = count(2), {}, []
+        width = max(-(-row.length // self.block) for row in self.rows) + 2
+        for row in self.rows:
+            entries = []
+            for name, blocks in row.path:
+                if name not in named:
+                    named[name] = [next(fresh) for _ in range(blocks)]
+                entries += named[name]
+            used, freed = -(-row.length // self.block), self.keys(row).start // self.block
+            entries = entries[:used] + [next(fresh) for _ in range(used - len(entries))]
+            table.append([NULL_BLOCK] * freed + entries[freed:] + [STALE_BLOCK] * (width - used))
+        return table, next(fresh)
+
+    def keys(self, row, token=None):
+        """The keys that one of a row's tokens sees, or that any does."""
+        first, last = (0, row.tokens - 1) if token is None else (token, token)
+        stop = row.length - row.tokens + 1
+        start = max(stop + first - self.window, 0) if self.window else 0
+        return range(start, max(stop + last, start))
+
+    def slots(self, request, keys):
+        places = torch.arange(keys.start, keys.stop, device=self.device)
+        return self.table[request, places // self.block].long() * self.block + places % self.block
+
+    def fill(self):
+        heads = self.kv_heads * self.group
+        with torch.device(self.device):
+            # A slice of a wider tensor, as in a model that is not fused.
+            query = torch.randn(self.tokens, heads + 2, self.size) * self.sharpness
+            self.query = query.to(self.query_dtype)[:, :heads]
+            cache = torch.full(
+                (self.cache_blocks * self.block, self.kv_heads, 2 * self.size), torch.nan
+            )
+            rows = [(r, row) for r, row in enumerate(self.rows) if row.tokens]
+            used = torch.cat(
+                [torch.arange(0), *(self.slots(r, self.keys(row)) for r, row in rows)]
+            ).unique()
+            cache[used] = torch.randn(len(used), *cache.shape[1:])
+            self.options = {"scale": self.size**-0.5, "softcap": self.softcap}
+            if self.dtype == FP8:
+                self.options |= {
+                    "k_scale": torch.rand(self.kv_heads) + 0.5,
+                    "v_scale": torch.tensor(0.3),
+                }
+            if self.query_dtype == FP8:
+                self.options["q_scale"] = torch.rand(self.kv_heads) + 0.5
+            if self.sinks:
+                self.options["sinks"] = (torch.randn(heads) * 4).to(self.sinks)
+        cache = cache.unflatten(0, (-1, self.block))
+        if self.head_major:
+            cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
+        self.cache = cache.to(self.dtype)
+        return self
+
+    def plan(self, **changes):
+        sizes = {
+            "tokens": self.tokens,
+            "max_query_len": max(1, *(row.tokens for row in self.rows)),
+            "query_heads": self.kv_heads * self.group,
+            "kv_heads": self.kv_heads,
+            "head_size": self.size,
+            "block_size": self.block,
+            "cache_dtype": self.dtype,
+            "window": self.window,
+            "share": self.share,
+        }
+        return ops.plan_attention(self.table, self.seq_lens, self.query_starts, **sizes | changes)
+
+    def run(self, **changes):
+        out = torch.full_like(self.query, torch.nan, dtype=self.out_dtype)
+        lse = torch.full(out.shape[:2], torch.nan, device=self.device)
+        caches, plan = self.cache.chunk(2, dim=-1), self.plan(**changes)
+        ops.paged_attention(out, self.query, *caches, plan, lse=lse, **self.options)
+        return out, lse
+
+    def exact(self):
+        """Attention by its definition, one request at a time, in float64."""
+        q_scale, k_scale, v_scale = (
+            self.options[name].view(-1, 1) if name in self.options else 1
+            for name in ("q_scale", "k_scale", "v_scale")
+        )
+        queries = self.query.double().unflatten(1, (self.kv_heads, -1))
+        sinks = queries.new_full(queries.shape[:3], -torch.inf)
+        if self.sinks:
+            sinks[:] = self.options["sinks"].view(self.kv_heads, -1)
+        out, lse = torch.zeros_like(queries), sinks.clone()
+        for request, row in enumerate(self.rows):
+            span, tokens = self.keys(row), slice(*self.starts[request : request + 2])
+            if not (span and row.tokens):
+                continue
+            slots = self.slots(request, span)
+            keys, values = self.cache[slots // self.block, slots % self.block].double().chunk(2, -1)
+            scores = torch.einsum("thgd,khd->thgk", queries[tokens], keys * k_scale * q_scale)
+            scores *= self.options["scale"]
+            if self.softcap:
+                scores = self.softcap * torch.tanh(scores / self.softcap)
+            for token in range(row.tokens):
+                seen = self.keys(row, token)
+                scores[token, ..., : seen.start - span.start] = -torch.inf
+                scores[token, ..., seen.stop - span.start :] = -torch.inf
+            lse[tokens] = torch.logaddexp(scores.logsumexp(-1), sinks[tokens])
+            weights = (scores - lse[tokens, ..., None].nan_to_num(neginf=0)).exp()
+            out[tokens] = torch.einsum("thgk,khd->thgd", weights, values * v_scale)
+        return out.flatten(1, 2), lse.flatten(1)
+
+    def check(self, result=None, tokens=slice(None)):
+        """Every head of every token is as near as rounding its weights and its result allows."""
+        (out, lse), (exact, exact_lse) = result or self.run(), self.exact()
+        error = (out - exact)[tokens].norm(dim=-1)
+        limit = 0.001 if self.out_dtype == torch.float16 else 0.005
+        assert (error <= limit * exact[tokens].norm(dim=-1) + 1e-6).all()
+        torch.testing.assert_close(lse[tokens], exact_lse[tokens].float(), rtol=2e-5, atol=1e-4)
+        ops.raise_if_faulted()
+
+
+def random_forest(rng: random.Random, requests, block, most_blocks, most_tokens):
+    """Nested prefixes in any order. Some rows share nothing, end inside a prefix, or pad."""
+    paths = [()]
+    for name in range(rng.choice([1, 3, 12])):
+        paths.append((*rng.choice(paths), (name, rng.randint(1, most_blocks))))
+    rows = []
+    for _ in range(requests):
+        path, tokens = rng.choice(paths), rng.randint(1, most_tokens)
+        shared = block * sum(blocks for _, blocks in path)
+        own = rng.choice([0, 1, tokens, rng.randint(1, 3 * block), rng.randint(1, 300)])
+        length = rng.randint(0, shared) if rng.random() < 0.1 else shared + own
+        rows.append(Row(0, rng.randint(0, 1)) if rng.random() < 0.1 else Row(length, tokens, path))
+    return rows
+
+
+def on_prefix(requests, blocks, own, tokens=1, name="prefix", block=16):
+    """Requests on one prefix, with `own` to `own` + 40 keys of their own."""
+    path = ((name, blocks),)
+    return [Row(blocks * block + own + 7 * i % 41, tokens, path) for i in range(requests)]

@@ -1,0 +1,166 @@
+"""The planner: every visible pair of a query and a key once, and sharing only where it is true."""
+
+import random
+from collections import defaultdict
+from itertools import pairwise
+
+import pytest
+import torch
+
+from tests.ops.steps import DTYPES, Row, Step, on_prefix, random_forest
+from tests.ops.writes import DEVICES
+from vllm_kvslice import ops
+
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def check_coverage(step, plan):
+    table, found = step.table.tolist(), defaultdict(list)
+    owner = {t: r for r, bounds in enumerate(pairwise(step.starts)) for t in range(*bounds)}
+    for item in plan.work_items():
+        for token, keys in item.visible.items():
+            if keys:
+                columns = slice(keys.start // step.block, -(-keys.stop // step.block))
+                assert table[item.request][columns] == table[owner[token]][columns]
+                found[token].append((keys.start, keys.stop))
+        requests = {owner[token] for token in item.visible}
+        if len(requests) > 1:  # Only full blocks are shared, and never those that the step writes.
+            lengths = (step.rows[r].length - step.rows[r].tokens for r in requests)
+            assert item.keys.stop <= min(lengths) // step.block * step.block
+    for token, request in owner.items():
+        wanted = step.keys(step.rows[request], token - step.starts[request])
+        edge = wanted.start
+        for start, stop in sorted(found[token]):
+            assert start == edge
+            edge = stop
+        assert edge == wanted.stop
+    ops.raise_if_faulted()
+
+
+def counted(step, **changes):
+    counts = torch.zeros(2, dtype=torch.int64, device=step.device)
+    check_coverage(step, step.plan(key_counts=counts, **changes))
+    return counts.tolist()
+
+
+@on_each_device
+@pytest.mark.parametrize("seed", range(60))
+def test_every_visible_pair_is_covered_once(device, seed):
+    rng = random.Random(seed)
+    block = rng.choice([16, 48, 64, 528])
+    requests = rng.choice([1, 2, 9, 40, 150, 2048 if seed % 4 == 0 else 300])
+    step = Step(
+        device,
+        random_forest(rng, requests, block, rng.choice([2, 40]), rng.choice([1, 3, 8])),
+        dtype=rng.choice(DTYPES),
+        kv_heads=rng.choice([1, 2, 8, 40]),
+        group=rng.choice([1, 4, 6, 32]),
+        size=rng.choice([64, 128, 256]),
+        block=block,
+        window=rng.choice([None, None, 1, 100, 1000]),
+        padding=rng.choice([0, 5]) if requests < 2048 else 0,
+    )
+    attended, read = counted(step)
+    assert read <= attended == sum(len(step.keys(row)) for row in step.rows if row.tokens)
+
+
+@on_each_device
+def test_nested_prefixes_are_read_once_in_any_order(device):
+    rows = [
+        Row(1024 + 2048 + 10, 1, (("system", 64), (document, 128)))
+        for _ in range(8)
+        for document in range(3)
+    ]
+    step = Step(device, [Row(700), *rows, Row(0)])
+    attended = 700 + 24 * 3082
+    assert counted(step) == [attended, 700 + 1024 + 3 * 2048 + 24 * 10]
+    assert counted(step, share=False) == [attended, attended]
+
+
+@on_each_device
+def test_a_window_shares_what_all_see(device):
+    attended, read = counted(Step(device, on_prefix(64, 400, 100), window=1024))
+    assert attended == 64 * 1024 and read < attended / 3
+
+
+@on_each_device
+def test_null_blocks_stale_entries_and_padding_are_not_sharing(device):
+    rows = [Row(5000)] * 30 + [Row(3)] * 30 + [Row(0)] * 30 + [Row(0, 0)] * 30
+    assert counted(Step(device, rows, window=1000)) == [30 * 1003] * 2
+
+
+@on_each_device
+def test_equal_entries_after_a_difference_are_not_sharing(device):
+    rows = [Row(3300, 1, (("a", 100), (i, 1), ("b", 100))) for i in range(20)]
+    assert counted(Step(device, rows)) == [20 * 3300, 1600 + 20 * 1700]
+
+
+@on_each_device
+def test_a_forest_deeper_than_the_workspace_stays_right(device):
+    levels = [(level, 64) for level in range(40)]
+    rows = [Row(1024 * depth + 5, 1, tuple(levels[:depth])) for depth in range(1, 41)] * 3
+    attended, read = counted(Step(device, rows))
+    assert read < 0.9 * attended
+
+
+@pytest.mark.gpu
+def test_sharing_that_does_not_pay_is_left_alone():
+    attended, read = counted(Step("cuda", on_prefix(2, 1, 500)))
+    assert read == attended
+
+
+@pytest.mark.gpu
+def test_a_step_always_gets_the_same_plan():
+    step = Step("cuda", random_forest(random.Random(0), 1500, 16, 40, 3))
+    first, *others = (step.plan().work_items() for _ in range(3))
+    assert all(other == first for other in others)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("name", "held"),
+    [("seq_lens", 10**6), ("seq_lens", -1), *(("query_starts", n) for n in (-1, 4, 100))],
+)
+def test_a_value_out_of_range_is_reported(device, name, held):
+    step = Step(device, [Row(40, 2), Row(40, 2), Row(40, 2)]).fill()
+    getattr(step, name)[1] = held
+    with pytest.raises(RuntimeError, match=f"{name} held"):
+        step.plan().work_items()
+        ops.raise_if_faulted()
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("tokens", 16385),
+        ("max_query_len", 0),
+        ("max_query_len", 9),
+        ("query_heads", 66),
+        ("query_heads", 7),
+        ("head_size", 96),
+        ("head_size", 512),
+        ("block_size", 8),
+        ("cache_dtype", torch.float8_e5m2),
+        ("cache_dtype", torch.float32),
+        ("window", 0),
+    ],
+)
+def test_an_unsupported_size_is_refused_by_name(device, name, value):
+    with pytest.raises(ValueError, match=f"^kvslice: {name} must"):
+        Step(device, [Row(40)]).plan(**{name: value})
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["table", "seq_lens", "query_starts"])
+@pytest.mark.parametrize("spoil", [lambda t: t.long(), lambda t: t[None]])
+def test_a_bad_tensor_is_refused_by_name(device, name, spoil):
+    step = Step(device, [Row(40), Row(50)])
+    setattr(step, name, spoil(getattr(step, name)))
+    with pytest.raises(ValueError, match=f"{name} must"):
+        step.plan()
+
+
+def test_too_many_requests_are_refused():
+    with pytest.raises(ValueError, match="requests must be from 0 to 2048"):
+        Step("cpu", [Row(1)] * 2049).plan()
