@@ -3,18 +3,26 @@ import json
 import pytest
 import torch
 
+from vllm_kvslice import ops
 from vllm_kvslice.cli import bench_layer, main
 
 
 @pytest.mark.parametrize(
     ("text", "fields"),
-    [("8K+100", (1, 8192, 8292, 8292)), ("32x320", (32, 1, 320, 320)), ("8x1-2k", (8, 1, 1, 2000))],
+    [
+        ("8K+100", (1, 8192, 8292, 8292)),
+        ("32x320", (32, 1, 320, 320)),
+        ("8x1-2k", (8, 1, 1, 2000)),
+        ("8x9:4", (8, 4, 9, 9)),
+        ("8x1-9@1K", (8, 1, 1, 9, 1, 1024)),
+        ("8x9@2x64:3", (8, 3, 9, 9, 2, 64)),
+    ],
 )
 def test_steps_are_read(text, fields):
     assert bench_layer._step(text) == (text, fields)
 
 
-@pytest.mark.parametrize("text", ["32", "0x5", "1+100", "4x", "4x0-9", "2x3+4"])
+@pytest.mark.parametrize("text", ["32", "0x5", "1+100", "4x", "4x0-9", "2x3+4", "2x3@", "2x3:0"])
 def test_a_bad_step_is_refused(text, capsys):
     with pytest.raises(SystemExit):
         main(["bench", "layer", text])
@@ -26,7 +34,10 @@ def test_a_bad_step_is_refused(text, capsys):
     [
         (["--heads", "30"], "not a multiple of --kv-heads"),
         (["--block-size", "24"], "not a multiple of 16"),
-        (["--head-size", "256"], "name prefill steps only"),
+        (["--head-size", "96"], "name prefill steps only"),
+        (["3000x5"], "limit of 2048 requests"),
+        (["4x50:9"], "with 8 tokens each"),
+        (["--window", "9", "8K+0"], "name decode steps only"),
         (["--head-size", "512", "8K+0"], "at most 256"),
     ],
 )
@@ -48,7 +59,8 @@ def test_the_table_and_the_status(monkeypatch, capsys, time, status, words):
         "ours": {"error": None, "microseconds": time},
     }
     shape = {"heads": 4, "kv_heads": 2, "head_size": 64, "block_size": 16, "fp8": False}
-    results = [{"step": "1x9", "figures": figures}]
+    result = {"step": "1x9", "figures": figures, "shape": shape | {"window": None}}
+    results = [result | {"limit": {"microseconds": 4.0}, "planner_microseconds": 9.0}]
     report = {"device": "A GPU", "torch": "2", "shape": shape, "results": results}
     monkeypatch.setattr(bench_layer, "_measure", lambda _: report)
     assert main(["bench", "layer"]) == status
@@ -73,11 +85,9 @@ def test_ours_is_no_further_from_float64_than_flash_attention(capsys, cache):
 
 @pytest.mark.gpu
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
-    from vllm_kvslice.bench import layer
-
-    right = layer.decode_attention
+    right = ops.plan_attention
     monkeypatch.setattr(
-        layer, "decode_attention", lambda *args, scale: right(*args, scale=scale, window=319)
+        ops, "plan_attention", lambda *args, **sizes: right(*args, **sizes | {"window": 319})
     )
     assert main(["bench", "layer", "1x320"]) == 1
     assert "wrong" in capsys.readouterr().out

@@ -3,41 +3,29 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 
+from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda.batch import Part, Slicing
+from vllm_kvslice.backends.cuda.paths.slice import Prefill
 from vllm_kvslice.bench import peers
 from vllm_kvslice.bench.graphs import replay_in_turns
-from vllm_kvslice.ops.decode import decode_attention
+from vllm_kvslice.bench.layer_steps import Shape as Shape
+from vllm_kvslice.bench.layer_steps import Step as Step
+from vllm_kvslice.ops import attention_reference
+from vllm_kvslice.ops.plan import own_item
 from vllm_kvslice.settings import Settings
-from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
+from vllm_kvslice.slicing.reference import TOLERANCE, worst_head_error
 
 STOCK, OURS = "FlashAttention 3", "kvslice"
-_CACHE_BYTES = 2**30  # Many times any L2 cache, so that every call reads from memory.
-_DECODE_CALLS, _PREFILL_CALLS, _ROUNDS = 16, 2, 7
-_CHECKED_REQUESTS, _CHECKED_ROWS = 64, 16
+TENSOR_FLOPS = 650e12  # about what FlashAttention 3 reaches on a long prefill
+# The calls of one replay read this much, many times any L2 cache, so that each reads from memory.
+_CACHE_BYTES = 2**30
+_FEWEST_CALLS, _MOST_CALLS, _PREFILL_CALLS, _ROUNDS = 4, 96, 2, 7
+_CHECKED_REQUESTS, _CHECKED_ROWS = 8, 16
 _FP8_TOLERANCE = 0.08  # FlashAttention rounds its weights to fp8 too.
-
-
-@dataclass(frozen=True)
-class Shape:
-    heads: int
-    kv_heads: int
-    head_size: int
-    block_size: int
-    fp8: bool
-
-
-@dataclass(frozen=True)
-class Step:
-    """Requests of one query length, with sequence lengths drawn evenly from a range."""
-
-    requests: int
-    query_len: int
-    shortest: int
-    longest: int
 
 
 @dataclass(frozen=True)
@@ -47,42 +35,71 @@ class Figure:
 
 
 class Layer:
-    """A step's inputs. Each call that is timed has a block table of its own, in random order."""
+    """A step's inputs. Each call that is timed has blocks of its own, in random order."""
 
     def __init__(self, shape: Shape, step: Step) -> None:
         generator = random.Random(0)
-        self.step = step
-        self.lengths = [
-            generator.randint(step.shortest, step.longest) for _ in range(step.requests)
-        ]
+        self.shape, self.step = shape, step
+        own = [generator.randint(step.shortest, step.longest) for _ in range(step.requests)]
+        self.lengths = [step.prefix_len + max(keys, step.query_len) for keys in own]
         dtype = torch.float8_e4m3fn if shape.fp8 else torch.bfloat16
         block = shape.block_size, shape.kv_heads, 2 * shape.head_size
-        pages = -(-step.longest // shape.block_size)
-        used = step.requests * pages
-        blocks = max(used, _CACHE_BYTES // (torch.Size(block).numel() * dtype.itemsize))
-        calls = _DECODE_CALLS if step.query_len == 1 else _PREFILL_CALLS
+        self.key_bytes = shape.kv_heads * 2 * shape.head_size * dtype.itemsize
         torch.manual_seed(0)
         with torch.device("cuda"):
+            self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32)
+            table = self._block_table()
+            used = int(table.max()) + 1
+            calls = _CACHE_BYTES // (used * shape.block_size * self.key_bytes)
+            calls = (
+                min(max(calls, _FEWEST_CALLS), _MOST_CALLS) if step.is_decode else _PREFILL_CALLS
+            )
+            self.tables = list(torch.randperm(calls * used).int().view(calls, used)[:, table])
+            keys, values = (
+                torch.randn(calls * used, *block, dtype=torch.bfloat16).to(dtype).chunk(2, -1)
+            )
+            self.caches = keys, values
             rows = step.requests * step.query_len, shape.heads, shape.head_size
             self.out = torch.empty(rows, dtype=torch.bfloat16)
             self.query = torch.randn(rows).to(dtype)
-            keys, values = torch.randn(blocks, *block, dtype=torch.bfloat16).to(dtype).chunk(2, -1)
-            self.caches = keys, values
-            self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32)
-            self.tables = [
-                torch.randperm(blocks)[:used].int().view(-1, pages) for _ in range(calls)
-            ]
+            self.query_starts = torch.arange(0, rows[0] + 1, step.query_len, dtype=torch.int32)
+
+    def _block_table(self) -> torch.Tensor:
+        """The distinct blocks, numbered from 0. Requests take the prefixes in turn."""
+        step, size = self.step, self.shape.block_size
+        rows, columns = torch.arange(step.requests), torch.arange(-(-max(self.lengths) // size))
+        owners = torch.where(
+            columns < step.prefix_len // size, rows[:, None] % step.prefixes, rows[:, None]
+        )
+        names = (owners * len(columns) + columns) * (columns * size < self.seq_lens[:, None])
+        return names.unique(return_inverse=True)[1]
+
+    def plan(self, table: torch.Tensor, share: bool = True) -> ops.AttentionPlan:
+        shape = self.shape
+        return ops.plan_attention(
+            table,
+            self.seq_lens,
+            self.query_starts,
+            tokens=len(self.query),
+            max_query_len=self.step.query_len,
+            query_heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_size=shape.head_size,
+            block_size=shape.block_size,
+            cache_dtype=self.query.dtype,
+            window=shape.window,
+            share=share,
+        )
 
     def stock(self, table: torch.Tensor) -> Callable[[], object]:
-        return peers.paged_attention(self.out, self.query, *self.caches, table, self.seq_lens)
+        inputs = self.out, self.query, *self.caches, table, self.seq_lens
+        return peers.paged_attention(*inputs, self.shape.window)
 
     def ours(self, table: torch.Tensor, chunk_size: int | None = None) -> Callable[[], object]:
-        from vllm_kvslice.backends.cuda.sliced import Prefill
-
         scale, query_len, length = self.query.shape[2] ** -0.5, self.step.query_len, self.lengths[0]
-        if query_len == 1:
-            inputs = self.out, self.query, *self.caches, table, self.seq_lens
-            return partial(decode_attention, *inputs, scale=scale)
+        if self.step.is_decode:
+            inputs = self.out, self.query, *self.caches, self.plan(table)
+            return partial(ops.paged_attention, *inputs, scale=scale)
         chosen = Settings(slice_enabled=True, slice_chunk_size=chunk_size)
         slicing = Slicing.of(chosen, query_len, length)
         assert slicing is not None
@@ -90,44 +107,90 @@ class Layer:
         return partial(prefill.attend, self.query, *self.caches, self.out, scale=scale)
 
     def errors(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-        """Of calls on the first table, over a sample of the requests and of their rows."""
-        requests, rows = (
-            torch.linspace(0, count - 1, min(count, most)).long()
-            for count, most in (
-                (self.step.requests, _CHECKED_REQUESTS),
-                (self.step.query_len, _CHECKED_ROWS),
+        """Of calls on the first table, over a sample of the requests and of their tokens."""
+        query_len, items = self.step.query_len, []
+        for request in _sample(self.step.requests, _CHECKED_REQUESTS):
+            length, first = self.lengths[request], request * query_len
+            tokens = range(first, first + query_len)
+            item = own_item(
+                request, range(length), tokens, length - query_len + 1, self.shape.window
             )
-        )
+            sampled = [first + row for row in _sample(query_len, _CHECKED_ROWS)]
+            items.append(item._replace(visible={token: item.visible[token] for token in sampled}))
+        exact = torch.empty_like(self.out, dtype=torch.float64)
+        scale, checked = self.query.shape[2] ** -0.5, [t for item in items for t in item.visible]
+        inputs = self.query, *self.caches, self.tables[0]
+        attention_reference.attend(exact, *inputs, items, scale, [None] * 3)
 
-        def batch(tokens: torch.Tensor) -> torch.Tensor:
-            return tokens.bfloat16().unflatten(0, (self.step.requests, -1)).transpose(1, 2)
+        def by_head(tokens: torch.Tensor) -> torch.Tensor:
+            return tokens[checked].unflatten(0, (len(items), -1)).transpose(1, 2)
 
-        def exact(request: int) -> torch.Tensor:
-            table, length = self.tables[0][request], self.lengths[request]
-            key, value = (
-                cache[table].bfloat16().flatten(0, 1)[None, :length].transpose(1, 2)
-                for cache in self.caches
-            )
-            return reference_attention(batch(self.query)[request, None], key, value, rows=rows)
-
-        expected, errors = torch.cat([exact(request) for request in requests.tolist()]), {}
+        errors = {}
         for name, call in calls.items():
             self.out.fill_(torch.nan)
             call()
-            errors[name] = worst_head_error(batch(self.out)[requests][:, :, rows], expected)
+            is_complete = bool(self.out.isfinite().all())
+            error = worst_head_error(by_head(self.out), by_head(exact))
+            errors[name] = error if is_complete else torch.inf
         return errors
+
+    def limit(self) -> dict[str, float]:
+        """The distinct bytes that the step reads, and the least time that it can take."""
+        step, shape = self.step, self.shape
+        reach = shape.window or max(self.lengths)
+        firsts = [max(length - step.query_len + 1 - reach, 0) for length in self.lengths]
+        shared = step.prefix_len // shape.block_size * shape.block_size
+        keys = sum(
+            length - max(first, shared) for length, first in zip(self.lengths, firsts, strict=True)
+        )
+        for prefix in range(min(step.prefixes, step.requests)):
+            keys += max(shared - min(firsts[prefix :: step.prefixes]), 0)
+        pairs = sum(min(n - back, reach) for n in self.lengths for back in range(step.query_len))
+        size, flops = keys * self.key_bytes, 4 * pairs * shape.heads * shape.head_size
+        return {"bytes": size, "microseconds": max(size / copy_rate(), flops / TENSOR_FLOPS) * 1e6}
+
+    def planner_microseconds(self) -> float:
+        calls = [partial(self.plan, table) for table in self.tables]
+        return replay_in_turns({OURS: calls}, _ROUNDS)[OURS]
+
+    def figures(self, chunk_sizes: list[int]) -> dict[str, Figure]:
+        """Check each against float64, then time the right ones in turns."""
+        makers: dict[str, Callable[..., Callable[[], object]]] = {
+            STOCK: self.stock,
+            OURS: self.ours,
+        }
+        for size in () if self.step.is_decode else chunk_sizes:
+            makers[f"chunk {size}"] = partial(self.ours, chunk_size=size)
+        calls = {name: [make(table) for table in self.tables] for name, make in makers.items()}
+        errors = self.errors({name: each[0] for name, each in calls.items()})
+
+        def limit(name: str) -> float:
+            rounds_to_fp8 = self.shape.fp8 and not (name == OURS and self.step.is_decode)
+            return _FP8_TOLERANCE if rounds_to_fp8 else TOLERANCE[torch.bfloat16]
+
+        right = {name: each for name, each in calls.items() if errors[name] <= limit(name)}
+        times = replay_in_turns(right, _ROUNDS)
+        return {name: Figure(error, times.get(name)) for name, error in errors.items()}
+
+
+def _sample(count: int, most: int) -> list[int]:
+    return torch.linspace(0, count - 1, min(count, most)).long().tolist()
+
+
+@cache
+def copy_rate() -> float:
+    """The bytes that a large copy reads and writes in a second."""
+    source, target = torch.randint(256, (2, _CACHE_BYTES), dtype=torch.uint8, device="cuda")
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    target.copy_(source)
+    start.record()
+    for _ in range(_ROUNDS):
+        target.copy_(source)
+    end.record()
+    end.synchronize()
+    return 2 * _CACHE_BYTES * _ROUNDS / start.elapsed_time(end) * 1e3
 
 
 @torch.inference_mode()
 def measure(shape: Shape, step: Step, chunk_sizes: list[int]) -> dict[str, Figure]:
-    """Check each against float64, then time the right ones in turns."""
-    layer = Layer(shape, step)
-    makers: dict[str, Callable[..., Callable[[], object]]] = {STOCK: layer.stock, OURS: layer.ours}
-    for size in chunk_sizes if step.query_len > 1 else ():
-        makers[f"chunk {size}"] = partial(layer.ours, chunk_size=size)
-    calls = {name: [make(table) for table in layer.tables] for name, make in makers.items()}
-    errors = layer.errors({name: each[0] for name, each in calls.items()})
-    limit = _FP8_TOLERANCE if shape.fp8 else TOLERANCE[torch.bfloat16]
-    right = {name: each for name, each in calls.items() if errors[name] <= limit}
-    times = replay_in_turns(right, _ROUNDS)
-    return {name: Figure(error, times.get(name)) for name, error in errors.items()}
+    return Layer(shape, step).figures(chunk_sizes)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from vllm_kvslice.ops.limits import MAX_QUERY_LEN
+
 
 def installed(paged: bool) -> dict[str, Callable[..., Callable[[], object]]]:
     """By name: a function of the write's arguments that returns the call to time."""
@@ -59,6 +61,7 @@ def paged_attention(
     value_cache: torch.Tensor,
     block_table: torch.Tensor,
     seq_lens: torch.Tensor,
+    window: int | None = None,
 ) -> Callable[[], object]:
     """FlashAttention 3 as vLLM calls it, for requests with queries of one length."""
     from vllm.config import AttentionConfig
@@ -67,9 +70,11 @@ def paged_attention(
     query_len, longest = len(query) // len(seq_lens), int(seq_lens.max())
     starts = torch.arange(0, len(query) + 1, query_len, dtype=torch.int32, device=query.device)
     # vLLM runs decodes from CUDA graphs, where the splits have a bound.
-    splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph if query_len == 1 else 0
+    in_graph = query_len <= MAX_QUERY_LEN
+    splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph if in_graph else 0
     shared = {"cu_seqlens_q": starts, "max_seqlen_q": query_len, "max_seqlen_k": longest}
     shared |= {"causal": True, "num_splits": splits}
+    shared |= {"window_size": (window - 1, 0) if window else (-1, -1)}
     schedule = get_scheduler_metadata(
         batch_size=len(seq_lens),
         num_heads_q=query.shape[1],

@@ -1,4 +1,4 @@
-"""`kvslice bench layer`: sliced prefill and decode attention beside FlashAttention 3."""
+"""`kvslice bench layer`: decode attention and sliced prefill beside FlashAttention 3."""
 
 import argparse
 import json
@@ -8,27 +8,44 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
-from vllm_kvslice.backends.cuda.batch import MAX_DECODES
+from vllm_kvslice.bench.layer_steps import SURVEY, Shape, Step
 from vllm_kvslice.cli._figures import as_json
 from vllm_kvslice.cli._options import check_heads, require_torch, whole_number
 from vllm_kvslice.errors import UserError
 
 _SHAPE = {"--heads": 32, "--kv-heads": 8, "--head-size": 128, "--block-size": 64}
-_STEPS = "8K+0 8K+24K 2K+24K 8K+120K 1x320 1x4K 1x32K 8x1-8K 32x320 32x4K 32x1-8K 64x1-2K"
-_BLOCK_MULTIPLE, _MAX_HEAD_SIZE = 16, 256
+_STEPS = (
+    "8K+0 8K+24K 2K+24K 8K+120K 1x320 1x4K 1x32K 8x1-8K 32x320 32x4K 32x1-8K 64x1-2K 32x1-8K:4 "
+    "128x1-512@8K"
+)
+_MAX_HEADS, _MAX_HEAD_SIZE, _MAX_KEYS = 1024, 256, 2**24
+_NUMBER = r"([^-+x@:]+)"
+_DECODES = re.compile(
+    rf"{_NUMBER}x{_NUMBER}(?:-{_NUMBER})?(?:@(?:{_NUMBER}x)?{_NUMBER})?(?::(\d))?"
+)
+
+_Case = tuple[str, Shape, Step]
 
 
-def _step(text: str) -> tuple[str, tuple[int, int, int, int]]:
+def _step(text: str) -> tuple[str, tuple[int, ...]]:
     """The text, and the fields of a `Step`."""
-    positive = whole_number(1)
-    if match := re.fullmatch(r"([^+x]+)\+([^+x]+)", text):
-        query = whole_number(2)(match[1])
-        length = query + whole_number(0)(match[2])
+    positive = whole_number(1, _MAX_KEYS)
+    if match := re.fullmatch(rf"{_NUMBER}\+{_NUMBER}", text):
+        query = whole_number(2, _MAX_KEYS)(match[1])
+        length = query + whole_number(0, _MAX_KEYS)(match[2])
         return text, (1, query, length, length)
-    if match := re.fullmatch(r"([^+x]+)x([^+x-]+)(?:-(.+))?", text):
-        shortest, longest = sorted(map(positive, (match[2], match[3] or match[2])))
-        return text, (positive(match[1]), 1, shortest, longest)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a step such as 8K+24K, 32x320 or 32x1-8K")
+    if match := _DECODES.fullmatch(text):
+        requests, low, high, prefixes, prefix_len, tokens = match.groups()
+        fields = (
+            positive(requests),
+            positive(tokens or "1"),
+            *sorted(map(positive, (low, high or low))),
+        )
+        return text, fields + (
+            (positive(prefixes or "1"), positive(prefix_len)) if prefix_len else ()
+        )
+    examples = "8K+24K, 32x320, 32x1-8K:4 or 128x1-512@8K"
+    raise argparse.ArgumentTypeError(f"{text!r} is not a step such as {examples}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,12 +54,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_step,
         nargs="*",
         metavar="STEP",
-        help="a prefill QUERY+CONTEXT, or decodes REQUESTSxLENGTH or REQUESTSxSHORTEST-LONGEST "
+        help="a prefill QUERY+CONTEXT, or decodes REQUESTSxKEYS or REQUESTSxFEWEST-MOST; decodes "
+        "may add a shared prefix, @KEYS or @PREFIXESxKEYS, and then :TOKENS for each request "
         f"(default: {_STEPS})",
     )
     for option, default in _SHAPE.items():
         note = f"default: {default}"
         parser.add_argument(option, type=whole_number(1), default=default, metavar="N", help=note)
+    parser.add_argument(
+        "--window",
+        type=whole_number(1, _MAX_KEYS),
+        metavar="N",
+        help="a sliding window, for decodes",
+    )
     parser.add_argument("--fp8", action="store_true", help="an fp8 cache, not bfloat16")
     parser.add_argument(
         "--chunk-size",
@@ -52,12 +76,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="chunk sizes to time beside the default",
     )
+    parser.add_argument(
+        "--survey", action="store_true", help="time decodes in the head shapes of many models"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     require_torch()
-    args.steps = dict(args.steps or map(_step, _STEPS.split()))
-    _check(args)
+    args.cases = _cases(args)
+    for case in args.cases:
+        _check(*case)
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout.
         report = _measure(args)
     if args.json:
@@ -68,20 +96,44 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(figure["microseconds"] is not None for figure in ours) else 1
 
 
-def _check(args: argparse.Namespace) -> None:
+def _shape(args: argparse.Namespace) -> Shape:
+    return Shape(args.heads, args.kv_heads, args.head_size, args.block_size, args.fp8, args.window)
+
+
+def _cases(args: argparse.Namespace) -> list[_Case]:
+    steps = dict(args.steps or map(_step, () if args.survey else _STEPS.split()))
+    cases = [(name, _shape(args), Step(*fields)) for name, fields in steps.items()]
+    for heads, kv_heads, size, window, names in SURVEY if args.survey else ():
+        shape = Shape(heads, kv_heads, size, args.block_size, args.fp8, window)
+        cases += [(name, shape, Step(*fields)) for name, fields in map(_step, names.split())]
+    return cases
+
+
+def _check(name: str, shape: Shape, step: Step) -> None:
+    from vllm_kvslice.ops import limits
     from vllm_kvslice.ops.decode import decode_fits
 
-    check_heads(args.heads, args.kv_heads)
-    for option, value in (("--block-size", args.block_size), ("--head-size", args.head_size)):
-        if value % _BLOCK_MULTIPLE:
-            raise UserError(f"{option} {value} is not a multiple of {_BLOCK_MULTIPLE}")
-    if args.head_size > _MAX_HEAD_SIZE:
+    check_heads(shape.heads, shape.kv_heads)
+    for option, value in (("--block-size", shape.block_size), ("--head-size", shape.head_size)):
+        if value % limits.BLOCK_MULTIPLE:
+            raise UserError(f"{option} {value} is not a multiple of {limits.BLOCK_MULTIPLE}")
+    if shape.head_size > _MAX_HEAD_SIZE:
         raise UserError(f"FlashAttention 3 takes a --head-size of at most {_MAX_HEAD_SIZE}")
-    decodes = any(query_len == 1 for _, query_len, _, _ in args.steps.values())
-    if decodes and not decode_fits(args.head_size, args.heads // args.kv_heads):
+    if shape.heads > _MAX_HEADS:
+        raise UserError(f"--heads {shape.heads} is above the limit of {_MAX_HEADS}")
+    if step.is_decode and not decode_fits(shape.head_size, shape.heads // shape.kv_heads):
         raise UserError(
-            "decode attention takes a --head-size of 64 or 128, and at most 8 heads for each KV "
-            "head; name prefill steps only"
+            f"decode attention takes a --head-size in {limits.HEAD_SIZES}, and at most "
+            f"{limits.MAX_GROUP} heads for each KV head; name prefill steps only"
+        )
+    if step.requests > limits.MAX_REQUESTS or not (step.is_decode or step.requests == 1):
+        raise UserError(
+            f"the step {name} is past the limit of {limits.MAX_REQUESTS} requests with "
+            f"{limits.MAX_QUERY_LEN} tokens each"
+        )
+    if shape.window and not step.is_decode:
+        raise UserError(
+            f"the prefill {name} is not sliced under a --window; name decode steps only"
         )
 
 
@@ -97,49 +149,63 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         raise UserError(status.reason)
     if not devices.has_flash_attention_3():
         raise UserError("FlashAttention 3 needs vLLM and a Hopper GPU")
-    shape = layer.Shape(args.heads, args.kv_heads, args.head_size, args.block_size, args.fp8)
-    results = []
-    for name, fields in args.steps.items():
+
+    @torch.inference_mode()
+    def result(name: str, shape: Shape, step: Step) -> dict[str, Any]:
         try:
-            figures = layer.measure(shape, layer.Step(*fields), args.chunk_size)
+            inputs = layer.Layer(shape, step)
+            figures = inputs.figures(args.chunk_size)
         except torch.OutOfMemoryError:
             raise UserError(f"the step {name} does not fit in the GPU's memory") from None
-        results.append({"step": name, "figures": {n: as_json(f) for n, f in figures.items()}})
+        return {
+            "step": name,
+            "shape": asdict(shape),
+            "figures": {kernel: as_json(figure) for kernel, figure in figures.items()},
+            "limit": inputs.limit(),
+            "planner_microseconds": inputs.planner_microseconds() if step.is_decode else None,
+        }
+
     return {
         "device": devices.name(device),
         "torch": torch.__version__,
-        "shape": asdict(shape),
-        "results": results,
+        "shape": asdict(_shape(args)),
+        "copy_bytes_per_second": layer.copy_rate(),
+        "results": [result(*case) for case in args.cases],
     }
 
 
 def _print(report: dict[str, Any]) -> None:
+    from rich import box
     from rich.console import Console
     from rich.table import Table
 
     console, shape = Console(markup=False, highlight=False), report["shape"]
     console.print(
-        f"{report['device']}, torch {report['torch']}; {shape['heads']} heads, "
-        f"{shape['kv_heads']} KV heads x {shape['head_size']}, blocks of {shape['block_size']}, "
+        f"{report['device']}, torch {report['torch']}; blocks of {shape['block_size']}, "
         f"{'fp8' if shape['fp8'] else 'bfloat16'}"
     )
-    table = Table("Step", "Kernel")
-    for heading in ("us", "Speed", "Error"):
+    table = Table("Step", "Kernel", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("us", "Speed", "Of limit", "Error", "Plan, us"):
         table.add_column(heading, justify="right")
     for result in report["results"]:
+        heads = "{heads}/{kv_heads} x {head_size}".format(**result["shape"])
+        window = f", window {result['shape']['window']}" if result["shape"]["window"] else ""
+        labels, planner = iter([result["step"], heads + window]), result["planner_microseconds"]
         stock = next(iter(result["figures"].values()))["microseconds"]
-        for name, figure in result["figures"].items():
+        for index, (name, figure) in enumerate(result["figures"].items()):
             time, error = figure["microseconds"], figure["error"]
             table.add_row(
-                result["step"],
+                next(labels, ""),
                 name,
                 "wrong" if time is None else f"{time:.1f}",
                 f"{stock / time:.2f}x" if stock and time else "",
+                f"{result['limit']['microseconds'] / time:.0%}" if time else "",
                 "NaN" if error is None else f"{error:.4f}",
+                f"{planner:.1f}" if index and planner else "",
             )
         table.add_section()
     console.print(table)
     console.print(
-        f"A server uses our kernels for up to {MAX_DECODES} decodes, and for prefills that reach "
-        "the slicing threshold."
+        "The limit is the time to read the step's distinct bytes at a copy's rate, or the tensor "
+        "cores' time if that is longer. The plan is made once a step, for all layers."
     )
