@@ -91,7 +91,6 @@ def test_vllms_flags_decide(answers):
 @pytest.mark.parametrize(
     ("name", "path", "words"),
     [
-        ("speculation", "decode", "speculative decoding"),
         ("invariant", "fusion", "batch invariance"),
         ("eager", "fusion", "--enforce-eager"),
         ("hybrid", "fusion", "breakable CUDA graphs" if IS_NEWEST else "--enforce-eager"),
@@ -103,6 +102,11 @@ def test_vllms_flags_decide(answers):
 def test_a_path_that_would_not_run_says_why(answers, name, path, words):
     verdict = answers[name][0]["paths"][path]
     assert verdict["active"] is verdict["available"] is False and words in verdict["reason"]
+
+
+def test_speculation_keeps_every_attention_path(answers):
+    paths = answers["speculation"][0]["paths"]
+    assert all(paths[path]["active"] for path in ("decode", "share", "slice"))
 
 
 def test_each_kind_of_attention_layer_has_an_entry(answers):

@@ -16,8 +16,8 @@ import pytest
 import torch
 
 from tests.gpu import models
-from tests.gpu.generate import BATCHES, NEW_TOKENS
-from tests.gpu.runs import ENGINE, EXPLAINED, FIRST, RUNS, SECOND
+from tests.gpu.generate import NEW_TOKENS
+from tests.gpu.runs import DECODING, ENGINE, EXPLAINED, FIRST, RUNS, SECOND
 from tests.processes import ROOT
 from vllm_kvslice import metrics
 
@@ -32,7 +32,7 @@ class Engines:
         needed = dict.fromkeys(RUNS[name][0] for name in self.names)
         self.models = {name: models.save(name, folder / name) for name in needed}
         self.pool = ThreadPoolExecutor(1)
-        self.waves = [self.pool.submit(self.run_all, wave) for wave in (FIRST, SECOND)]
+        self.waves = [self.pool.submit(self.run_all, wave) for wave in (FIRST | DECODING, SECOND)]
 
     def close(self):
         self.is_closing = True
@@ -126,13 +126,14 @@ class Engines:
         result = self.result(name)
         self.waves[-1].result()  # This takes GPU memory, which would disturb a profiling run.
         model = self.models[RUNS[name][0]].to("cuda" if torch.cuda.is_available() else "cpu")
-        prompts = [prompt for batch in BATCHES for prompt in batch]
         with torch.no_grad():
             logits = [
-                model(torch.tensor([prompt + tokens[:-1]], device=model.device)).logits[0]
-                for prompt, tokens in zip(prompts, result["tokens"], strict=True)
+                model(torch.tensor([prompt + tokens[:-1]], device=model.device))
+                .logits[0, -NEW_TOKENS:]
+                .clone()
+                for prompt, tokens in zip(result["prompts"], result["tokens"], strict=True)
             ]
-        exact = torch.stack([rows[-NEW_TOKENS:] for rows in logits]).log_softmax(-1).cpu()
+        exact = torch.stack(logits).log_softmax(-1).cpu()
         return (result["logprobs"].view_as(exact) - exact).square().mean((1, 2)).sqrt()
 
     def is_as_exact_as_stock(self, name):

@@ -6,6 +6,7 @@ import sys
 import torch
 from torch.profiler import ProfilerActivity
 
+from tests.gpu import models
 from tests.tiny_model import VOCABULARY, random_prompt
 from vllm_kvslice import metrics, settings
 from vllm_kvslice.explain import layers
@@ -19,6 +20,25 @@ BATCHES = [
     [random_prompt(1330, seed) for seed in range(10, 14)],  # These outgrow a small cache.
 ]
 
+# A system prompt, then one of three documents, then a question with 16 samples; then a new forest.
+SYSTEM, DOCUMENTS = random_prompt(1100, 20), [random_prompt(700, seed) for seed in (21, 22, 23)]
+CROWD = [
+    [SYSTEM + DOCUMENTS[i % 3] + random_prompt(20 + 9 * i, 30 + i) for i in range(13)],
+    [random_prompt(2500, 50) + random_prompt(30, seed) for seed in (51, 52)],
+]
+
+
+def add_sinks():
+    """vLLM's own models with sinks are mixtures of experts, which are slow to start."""
+    from vllm.model_executor.layers.attention import Attention
+
+    build = Attention.__init__
+
+    def with_sinks(*args, **kwargs):
+        build(*args, **kwargs, sinks=models.SINKS.to("cuda", torch.bfloat16))
+
+    Attention.__init__ = with_sinks
+
 
 def drop_the_last_head():
     """The fault that the comparisons must be able to see."""
@@ -30,51 +50,74 @@ def drop_the_last_head():
     )
 
 
-def count_calls(owner, name):
-    """A list that gains an entry with each call: its tokens, if it has scheduled a step."""
+def record_calls(owner, name, summary=bool):
+    """A list that gains the summary of each call's result."""
     calls, original = [], getattr(owner, name)
 
-    def counted(*args, **kwargs):
+    def recorded(*args, **kwargs):
         result = original(*args, **kwargs)
-        calls.append(getattr(result, "total_num_scheduled_tokens", None))
+        calls.append(summary(result))
         return result
 
-    setattr(owner, name, counted)
+    setattr(owner, name, recorded)
     return calls
+
+
+def describe_step(step):
+    drafted = sum(map(len, step.scheduled_spec_decode_tokens.values()))
+    return list(step.num_scheduled_tokens.values()), drafted
 
 
 def main(spec, result_file):
     from vllm import LLM, SamplingParams
     from vllm.model_executor.models import registry
+    from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.sched.scheduler import Scheduler
 
     if spec.pop("broken", False):
         drop_the_last_head()
-    preemptions = count_calls(Scheduler, "_preempt_request")
-    scheduled = count_calls(Scheduler, "schedule")
+    if spec.pop("sinks", False):
+        add_sinks()
+    if spec.get("speculative_config", {}).get("method") == "draft_model":
+        spec["speculative_config"]["model"] = spec["model"]
+    is_crowd = spec.pop("traffic", None) == "crowd"
+    preemptions = record_calls(Scheduler, "_preempt_request")
+    evictions = record_calls(BlockPool, "_maybe_evict_cached_block")
+    scheduled = record_calls(Scheduler, "schedule", describe_step)
     registry._run_in_subprocess = lambda work: work()  # It would import vLLM a second time.
     llm = LLM(**spec)
     at_start = metrics.read()
     print("the engine has started", flush=True)
     params = SamplingParams(
-        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=VOCABULARY, detokenize=False
+        **{"n": 16, "seed": 0} if is_crowd else {"temperature": 0},
+        max_tokens=NEW_TOKENS,
+        ignore_eos=True,
+        logprobs=VOCABULARY,
+        detokenize=False,
     )
     outputs = []
     activity = ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity]) as profile:
-        for batch in BATCHES:
+        for batch in CROWD if is_crowd else BATCHES:
             outputs += llm.generate(
                 [{"prompt_token_ids": p} for p in batch], params, use_tqdm=False
             )
-    steps = [step for output in outputs for step in output.outputs[0].logprobs]
+    samples = [sample for output in outputs for sample in output.outputs]
+    steps = [step for sample in samples for step in sample.logprobs]
+    query_lens = [tokens for step, _ in scheduled for tokens in step]
     config = llm.llm_engine.vllm_config
     result = {
-        "tokens": [list(output.outputs[0].token_ids) for output in outputs],
+        "prompts": [list(output.prompt_token_ids) for output in outputs for _ in output.outputs],
+        "tokens": [list(sample.token_ids) for sample in samples],
         "logprobs": torch.tensor([[step[t].logprob for t in range(VOCABULARY)] for step in steps]),
         "kernels": sorted({event.key for event in profile.key_averages()}),
         "cached_tokens": sum(output.num_cached_tokens or 0 for output in outputs),
         "preemptions": len(preemptions),
-        "scheduled_tokens": sum(scheduled),
+        "evictions": sum(evictions),
+        "scheduled_tokens": sum(query_lens),
+        "short_query_tokens": sum(tokens for tokens in query_lens if tokens <= 8),
+        "drafted_tokens": sum(drafted for _, drafted in scheduled),
+        "most_requests": max(len(step) for step, _ in scheduled),
         "metrics at start": at_start,
         "metrics": metrics.read(),
         "layers": layers.describe(config, settings.load()),

@@ -21,12 +21,43 @@ MODELS = {
     "qwen3": ("qwen3", {}),
     "window": ("mistral", {"sliding_window": 700}),
     "40 heads": ("qwen3", {"num_attention_heads": 40, "num_key_value_heads": 40}),
+    "gemma": (
+        "gemma2",
+        {
+            "head_dim": 256,
+            "num_hidden_layers": 4,
+            "sliding_window": 700,
+            "attn_logit_softcapping": 5.0,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "glm": ("glm4", {"num_attention_heads": 24, "hidden_size": 384, "pad_token_id": 0}),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {
+            "head_dim": 256,
+            "num_hidden_layers": 4,
+            "layer_types": ["linear_attention", "full_attention"] * 2,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        },
+    ),
+    "sinks": ("qwen3", {"head_dim": 64, "num_attention_heads": 16}),
 }
+SINKS = torch.arange(16) / 2 + 4
+
+
+def attention_with_sinks(module, query, key, value, mask, scaling, **_):
+    key, value = (x.repeat_interleave(module.num_key_value_groups, 1) for x in (key, value))
+    scores = query @ key.mT * scaling
+    scores += torch.full_like(scores[0, 0], -torch.inf).triu(1)
+    total = torch.logaddexp(scores.logsumexp(-1), SINKS.to(query.device)[:, None])
+    return ((scores - total[..., None]).exp() @ value).transpose(1, 2), None
 
 
 def save(name, folder):
     """Returns the model in float32, with weights that bfloat16 holds exactly."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
     family, changes = MODELS[name]
     torch.manual_seed(0)
@@ -36,4 +67,7 @@ def save(name, folder):
             parameter.data.uniform_(1, 2)
         parameter.data = parameter.data.bfloat16().float()
     model.save_pretrained(folder)
+    AttentionInterface.register("sinks", attention_with_sinks)
+    if kind := {"sinks": "sinks", "gemma": "eager"}.get(name):  # SDPA would drop the soft cap.
+        model.config._attn_implementation = kind
     return model.eval()

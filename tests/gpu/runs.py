@@ -66,6 +66,52 @@ SECOND = {
 }
 if backends.vllm_release() >= (0, 32, 0):  # Earlier ones refuse it.
     FIRST["window paged"] = ("window", PAGED, {})
-RUNS = FIRST | SECOND
+
+# For test_decode_engine.py. These start with the first, and spare the time of torch.compile.
+GRAPHS = {
+    "compilation_config": {
+        "mode": 0,
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+        "cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32],
+    }
+}
+EAGER = {"enforce_eager": True}
+SINKS = GRAPHS | {"sinks": True}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 3,
+}
+DRAFT = {"method": "draft_model", "num_speculative_tokens": 3}  # The model drafts for itself.
+CROWD = {
+    "traffic": "crowd",
+    "max_num_seqs": 256,
+    "max_num_batched_tokens": 4096,
+    "compilation_config": GRAPHS["compilation_config"]
+    | {"cudagraph_capture_sizes": [16, 128, 256]},
+}
+DECODING = {
+    "gemma stock": ("gemma", STOCK, GRAPHS),
+    "gemma ours": ("gemma", UNMERGED, GRAPHS),
+    "glm stock": ("glm", STOCK, EAGER),
+    "glm ours": ("glm", UNMERGED, EAGER),
+    "sinks stock": ("sinks", STOCK, SINKS),
+    "sinks ours": ("sinks", UNMERGED, SINKS),
+    "plain stock": ("qwen3", STOCK, EAGER),
+    "plain ngram": ("qwen3", UNMERGED, GRAPHS | {"speculative_config": NGRAM}),
+    "plain draft": ("qwen3", UNMERGED, GRAPHS | {"speculative_config": DRAFT}),
+    "crowd stock": ("qwen3", STOCK, CROWD),
+    "crowd ours": ("qwen3", UNMERGED, CROWD),
+    "crowd unshared": ("qwen3", UNMERGED | {"VLLM_KVSLICE_SHARE": "0"}, CROWD),
+    "crowd tight": ("qwen3", UNMERGED, CROWD | SMALL_CACHE),
+}
+if backends.vllm_release() >= (0, 34, 0):  # With breakable graphs; 0.26 has no text-only Qwen3.5.
+    HYBRID = {"additional_config": {"gdn_prefill_backend": "triton"}}
+    DECODING = {
+        "qwen3.5 stock": ("qwen3.5", STOCK, HYBRID),
+        "qwen3.5 ours": ("qwen3.5", UNMERGED, HYBRID),
+    } | DECODING
+RUNS = FIRST | SECOND | DECODING
 # `kvslice explain` is asked about these too, with the same flags.
 EXPLAINED = ["qwen3-fp8 fast", "window fast", "wide sliced"]

@@ -3,10 +3,11 @@
 import pytest
 
 from tests.gpu.generate import BATCHES, NEW_TOKENS
-from tests.gpu.runs import EXPLAINED, RUNS
+from tests.gpu.runs import EXPLAINED, FIRST, SECOND
 from vllm_kvslice import backends, metrics
 
 pytestmark = pytest.mark.gpu
+RUNS = FIRST | SECOND
 AGAIN = [name for name in RUNS if name.endswith("again")]
 ONCE = [name for name in RUNS if name not in AGAIN]
 PROMPTS = [prompt for batch in BATCHES for prompt in batch]
@@ -50,7 +51,7 @@ def test_the_fast_paths_ran(engines, name):
     assert ("first sliced prefill" in engines.log(name)) == slices
     assert engines.ran(name, "gather_tokens") == engines.ran(name, "merge_rows") == slices
     assert (engines.tokens(name, path="slice") > 0) == slices
-    assert engines.ran(name, "attend_splits") and "attention is in use" in engines.log(name)
+    assert engines.ran(name, "attend_paged") and "attention is in use" in engines.log(name)
     assert engines.tokens(name, path="decode") > DECODES / 2
 
 
@@ -93,7 +94,7 @@ def test_the_default_chunk_size_merges_nothing(engines):
 
 
 def test_graphs_that_serve_prefills_too_hold_vllms_attention(engines):
-    assert not engines.ran("llama in full graphs", "attend_splits")
+    assert not engines.ran("llama in full graphs", "attend_paged")
     assert engines.tokens("llama in full graphs", path="decode") == 0
     assert "CUDA graphs that also serve prefills" in engines.log("llama in full graphs")
 

@@ -1,4 +1,7 @@
-"""`vllm serve` with every option on, under a few thousand mixed requests."""
+"""`vllm serve` with every option on, under a few thousand mixed requests.
+
+Half of them share a prefix, and some are cancelled.
+"""
 
 import http.client
 import json
@@ -71,10 +74,12 @@ def test_many_requests_leave_no_error_and_no_growth(tmp_path, beside_the_engines
         with urllib.request.urlopen(f"{running.url}/health") as response:
             assert response.status == 200
         tokens = running.counters().by(metrics.ATTENTION_TOKENS, "path")
+        keys = running.counters().by(metrics.KV_TOKENS, "kind")
         text = running.log_file.read_text().removeprefix(start_up)
-    print(memory, sum(finished))
+    print(memory, sum(finished), keys)
     assert 0 < sum(finished) < len(finished)
     assert tokens["decode"] and tokens["slice"] and tokens["stock"]
+    assert 0 < keys["read"] < 0.95 * keys["attended"]
     assert "the write is fused in 3 of 3 layers" in start_up
     assert "ERROR" not in text and "Traceback" not in text
     (allocated, reserved, host), last = memory[0], memory[-1]

@@ -82,7 +82,11 @@ def setting_rows(chosen: Settings, device: str, engine: Engine) -> list[dict[str
 def kernels() -> dict[str, Any]:
     """Whether the CUDA kernels load, which takes no GPU."""
     loaded, reason = ops.extension_status()
-    return {"loaded": loaded, "why": without_home(reason)}
+    return {
+        "loaded": loaded,
+        "why": without_home(reason),
+        "architectures": ops.built_architectures(),
+    }
 
 
 def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:

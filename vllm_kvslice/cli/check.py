@@ -81,7 +81,10 @@ def _print(console: Console, report: dict[str, Any]) -> None:
 
     installed = [(name, version) for name, version in report["versions"].items() if version]
     kernels = report["kernels"]
-    state = "loaded" if kernels["loaded"] else f"not loaded: {kernels['why']}"
+    built_for = ", ".join(kernels["architectures"])
+    state = (
+        f"loaded, built for {built_for}" if kernels["loaded"] else f"not loaded: {kernels['why']}"
+    )
     section("Set-up", [*installed, ("device", report["device"]["name"]), ("CUDA kernels", state)])
     section(
         "Settings",

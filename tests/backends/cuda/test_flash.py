@@ -2,10 +2,12 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from vllm.forward_context import override_forward_context
 
 from tests.backends.cuda.steps import (
     DECODES,
@@ -18,11 +20,10 @@ from tests.backends.cuda.steps import (
     paths_of,
 )
 from vllm_kvslice import metrics, ops, settings
-from vllm_kvslice.backends.cuda import paths
+from vllm_kvslice.backends.cuda import paths, selfcheck, totals
 from vllm_kvslice.backends.cuda.paths import decode
 from vllm_kvslice.backends.cuda.paths import slice as sliced
-from vllm_kvslice.backends.cuda.route import Reason
-from vllm_kvslice.backends.cuda.totals import kv_totals
+from vllm_kvslice.backends.cuda.route import FP8_CACHE, SINKS, Layer, Reason
 
 pytestmark = pytest.mark.vllm
 WINDOW, FP8, CAPPED = (
@@ -124,7 +125,7 @@ def test_start_up_is_neither_counted_nor_logged_as_traffic():
         running.said.clear()
         for step in (MIXED, DECODES):
             assert hasattr(running.builder.build(0, batch(*step)), "segments")
-        assert running.said == [] and not files.called and kv_totals(torch.device("cpu")) is None
+        assert running.said == [] and not files.called
         for step in (MIXED, DECODES):
             build(running, batch(*step))
         assert "our decode attention is in use" in running.said
@@ -143,7 +144,7 @@ def test_a_sequence_past_the_default_chunk_says_so(monkeypatch):
 
 
 def test_a_profiling_run_claims_the_workspace_only_where_it_is_used():
-    query = torch.zeros(9, 4, 64)
+    query = torch.zeros(9, 4, 64, dtype=torch.bfloat16)
     with engine({}, WINDOW) as running, mock.patch.object(sliced, "claim_memory") as claim:
         for layer in running.layers:
             layer.impl.forward(layer, query, None, None, None, None, query.clone())
@@ -181,12 +182,100 @@ def test_the_log_counts_the_layers_of_each_verdict():
     assert [path.name for path in paths.TABLE] == ["write", "fusion", "decode", "share", "slice"]
 
 
-def test_keys_counted_on_the_device_reach_the_metrics():
+@pytest.mark.parametrize("options", [{}, WINDOW, FP8, CAPPED, {"size": 256}])
+def test_the_leading_short_queries_of_a_mixed_step_are_ours(options):
+    with engine(options) as running:
+        common = batch([1, 8, 3, 12, 1], [150, 40, 3, 90, 70])
+        metadata, counted = build(running, common)
+        assert paths_of(metadata, running.layers[0]) == ["decode", "stock"]
+        assert (counted["decode"], counted["behind_prefill"]) == (12, 1)
+        assert_attends_rightly(running.layers[0], metadata, common)
+        assert running.builder.reorder_batch_threshold == 8
+
+
+def test_under_speculation_only_the_targets_prompts_are_sliced():
+    def speculate(config, layer):
+        config.speculative_config = SimpleNamespace(num_speculative_tokens=2)
+
+    with engine(change=speculate) as running:
+        common = batch([60, 40], [900, 90], is_prefilling=torch.tensor([False, True]))
+        assert build(running, common)[1] == {"no_lengths": 60, "slice": 40}
+        assert build(running, batch([60], [900]))[1] == {"no_lengths": 60}
+        assert not hasattr(running.builder.build(0, common, fast_build=True), "segments")
+
+
+def test_each_forward_pass_plans_once_for_all_its_layers():
+    with (
+        engine({}, {}, {}) as running,
+        mock.patch.object(ops, "plan_attention", wraps=ops.plan_attention) as planner,
+    ):
+        metadata, _ = build(running, common := batch([1, 1], [150, 90]))
+        first, second, draft = running.layers
+
+        def plans_after(*layers):
+            for layer in layers:
+                assert_attends_rightly(layer, metadata, common)
+            common.seq_lens += 1
+            return planner.call_count
+
+        with override_forward_context(SimpleNamespace()):
+            assert plans_after(first, second) == 1
+            assert plans_after(first, second) == 2  # as in a capture after its warm-up
+        with override_forward_context(SimpleNamespace()):
+            assert plans_after(draft) == 3
+
+
+def test_a_profiling_run_holds_the_largest_decode_workspace():
+    query = torch.zeros(100, 4, 64, dtype=torch.bfloat16)
+    with engine() as running, mock.patch.object(ops, "paged_attention") as attend:
+        (layer,) = running.layers
+        layer.impl.forward(layer, query, None, None, None, None, query.clone())
+    plan = attend.call_args.args[4]
+    assert (plan.tokens, plan.max_query_len, plan.share) == (100, 8, True)
+
+
+@pytest.mark.parametrize(("share", "read"), [("1", 64 + 2 * 6), ("0", 2 * 70)])
+def test_the_keys_of_real_requests_reach_the_metrics(monkeypatch, share, read):
     published = []
-    with mock.patch.object(metrics, "count_kv_tokens", lambda *keys: published.append(keys)):
-        for keys in ([100, 40], [7, 7]):
-            with metrics.step(1, ""), torch.inference_mode():
-                kv_totals(torch.device("cpu")).add_(torch.tensor(keys))
-        with metrics.step(0, ""):
-            assert kv_totals(torch.device("cpu")) is None
-    assert published == [(100, 40), (7, 7)]
+    monkeypatch.setattr(metrics, "count_kv_tokens", lambda *keys: published.append(keys))
+    monkeypatch.setattr(metrics, "_after_step", [])
+    totals._totals.cache_clear()
+    with engine(environ=FAST | {settings.SHARE: share}) as running:
+        common = batch([1, 1], [70, 70])
+        common.block_table_tensor[1, :4] = common.block_table_tensor[0, :4]
+
+        def run():
+            assert_attends_rightly(running.layers[0], running.builder.build(0, common), common)
+
+        run()  # warm-up
+        with metrics.step(2, ""):
+            run()
+    assert published == [(140, read)]
+
+
+def test_the_self_check_sees_a_wrong_kernel_and_one_that_cannot_run(monkeypatch):
+    right, cpu = ops.paged_attention, torch.device("cpu")
+    layer = Layer(4, 2, 64, window=128, features=(FP8_CACHE, SINKS))
+    failure = selfcheck.failure.__wrapped__
+    assert failure(layer, cpu) is None
+
+    def without_sinks(*args, sinks, **options):
+        right(*args, sinks=None if args[4].share else sinks, **options)
+
+    monkeypatch.setattr(ops, "paged_attention", without_sinks)
+    assert "its error was" in failure(layer, cpu)
+    monkeypatch.setattr(
+        ops, "paged_attention", mock.Mock(side_effect=RuntimeError("no image\n..."))
+    )
+    assert failure(layer, cpu) == "no image"
+
+
+@pytest.mark.parametrize(("size", "bytes_each"), [(64, 1), (128, 2)])
+def test_an_fp8_prefill_is_widened_where_that_is_faster(size, bytes_each):
+    with (
+        engine(FP8 | {"size": size}) as running,
+        mock.patch.object(sliced, "gather_cache", wraps=sliced.gather_cache) as gather,
+    ):
+        metadata, _ = build(running, common := batch([60], [900]))
+        assert_attends_rightly(running.layers[0], metadata, common)
+    assert gather.call_args.args[0].itemsize == bytes_each

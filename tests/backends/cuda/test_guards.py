@@ -12,6 +12,7 @@ from vllm.model_executor.layers.attention.chunked_local_attention import (
 )
 from vllm.v1.attention.backends import flash_attn
 
+from tests.backends.cuda import steps
 from tests.backends.cuda.steps import DECODES, FAST, batch, build, engine, paths_of
 from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda import flash
@@ -49,8 +50,16 @@ GUARDS = {
     "nothing": ({}, set(), ""),
     "speculation": (
         setting("config.speculative_config", SimpleNamespace(num_speculative_tokens=2)),
+        set(),
+        "",
+    ),
+    "adaptive verification": (
+        setting(
+            "config.speculative_config",
+            SimpleNamespace(num_speculative_tokens=2, enable_adaptive_verification=True),
+        ),
         ATTENTION,
-        "speculative_decoding",
+        "adaptive_verification",
     ),
     "decode context parallelism": (
         setting("config.parallel_config.decode_context_parallel_size", 2),
@@ -84,8 +93,8 @@ GUARDS = {
     ),
     "a reference window": (setting("config.model_config.rswa_window", 8), ATTENTION, "own_mask"),
     "a window": (layer_with(per_layer_sliding_window=20), {"slice"}, "sliding_window"),
-    "sinks": (layer_with(sinks=torch.zeros(4)), ATTENTION, "sinks"),
-    "a soft cap": (layer_with(logits_soft_cap=30.0), {"decode"}, "soft_cap"),
+    "sinks": (layer_with(sinks=torch.zeros(4)), {"slice"}, "sinks"),
+    "a soft cap": (layer_with(logits_soft_cap=30.0), set(), ""),
     "ALiBi": (layer_with(alibi_slopes=[1.0] * 4), ATTENTION, "alibi"),
     "encoder": (layer_with(attn_type="encoder_only"), {"write", "fusion", *ATTENTION}, "encoder"),
     "cross attention": (
@@ -98,8 +107,8 @@ GUARDS = {
         {"write", "fusion"},
         "",
     ),
-    "FlashAttention 2": ({"flash_version": 2}, ATTENTION, "flash_attention_2"),
-    "FlashAttention 4": ({"flash_version": 4}, ATTENTION, "flash_attention_4"),
+    "FlashAttention 2": ({"flash_version": 2}, {"slice"}, "flash_attention_2"),
+    "FlashAttention 4": ({"flash_version": 4}, {"slice"}, "flash_attention_4"),
     "FlashAttention 5": ({"flash_version": 5}, {"write", "fusion", *ATTENTION}, "unknown_feature"),
     "a head size": (layer_with(size=96), {"decode"}, "head_shape"),
     "a head size that RoPE's kernel lacks": (
@@ -148,7 +157,8 @@ def test_a_feature_sends_the_work_to_vllm_by_name(name, monkeypatch):
         route = layer.impl.route(layer)
         assert {path for path in route.verdicts if not route.allows(path)} - {"share"} == refusing
         for path, step in (("decode", DECODES), ("slice", PREFILL)):
-            metadata, counted = build(running, batch(*step))
+            prompts = torch.tensor([path == "slice"] * len(step[0]))
+            metadata, counted = build(running, batch(*step, is_prefilling=prompts))
             assert paths_of(metadata, layer) == ["stock" if path in refusing else path]
             assert counted[label if path in refusing else path] == sum(step[0])
             if path in refusing:
@@ -227,9 +237,15 @@ def test_a_metadata_field_of_a_later_vllm_counts_when_it_is_set(
 
 def test_a_batch_past_the_decode_limit_is_vllms():
     ones = [1] * (MAX_REQUESTS + 1)
-    with engine() as running:
+    with engine(**setting("config.scheduler_config.max_num_seqs", len(ones))) as running:
         assert build(running, batch(ones, ones))[1] == {"large_batch": len(ones)}
         assert f"more than {MAX_REQUESTS} requests" in running.said[-1]
+
+
+def test_a_block_size_that_the_kernel_lacks_is_vllms(monkeypatch):
+    monkeypatch.setattr(steps, "BLOCK", 24)
+    with engine() as running:
+        assert build(running, batch(*DECODES))[1] == {"block_size": 3}
 
 
 def test_an_output_scale_is_left_to_vllm():

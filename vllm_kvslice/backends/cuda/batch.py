@@ -1,7 +1,6 @@
 """Parts of a batch, and which prefills are long enough to slice on CUDA. Pure Python."""
 
 from dataclasses import dataclass, replace
-from importlib import import_module
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -12,12 +11,7 @@ from vllm_kvslice.settings import SLICE_CHUNK_SIZE, Settings, SliceSettings
 DEFAULT_CHUNK_SIZE = 128 * 1024
 # Gathering costs the same for any query, and the gain grows with the query's length.
 _MIN_QUERY = 2048
-
-
-def __getattr__(name: str) -> int:
-    if name == "MAX_DECODES":  # The decode path's limit, under its released name.
-        return import_module("vllm_kvslice.backends.cuda.paths.decode").MAX_REQUESTS
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+MAX_DECODES = 2048  # `ops.limits.MAX_REQUESTS`, which cannot be imported without torch
 
 
 class Part(NamedTuple):

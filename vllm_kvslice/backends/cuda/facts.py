@@ -72,12 +72,12 @@ def of_engine(config: Any) -> Engine:
     speculation = config.speculative_config
     present = {
         route.SPECULATION: speculation is not None,
+        route.ADAPTIVE_VERIFICATION: getattr(speculation, "enable_adaptive_verification", False),
         route.CONTEXT_PARALLELISM: parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         route.MICRO_BATCHING: parallel.use_ubatching,
         route.OWN_MASK: model is not None and private.has_own_mask(model),
     }
-    capability = current_platform.get_device_capability()
     return Engine(
         max_batched_tokens=scheduler.max_num_batched_tokens,
         max_model_len=model.max_model_len if model else scheduler.max_num_batched_tokens,
@@ -86,8 +86,6 @@ def of_engine(config: Any) -> Engine:
         ),
         features=_those(present) + of_environment(),
         not_compiled=_not_compiled(config),
-        capability=capability and (capability.major, capability.minor),
-        speculative_tokens=(speculation and speculation.num_speculative_tokens) or 0,
     )
 
 

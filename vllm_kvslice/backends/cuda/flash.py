@@ -62,6 +62,9 @@ class KVSliceFlashBuilder(FlashAttentionMetadataBuilder):
         self._has_built = False
         if any(router.planners for router in self.routers):
             self.supports_update_block_table = False  # It would leave the plans' tables stale.
+        for planner in (each for router in self.routers for each in router.planners.values()):
+            if planner.leading_query_len:  # vLLM 0.26 sorts a batch only if a builder asks.
+                self.reorder_batch_threshold = planner.leading_query_len
 
     def build(
         self,
@@ -71,7 +74,7 @@ class KVSliceFlashBuilder(FlashAttentionMetadataBuilder):
         **others: Any,
     ) -> Any:
         ops.raise_if_faulted()  # A step that replays a CUDA graph calls no op.
-        step = Step(common_attn_metadata)
+        step = Step(common_attn_metadata, is_draft=fast_build)
         features: tuple[Feature, ...] = ()
         divided = [router.divide(step) for router in self.routers]
         if _any_is_ours(divided):
@@ -159,6 +162,7 @@ class KVSliceFlashImpl(FlashAttentionImpl):
     is_fused = False
     _route: Route | None = None
     scales = staticmethod(private.scales)
+    forward_pass = staticmethod(private.forward_pass)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.platforms import current_platform
 from vllm.v1.worker import startup_plan
 from vllm.v1.worker.startup_plan import compute_plan_fingerprint
@@ -20,6 +21,14 @@ from vllm_kvslice.backends import vllm_release
 def scales(layer: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """An attention layer's fp8 scales for the query, the keys and the values."""
     return layer._q_scale, layer._k_scale, layer._v_scale
+
+
+def forward_pass() -> object:
+    """An object that stands for one run of one model. A draft model's run has its own."""
+    if not is_forward_context_available():
+        return None
+    # The context itself would tie the step's tensors into a reference cycle.
+    return vars(get_forward_context()).setdefault("_kvslice_pass", object())
 
 
 def objections(backend: Any, attn_selector_config: Any) -> list[str]:

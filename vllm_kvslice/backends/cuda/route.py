@@ -28,6 +28,8 @@ class Feature(NamedTuple):
 
 # Of an engine.
 SPECULATION = Feature("speculative_decoding", "speculative decoding")
+# The GPU trims each request's draft, so the host does not know the query lengths.
+ADAPTIVE_VERIFICATION = Feature("adaptive_verification", "adaptive verification")
 CONTEXT_PARALLELISM = Feature("context_parallelism", "context parallelism")
 MICRO_BATCHING = Feature("micro_batching", "micro-batching")
 BATCH_INVARIANCE = Feature("batch_invariance", "batch invariance")
@@ -65,8 +67,6 @@ class Engine:
     max_requests: int = 1  # rows of a batch, with those that pad it for a CUDA graph
     features: tuple[Feature, ...] = ()
     not_compiled: Reason | None = None  # None where torch.compile traces the model
-    capability: tuple[int, int] | None = None
-    speculative_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_kvslice.backends.cuda.batch import Part
-from vllm_kvslice.backends.cuda.route import FP8_CACHE, Reason, Route
+from vllm_kvslice.backends.cuda.route import FP8_CACHE, Layer, Reason, Route
+
+
+def cache_dtype(layer: Layer) -> torch.dtype:
+    return torch.float8_e4m3fn if FP8_CACHE in layer.features else getattr(torch, layer.dtype)
 
 
 class Step:
@@ -17,8 +21,9 @@ class Step:
     A batch for a CUDA graph ends in rows with no tokens, and its `tokens` include the padding.
     """
 
-    def __init__(self, common: Any) -> None:
+    def __init__(self, common: Any, is_draft: bool = False) -> None:
         self.common = common  # vLLM's CommonAttentionMetadata
+        self.is_draft = is_draft
         self.rows = range(common.num_reqs)
         self.whole = Part(
             slice(0, common.num_reqs),
@@ -37,9 +42,14 @@ class Step:
 
     @cached_property
     def seq_lens(self) -> list[int] | None:
-        """Exact for prefills, but too large for decodes under asynchronous speculation."""
-        bounds = self.common.seq_lens_cpu_upper_bound
+        """Upper bounds. Before a draft step, vLLM 0.26 lengthens the requests but not these."""
+        bounds = None if self.is_draft else self.common.seq_lens_cpu_upper_bound
         return None if bounds is None else bounds.tolist()[: len(self.rows)]
+
+    def is_prefilling(self, row: int) -> bool:
+        """Whether the target model reads this request's prompt, so that its bound is exact."""
+        flags = self.common.is_prefilling
+        return flags is not None and bool(flags[row])
 
     def real_tokens(self, rows: range) -> int:
         """The query tokens of these rows, without padding."""
@@ -78,10 +88,11 @@ class Planner:
     graph may capture it. Such a step must be claimed whole or not at all, by its sizes alone.
     """
 
+    leading_query_len: int | None = None  # Requests with at most this many tokens should lead.
+
     def __init__(self, route: Route, block_size: int, device: torch.device) -> None:
         self.route, self.block_size, self.device = route, block_size, device
-        is_fp8 = FP8_CACHE in route.layer.features
-        self.cache_dtype = torch.float8_e4m3fn if is_fp8 else getattr(torch, route.layer.dtype)
+        self.cache_dtype = cache_dtype(route.layer)
 
     @classmethod
     def claim_memory(cls, route: Route, query: torch.Tensor, output: torch.Tensor) -> None:

@@ -1,50 +1,106 @@
-"""Our attention kernel, for steps in which every request has one new token."""
+"""Our attention kernel, for requests with a few new tokens: decodes, verifications and drafts."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
 
 import torch
 
-from vllm_kvslice import log, metrics, settings
-from vllm_kvslice.backends.cuda import route
+from vllm_kvslice import log, metrics, ops, settings
+from vllm_kvslice.backends.cuda import route, selfcheck, totals
 from vllm_kvslice.backends.cuda.batch import Part
-from vllm_kvslice.backends.cuda.route import Engine, Layer, Path, Reason, Verdict
-from vllm_kvslice.backends.cuda.step import Planner, Step
-from vllm_kvslice.ops.decode import decode_attention, decode_fits
+from vllm_kvslice.backends.cuda.route import Engine, Layer, Path, Reason, Route, Verdict
+from vllm_kvslice.backends.cuda.step import Planner, Step, cache_dtype
+from vllm_kvslice.ops.decode import decode_fits
+from vllm_kvslice.ops.limits import BLOCK_MULTIPLE, MAX_QUERY_LEN, MAX_REQUESTS, MAX_TOKENS
 from vllm_kvslice.settings import Settings
 
-MAX_QUERY_LEN = 1
-# In a larger batch of uneven lengths, FlashAttention 3 catches up with our kernel.
-MAX_REQUESTS = 64
-
-_MIXED = Reason("mixed_step", "their step also has a prefill")
 _LARGE = Reason("large_batch", f"their step has more than {MAX_REQUESTS} requests")
+_BEHIND = Reason("behind_prefill", "they come after a prefill in their batch")
 
 
-class Plan(NamedTuple):
+def _plan_attention(
+    route: Route, inputs: Iterable[torch.Tensor], **sizes: Any
+) -> ops.AttentionPlan:
+    layer = route.layer
+    return ops.plan_attention(
+        *inputs,
+        query_heads=layer.query_heads,
+        kv_heads=layer.kv_heads,
+        head_size=layer.head_size,
+        cache_dtype=cache_dtype(layer),
+        window=layer.window,
+        share=route.allows("share"),
+        **sizes,
+    )
+
+
+@dataclass
+class Plan:
+    """The first layer of each forward pass runs the planner, and the others reuse its work.
+
+    So a CUDA graph holds the planner too, which reads the lengths and the block table afresh in
+    each replay. No draft step and no reuse of the metadata can leave a plan stale.
+    """
+
     tokens: slice
-    block_table: torch.Tensor
-    seq_lens: torch.Tensor
+    inputs: tuple[torch.Tensor, ...]  # the block table, the lengths and the query starts
+    max_query_len: int
+    work: ops.AttentionPlan | None = None
+    first_layer: Any = None
+    forward_pass: Any = None
 
 
 class DecodePlanner(Planner):
+    leading_query_len = MAX_QUERY_LEN
+
+    @classmethod
+    def claim_memory(cls, route: Route, query: torch.Tensor, output: torch.Tensor) -> None:
+        """Run the largest step that there can be, with no keys."""
+        totals.on_device(query.device)  # Later, it would come from a pool that sleep mode drops.
+        requests = min(route.engine.max_requests, MAX_REQUESTS)
+        tokens = min(requests * MAX_QUERY_LEN, len(query))
+        zeros = query.new_zeros(requests + 1, dtype=torch.int32)
+        inputs = zeros[1:, None], zeros[1:], zeros
+        sizes = {"tokens": tokens, "max_query_len": MAX_QUERY_LEN, "block_size": BLOCK_MULTIPLE}
+        work = _plan_attention(route, inputs, **sizes)
+        shape = 1, BLOCK_MULTIPLE, work.kv_heads, work.head_size
+        cache = query.new_empty(shape, dtype=work.cache_dtype)
+        ops.paged_attention(output[:tokens], _dense(query[:tokens]), cache, cache, work, scale=1)
+
+    def self_check(self) -> Reason | None:
+        if self.block_size % BLOCK_MULTIPLE:
+            return Reason("block_size", f"it does not support blocks of {self.block_size} tokens")
+        if self.device.type != "cuda":
+            return None  # The op is then the reference itself.
+        failure = selfcheck.failure(self.route.layer, self.device)
+        return Reason("self_check", f"it failed its self-check: {failure}") if failure else None
+
     def claim(self, step: Step, rows: range) -> Iterable[range]:
-        fits = step.whole.max_query_len <= MAX_QUERY_LEN and len(rows) <= MAX_REQUESTS
-        return (rows,) if fits else ()
+        whole = step.whole
+        if whole.max_query_len > MAX_QUERY_LEN:
+            rows = range(len([*takewhile(lambda n: n <= MAX_QUERY_LEN, step.query_lens)]))
+            if not step.real_tokens(rows):
+                return ()
+        elif whole.tokens.stop > MAX_TOKENS:
+            return ()
+        return (rows,) if len(rows) <= MAX_REQUESTS else ()
 
     def why_not(self, step: Step, row: int) -> Reason:
-        return _MIXED if step.whole.max_query_len > MAX_QUERY_LEN else _LARGE
+        return _BEHIND if max(step.query_lens[: row + 1]) > MAX_QUERY_LEN else _LARGE
 
     def plan(self, step: Step, part: Part) -> Plan:
         if metrics.counts():
             log.info_once("our decode attention is in use")
-        block_table, seq_lens, _ = step.tensors(part)
-        # vLLM may pad the tokens, the requests or both.
-        rows = slice(min(part.tokens.stop, part.requests.stop))
-        return Plan(rows, block_table[rows], seq_lens[rows])
+            totals.count_this_step(self.device)
+        block_table, seq_lens, query_starts = step.tensors(part)
+        rows = part.requests.stop  # vLLM's tensors may be longer.
+        inputs = block_table[:rows], seq_lens[:rows], query_starts[: rows + 1]
+        return Plan(part.tokens, inputs, max(part.max_query_len, 1))
 
     def refresh(self, plan: Plan) -> None:
-        """The kernel reads the lengths themselves, so nothing has gone stale."""
+        plan.work = None
 
     def attend(
         self,
@@ -54,27 +110,58 @@ class DecodePlanner(Planner):
         kv_cache: torch.Tensor,
         output: torch.Tensor,
     ) -> None:
-        impl, query = layer.impl, query[plan.tokens]
-        q_scale, k_scale, v_scale = impl.scales(layer) if query.itemsize == 1 else (None,) * 3
-        key_cache, value_cache = impl.halves(kv_cache.view(query.dtype))
-        decode_attention(
-            output[plan.tokens],
-            query if query.stride(-1) == 1 else query.contiguous(),
+        impl, tokens = layer.impl, plan.tokens.stop
+        forward_pass = impl.forward_pass()
+        if plan.work is None or plan.first_layer is layer or plan.forward_pass is not forward_pass:
+            plan.first_layer, plan.forward_pass = layer, forward_pass
+            plan.work = _plan_attention(
+                self.route,
+                plan.inputs,
+                tokens=tokens,
+                max_query_len=plan.max_query_len,
+                block_size=self.block_size,
+                key_counts=totals.on_device(query.device),
+            )
+        q_scale = k_scale = v_scale = None
+        if self.cache_dtype.itemsize == 1:
+            q_scale, k_scale, v_scale = impl.scales(layer)
+            kv_cache = kv_cache.view(self.cache_dtype)
+        if tokens < len(query):
+            query, output = query[:tokens], output[:tokens]
+        key_cache, value_cache = impl.halves(kv_cache)
+        ops.paged_attention(
+            output,
+            _dense(query),
             key_cache,
             value_cache,
-            plan.block_table,
-            plan.seq_lens,
+            plan.work,
             scale=impl.scale,
-            window=self.route.layer.window,
-            q_scale=q_scale,
+            sinks=impl.sinks,
+            softcap=impl.logits_soft_cap,
+            q_scale=q_scale if query.itemsize == 1 else None,
             k_scale=k_scale,
             v_scale=v_scale,
         )
 
 
+def _dense(query: torch.Tensor) -> torch.Tensor:
+    return query if query.stride(-1) == 1 else query.contiguous()
+
+
 class Decode(Path):
     name, title, variable = "decode", "decode attention", settings.DECODE
-    supports = frozenset({route.WINDOW, route.FP8_CACHE, route.SHARED_CACHE})
+    supports = frozenset(
+        {
+            route.SPECULATION,
+            route.WINDOW,
+            route.SINKS,
+            route.SOFT_CAP,
+            route.FP8_CACHE,
+            route.SHARED_CACHE,
+            route.FLASH_2,
+            route.FLASH_4,
+        }
+    )
     planner = DecodePlanner
 
     def is_on(self, chosen: Settings) -> bool:
@@ -88,7 +175,7 @@ class Decode(Path):
         return Reason("head_shape", f"it does not support {shape}")
 
     def approve(self, chosen: Settings, engine: Engine) -> Verdict:
-        return Verdict(True, f"it is on in steps that only decode, up to {MAX_REQUESTS} requests")
+        return Verdict(True, f"it is on for requests with up to {MAX_QUERY_LEN} new tokens")
 
 
 DECODE = Decode()

@@ -15,6 +15,7 @@ class Fusion(Path):
     supports = frozenset(
         {
             route.SPECULATION,
+            route.ADAPTIVE_VERIFICATION,
             route.MICRO_BATCHING,
             route.OWN_MASK,
             route.WINDOW,

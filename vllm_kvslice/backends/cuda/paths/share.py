@@ -2,7 +2,7 @@
 
 from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda.paths.decode import DECODE
-from vllm_kvslice.backends.cuda.route import Engine, Layer, Path, Reason, Verdict
+from vllm_kvslice.backends.cuda.route import Engine, Path, Verdict
 from vllm_kvslice.settings import Settings
 
 
@@ -13,9 +13,6 @@ class Share(Path):
 
     def is_on(self, chosen: Settings) -> bool:
         return chosen.share
-
-    def obstacle(self, engine: Engine, layer: Layer) -> Reason | None:
-        return Reason("no_kernel", "the decode kernel reads each request's keys separately")
 
     def approve(self, chosen: Settings, engine: Engine) -> Verdict:
         return Verdict(True, "decode attention reads a prefix that requests share only once")

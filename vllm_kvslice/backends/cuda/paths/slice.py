@@ -22,9 +22,11 @@ from vllm_kvslice.slicing.merge import Partial
 from vllm_kvslice.slicing.plan import Causal, Span, plan_tiles
 from vllm_kvslice.slicing.runner import run_plan
 
+_MIN_WIDENED_HEAD = 128  # Heads of 64 are as fast in fp8, which needs half the workspace.
+
 _SHORT = Reason("short_prefill", "their prefills are too short to gain from it")
 _TOO_LONG = Reason("long_sequence", "their sequences are longer than a slice")
-_NO_LENGTHS = Reason("no_lengths", "vLLM has their lengths on the GPU only")
+_NO_LENGTHS = Reason("no_lengths", "vLLM has their exact lengths on the GPU only")
 
 
 def _as_batch(tokens: torch.Tensor) -> torch.Tensor:
@@ -88,6 +90,11 @@ class FlashKernel(CudaKernel):
         return Partial(_as_batch(result) if out is None else out, lse[None])
 
 
+def _widens(query: torch.Tensor) -> bool:
+    """Whether FlashAttention 3 is faster on these fp8 heads once they are 16 bits wide."""
+    return query.itemsize == 1 and query.shape[-1] >= _MIN_WIDENED_HEAD
+
+
 def _workspace(slicing: Slicing, query: torch.Tensor, kv_heads: int) -> torch.Tensor:
     """Keys and values [2, S, H, D]. Always of one size, so the allocator reuses one block."""
     return query.new_empty(2, slicing.longest_slice, kv_heads, query.shape[-1])
@@ -95,6 +102,8 @@ def _workspace(slicing: Slicing, query: torch.Tensor, kv_heads: int) -> torch.Te
 
 def claim_memory(slicing: Slicing, query: torch.Tensor, out: torch.Tensor, kv_heads: int) -> None:
     """Hold for a moment all that a sliced prefill does, so that vLLM's profiling run counts it."""
+    if _widens(query):
+        query = torch.empty_like(out)
     statistics = out.new_empty((4, *out.shape[:2]), dtype=torch.float32)
     held = [_workspace(slicing, query, kv_heads), statistics]
     if slicing.may_merge:  # Two tiles' results, and their sum in float32.
@@ -125,15 +134,23 @@ class Prefill:
         softcap: float = 0,
         descales: Sequence[torch.Tensor] | None = None,
     ) -> None:
-        workspace = _workspace(self.slicing, query, key_cache.shape[2])
+        kv_heads, query = key_cache.shape[2], query[self.rows]
+        cache_scales: Sequence[torch.Tensor] = ()
+        if _widens(query):
+            query = query.to(output.dtype, memory_format=torch.contiguous_format)
+            if descales:
+                query.view(len(query), kv_heads, -1).mul_(descales[0].view(-1, 1))
+                cache_scales, descales = descales[1:], None
+        workspace = _workspace(self.slicing, query, kv_heads)
 
         def gather(span: Span) -> tuple[torch.Tensor, torch.Tensor]:
             keys, values = workspace.narrow(1, 0, span.size)
-            gather_cache(keys, values, key_cache, value_cache, self.blocks, span.start)
+            caches = key_cache, value_cache
+            gather_cache(keys, values, *caches, self.blocks, span.start, *cache_scales)
             return _as_batch(keys), _as_batch(values)
 
         kernel = FlashKernel(self.bounds, softcap, descales)
-        queries, out = _as_batch(query[self.rows]), _as_batch(output[self.rows])
+        queries, out = _as_batch(query), _as_batch(output[self.rows])
         run_plan(self.plan, kernel, queries, gather, scale=scale, out=out)
 
 
@@ -161,10 +178,14 @@ class SlicePlanner(Planner):
         if (seq_lens := step.seq_lens) is None:
             return ()
         lens = step.query_lens
-        return [range(row, row + 1) for row in rows if slicing.takes(lens[row], seq_lens[row])]
+        long = (row for row in rows if slicing.takes(lens[row], seq_lens[row]))
+        return [range(row, row + 1) for row in long if self._has_exact_length(step, row)]
+
+    def _has_exact_length(self, step: Step, row: int) -> bool:
+        return route.SPECULATION not in self.route.engine.features or step.is_prefilling(row)
 
     def why_not(self, step: Step, row: int) -> Reason:
-        if step.seq_lens is None:
+        if step.seq_lens is None or not self._has_exact_length(step, row):
             return _NO_LENGTHS
         is_long = self.slicing.is_long(step.query_lens[row], step.seq_lens[row])
         return _TOO_LONG if is_long else _SHORT
@@ -203,7 +224,7 @@ class SlicePlanner(Planner):
 
 class Slice(Path):
     name, title, variable = "slice", "sliced prefill", settings.SLICE_ENABLED
-    supports = frozenset({route.SOFT_CAP, route.FP8_CACHE, route.SHARED_CACHE})
+    supports = frozenset({route.SPECULATION, route.SOFT_CAP, route.FP8_CACHE, route.SHARED_CACHE})
     planner = SlicePlanner
 
     def is_on(self, chosen: Settings) -> bool:

@@ -12,6 +12,7 @@ class Write(Path):
     supports = frozenset(
         {
             route.SPECULATION,
+            route.ADAPTIVE_VERIFICATION,
             route.CONTEXT_PARALLELISM,
             route.MICRO_BATCHING,
             route.BATCH_INVARIANCE,

@@ -1,0 +1,49 @@
+"""Decode attention and prefix sharing in the real engine, on many kinds of model and traffic."""
+
+import pytest
+
+from tests.gpu.generate import NEW_TOKENS
+from tests.gpu.runs import DECODING
+
+pytestmark = pytest.mark.gpu
+OURS = [name for name in DECODING if not name.endswith("stock")]
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_logprobs_are_as_near_float32_as_stocks(engines, name):
+    assert engines.is_as_exact_as_stock(name)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_every_decode_is_ours(engines, name):
+    result = engines.result(name)
+    assert engines.ran(name, "attend_paged") and engines.ran(name, "plan_step")
+    assert engines.tokens(name) == result["scheduled_tokens"]
+    assert engines.tokens(name, path="decode") == result["short_query_tokens"]
+    assert engines.tokens(name, path="decode") > len(result["tokens"]) * NEW_TOKENS / 2
+    assert 0 < engines.keys(name, "read") <= engines.keys(name, "attended")
+    assert not any(value for _, value in result["metrics at start"]["kvslice_kv_tokens_total"])
+
+
+@pytest.mark.parametrize("name", ["plain ngram", "plain draft"])
+def test_speculation_verifies_with_our_kernel_and_still_slices(engines, name):
+    assert engines.result(name)["drafted_tokens"] > NEW_TOKENS
+    assert engines.tokens(name, path="slice") > 0
+
+
+def test_a_draft_that_is_the_model_itself_is_mostly_accepted(engines):
+    """A draft step with a stale plan would still give the right text, only slower."""
+    result = engines.result("plain draft")
+    assert result["drafted_tokens"] < 1.2 * len(result["tokens"]) * NEW_TOKENS
+
+
+def test_200_requests_at_once_read_their_prefixes_once(engines):
+    assert engines.result("crowd ours")["most_requests"] >= 200
+    assert engines.keys("crowd ours", "read") < engines.keys("crowd ours", "attended") / 4
+    assert engines.keys("crowd unshared", "read") == engines.keys("crowd unshared", "attended")
+
+
+def test_sharing_outlasts_preemption_and_eviction(engines):
+    tight = engines.result("crowd tight")
+    assert tight["preemptions"] > 0 and tight["evictions"] > 0
+    assert engines.keys("crowd tight", "read") < engines.keys("crowd tight", "attended") / 2
