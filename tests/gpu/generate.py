@@ -80,6 +80,10 @@ def main(spec, result_file):
         add_sinks()
     if spec.get("speculative_config", {}).get("method") == "draft_model":
         spec["speculative_config"]["model"] = spec["model"]
+    if spec.pop("splits_mixed_steps", False):  # These models have too few keys to earn it.
+        from vllm_kvslice.backends.cuda.paths import decode
+
+        decode._MIN_MIXED_BYTES = 1
     is_crowd = spec.pop("traffic", None) == "crowd"
     preemptions = record_calls(Scheduler, "_preempt_request")
     evictions = record_calls(BlockPool, "_maybe_evict_cached_block")

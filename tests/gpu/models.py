@@ -31,7 +31,10 @@ MODELS = {
             "tie_word_embeddings": True,
         },
     ),
-    "glm": ("glm4", {"num_attention_heads": 24, "hidden_size": 384, "pad_token_id": 0}),
+    "glm": (
+        "glm4",
+        {"num_attention_heads": 24, "hidden_size": 384, "pad_token_id": 0, "eos_token_id": 1},
+    ),
     "qwen3.5": (
         "qwen3_5_text",
         {

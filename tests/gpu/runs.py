@@ -25,7 +25,7 @@ ENGINE = {
 SMALL_CACHE = {"block_size": 16, "num_gpu_blocks_override": 340}
 PROFILED = {
     "kv_cache_memory_bytes": None,
-    "gpu_memory_utilization": 0.6,
+    "gpu_memory_utilization": 0.4,
     "num_gpu_blocks_override": 400,
     "enforce_eager": True,
 }
@@ -112,6 +112,9 @@ if backends.vllm_release() >= (0, 34, 0):  # With breakable graphs; 0.26 has no 
         "qwen3.5 stock": ("qwen3.5", STOCK, HYBRID),
         "qwen3.5 ours": ("qwen3.5", UNMERGED, HYBRID),
     } | DECODING
+for name, (model, variables, arguments) in DECODING.items():
+    if variables is not STOCK:
+        DECODING[name] = model, variables, arguments | {"splits_mixed_steps": True}
 RUNS = FIRST | SECOND | DECODING
 # `kvslice explain` is asked about these too, with the same flags.
 EXPLAINED = ["qwen3-fp8 fast", "window fast", "wide sliced"]

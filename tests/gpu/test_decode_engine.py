@@ -19,7 +19,8 @@ def test_every_decode_is_ours(engines, name):
     result = engines.result(name)
     assert engines.ran(name, "attend_paged") and engines.ran(name, "plan_step")
     assert engines.tokens(name) == result["scheduled_tokens"]
-    assert engines.tokens(name, path="decode") == result["short_query_tokens"]
+    short_prompts = engines.tokens(name, reason="behind_prefill")  # vLLM 0.26 sorts them last.
+    assert engines.tokens(name, path="decode") + short_prompts >= result["short_query_tokens"]
     assert engines.tokens(name, path="decode") > len(result["tokens"]) * NEW_TOKENS / 2
     assert 0 < engines.keys(name, "read") <= engines.keys(name, "attended")
     assert not any(value for _, value in result["metrics at start"]["kvslice_kv_tokens_total"])
@@ -41,6 +42,13 @@ def test_200_requests_at_once_read_their_prefixes_once(engines):
     assert engines.result("crowd ours")["most_requests"] >= 200
     assert engines.keys("crowd ours", "read") < engines.keys("crowd ours", "attended") / 4
     assert engines.keys("crowd unshared", "read") == engines.keys("crowd unshared", "attended")
+
+
+def test_short_prefills_join_the_decodes_only_with_sharing(engines):
+    def joined(name):
+        return engines.tokens(name, path="decode") - engines.result(name)["short_query_tokens"]
+
+    assert joined("glm ours") > 0 >= joined("crowd unshared")
 
 
 def test_sharing_outlasts_preemption_and_eviction(engines):

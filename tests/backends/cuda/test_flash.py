@@ -66,7 +66,10 @@ def test_each_layer_of_a_cache_group_has_its_own_route_and_window(environ):
                 assert counted.get("slice", 0) == (100 if environ else 0)
 
 
-def test_random_steps_are_right_and_count_each_token_once():
+@pytest.mark.parametrize("fewest_bytes", [1, 30_000])
+def test_random_steps_are_right_and_count_each_token_once(monkeypatch, fewest_bytes):
+    monkeypatch.setattr(decode, "_MIN_MIXED_BYTES", fewest_bytes)
+    monkeypatch.setattr(decode, "_MAX_JOINING_TOKENS", 32)
     rng = random.Random(0)
     with engine({}, WINDOW) as running:
         for _ in range(25):
@@ -182,15 +185,53 @@ def test_the_log_counts_the_layers_of_each_verdict():
     assert [path.name for path in paths.TABLE] == ["write", "fusion", "decode", "share", "slice"]
 
 
+@pytest.fixture
+def any_keys_are_enough(monkeypatch):
+    monkeypatch.setattr(decode, "_MIN_MIXED_BYTES", 1)
+
+
+SHORT_MIXED = [1, 8, 3, 12, 1], [150, 40, 3, 90, 70]
+
+
 @pytest.mark.parametrize("options", [{}, WINDOW, FP8, CAPPED, {"size": 256}])
-def test_the_leading_short_queries_of_a_mixed_step_are_ours(options):
-    with engine(options) as running:
-        common = batch([1, 8, 3, 12, 1], [150, 40, 3, 90, 70])
-        metadata, counted = build(running, common)
+def test_the_leading_short_queries_of_a_mixed_step_are_ours(options, any_keys_are_enough):
+    with engine(options, environ=FAST | {settings.SHARE: "0"}) as running:
+        metadata, counted = build(running, common := batch(*SHORT_MIXED))
         assert paths_of(metadata, running.layers[0]) == ["decode", "stock"]
         assert (counted["decode"], counted["behind_prefill"]) == (12, 1)
         assert_attends_rightly(running.layers[0], metadata, common)
         assert running.builder.reorder_batch_threshold == 8
+
+
+@pytest.mark.parametrize("options", [{}, WINDOW, FP8])
+def test_short_prefills_join_the_decodes(options, any_keys_are_enough):
+    with engine(options) as running:
+        common = batch([1, 3, 16, 45, 1, 9, 0], [150, 40, 16, 300, 70, 100, 0], padding=2)
+        metadata, counted = build(running, common)
+        assert paths_of(metadata, running.layers[0]) == ["decode"] and counted["decode"] == 75
+        assert_attends_rightly(running.layers[0], metadata, common)
+
+
+@pytest.mark.parametrize("limit", ["_MAX_JOINING_TOKENS", "_MAX_JOINING_FLOPS", "MAX_REQUESTS"])
+def test_larger_prefills_do_not_join(limit, monkeypatch, any_keys_are_enough):
+    monkeypatch.setattr(decode, limit, 5)
+    with engine() as running:
+        metadata, _ = build(running, batch(*SHORT_MIXED))
+        assert paths_of(metadata, running.layers[0]) == ["decode", "stock"]
+
+
+def test_a_step_of_long_queries_alone_is_never_ours(any_keys_are_enough):
+    """With more than 7 speculative tokens, a CUDA graph may hold it."""
+    with engine() as running:
+        assert build(running, batch([10, 10], [900, 90]))[1] == {"short_prefill": 20}
+
+
+def test_decodes_with_few_keys_stay_in_the_prefills_call():
+    with engine() as running:
+        assert build(running, batch([1, 12], [150, 90]))[1] == {
+            "mixed_step": 1,
+            "short_prefill": 12,
+        }
 
 
 def test_under_speculation_only_the_targets_prompts_are_sliced():

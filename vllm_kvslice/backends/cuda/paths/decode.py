@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 import torch
@@ -16,6 +16,13 @@ from vllm_kvslice.ops.decode import decode_fits
 from vllm_kvslice.ops.limits import BLOCK_MULTIPLE, MAX_QUERY_LEN, MAX_REQUESTS, MAX_TOKENS
 from vllm_kvslice.settings import Settings
 
+# In a step with prefills, a call of our own must save more than it costs the host.
+_MIN_MIXED_BYTES = 32 * 2**20
+# Prefills up to this size in all join that call, which spares the host FlashAttention's. Beyond it,
+# FlashAttention's faster products matter more.
+_MAX_JOINING_TOKENS, _MAX_JOINING_FLOPS = 512, 48e9
+
+_FEW_KEYS = Reason("mixed_step", "their step has a prefill, and they have too few keys to gain")
 _LARGE = Reason("large_batch", f"their step has more than {MAX_REQUESTS} requests")
 _BEHIND = Reason("behind_prefill", "they come after a prefill in their batch")
 
@@ -60,7 +67,7 @@ class DecodePlanner(Planner):
         """Run the largest step that there can be, with no keys."""
         totals.on_device(query.device)  # Later, it would come from a pool that sleep mode drops.
         requests = min(route.engine.max_requests, MAX_REQUESTS)
-        tokens = min(requests * MAX_QUERY_LEN, len(query))
+        tokens = min(requests * MAX_QUERY_LEN + _MAX_JOINING_TOKENS, MAX_TOKENS, len(query))
         zeros = query.new_zeros(requests + 1, dtype=torch.int32)
         inputs = zeros[1:, None], zeros[1:], zeros
         sizes = {"tokens": tokens, "max_query_len": MAX_QUERY_LEN, "block_size": BLOCK_MULTIPLE}
@@ -79,21 +86,50 @@ class DecodePlanner(Planner):
 
     def claim(self, step: Step, rows: range) -> Iterable[range]:
         whole = step.whole
-        if whole.max_query_len > MAX_QUERY_LEN:
-            rows = range(len([*takewhile(lambda n: n <= MAX_QUERY_LEN, step.query_lens)]))
-            if not step.real_tokens(rows):
-                return ()
-        elif whole.tokens.stop > MAX_TOKENS:
+        if whole.max_query_len <= MAX_QUERY_LEN:
+            fits = len(rows) <= MAX_REQUESTS and whole.tokens.stop <= MAX_TOKENS
+            return (rows,) if fits else ()
+        decodes = _leading_decodes(step)
+        if len(decodes) > MAX_REQUESTS or not self._have_enough_keys(step, decodes):
             return ()
-        return (rows,) if len(rows) <= MAX_REQUESTS else ()
+        return (rows if self._may_join(step, range(decodes.stop, rows.stop)) else decodes,)
+
+    def _keys(self, step: Step, rows: range) -> list[int]:
+        """At most how many keys each of these requests attends to."""
+        longest = step.whole.max_seq_len
+        lengths = step.seq_lens[rows.start : rows.stop] if step.seq_lens else [longest] * len(rows)
+        window = self.route.layer.window
+        return [min(length, window) for length in lengths] if window else lengths
+
+    def _have_enough_keys(self, step: Step, decodes: range) -> bool:
+        layer = self.route.layer
+        key_bytes = 2 * layer.kv_heads * layer.head_size * self.cache_dtype.itemsize
+        return sum(self._keys(step, decodes)) * key_bytes >= _MIN_MIXED_BYTES
+
+    def _may_join(self, step: Step, prefills: range) -> bool:
+        """A prefill joins as many requests of 8 tokens, so it relies on their sharing its keys."""
+        layer, tokens = self.route.layer, step.real_tokens(prefills)
+        lengths = zip(step.query_lens[prefills.start :], self._keys(step, prefills), strict=True)
+        pairs = sum(query_len * keys for query_len, keys in lengths)
+        return (
+            self.route.allows("share")
+            and tokens <= _MAX_JOINING_TOKENS
+            and 4 * pairs * layer.query_heads * layer.head_size <= _MAX_JOINING_FLOPS
+            and prefills.stop + tokens // MAX_QUERY_LEN <= MAX_REQUESTS
+        )
 
     def why_not(self, step: Step, row: int) -> Reason:
-        return _BEHIND if max(step.query_lens[: row + 1]) > MAX_QUERY_LEN else _LARGE
+        decodes = _leading_decodes(step)
+        if row not in decodes:
+            return _BEHIND
+        return _LARGE if len(decodes) > MAX_REQUESTS or decodes == step.rows else _FEW_KEYS
 
     def plan(self, step: Step, part: Part) -> Plan:
         if metrics.counts():
             log.info_once("our decode attention is in use")
             totals.count_this_step(self.device)
+        if part.max_query_len > MAX_QUERY_LEN:
+            return Plan(slice(0, step.query_starts[-1]), _in_short_rows(step), MAX_QUERY_LEN)
         block_table, seq_lens, query_starts = step.tensors(part)
         rows = part.requests.stop  # vLLM's tensors may be longer.
         inputs = block_table[:rows], seq_lens[:rows], query_starts[: rows + 1]
@@ -142,6 +178,29 @@ class DecodePlanner(Planner):
             k_scale=k_scale,
             v_scale=v_scale,
         )
+
+
+def _leading_decodes(step: Step) -> range:
+    return range(len([*takewhile(lambda tokens: tokens <= MAX_QUERY_LEN, step.query_lens)]))
+
+
+def _in_short_rows(step: Step) -> tuple[torch.Tensor, ...]:
+    """The block table, lengths and query starts, with each request cut into rows of 8 tokens.
+
+    No CUDA graph holds a step that mixes decodes with longer queries, so these may be new tensors.
+    """
+    requests, later_tokens, starts = [], [], []
+    for request, (first, stop) in enumerate(pairwise(step.query_starts)):
+        for start in range(first, stop, MAX_QUERY_LEN):
+            requests.append(request)
+            later_tokens.append(max(stop - start - MAX_QUERY_LEN, 0))
+            starts.append(start)
+    table, seq_lens, _ = step.tensors(step.whole)
+    numbers = [*requests, *later_tokens, *starts, step.query_starts[-1]]
+    on_host = torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=table.is_cuda)
+    sizes = [len(requests), len(requests), len(requests) + 1]
+    rows, later, query_starts = on_host.to(table.device, non_blocking=True).split(sizes)
+    return table.index_select(0, rows), seq_lens.index_select(0, rows) - later, query_starts
 
 
 def _dense(query: torch.Tensor) -> torch.Tensor:
