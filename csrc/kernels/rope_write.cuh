@@ -25,8 +25,8 @@ __device__ inline void rotate(Pack<float, N> (&x)[2], const Pack<float, N>& cos,
 
 // A token's query, key and value heads each get `lanes` adjacent threads, a power of two within a
 // warp. A thread holds two runs of N elements, chosen so that it has both ends of every pair that
-// it rotates. In a decode step this code comes from memory, not from a cache, and its length is
-// time: hence kQuantizes.
+// it rotates. In a decode step the GPU fetches this code from memory, so shorter code ends sooner.
+// That is why only the `kQuantizes` instances hold the conversion to fp8.
 template <class T, int N, bool kQuantizes>
 __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid grid,
                            const __grid_constant__ Write write, const Divider lanes,

@@ -8,6 +8,16 @@
 
 namespace kvslice {
 
+// Between two layers, the model's weights push this kernel's code out of every cache. In a small
+// step, fetching it again takes longer than the attention. So a worker that has nothing to do runs
+// an item without tokens, which waits for no keys, and so fetches the code ahead of the others.
+// Half of these thread blocks go through the products, and half straight to the epilogue.
+__device__ inline WorkItem empty_item() {
+  WorkItem item = {};
+  item.begin = item.end = (own_kv_head() + own_worker()) % 2;
+  return item;
+}
+
 struct ItemCounts {
   int mma, wgmma;
 };
@@ -18,7 +28,7 @@ __device__ inline ItemCounts load_items(const AttentionArgs& args, const WorkIte
                                         int done) {
   const int lane = thread_index() % kWarp, index = first.next + done + lane - 1;
   const bool exists = lane < kItemsAtOnce && index < first.stop;
-  WorkItem item = first;
+  WorkItem item = first.tokens ? first : empty_item();
   if (exists && done + lane > 0) item = args.plan.items[index];
   const unsigned large = __ballot_sync(kAllLanes, exists && rows_of(args, item) > kMostMmaRows);
   const unsigned small = __ballot_sync(kAllLanes, exists) & ~large, earlier = (1u << lane) - 1;
@@ -42,7 +52,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2)
   if (first->tokens == 0) {
     // This kernel must not end before the previous one, which the combine relies on.
     if (own_worker() == 0) await_previous_kernel();
-    return;
+    allow_next_kernel();
   }
 
   const int count = 1 + first->stop - first->next;

@@ -36,6 +36,7 @@ class KeyStream {
   // With `kIsFirst`, it does all that it can before it waits for the previous kernel.
   template <bool kIsFirst = false>
   __device__ void fetch(uint32_t to) {
+    if (kIsFirst && args_.shape.requests == 1) prefetch_first_stage();
     if (kIsFirst || stage_ < stages_) {
       Tile tiles[kTiles];
 #pragma unroll
@@ -95,6 +96,24 @@ class KeyStream {
     if (key < item.end) own_.block = entry(args_.table, item.request, column);
   }
 
+  // With more than one request, the prefetches would queue up and delay the copies.
+  __device__ void prefetch_first_stage() const {
+    const int lane = thread_index() % kWarp, row = lane / 2;
+    const PagedCache& cache = lane % 2 ? args_.value : args_.key;
+#pragma unroll 1
+    for (int i = 0; i < kTiles; ++i) {
+      const Tile tile{__shfl_sync(kAllLanes, own_.block, i), __shfl_sync(kAllLanes, own_.rows, i)};
+      const uint32_t block = tile.block;
+      if (block >= args_.blocks.limit || row < tile.begin() || row >= tile.end()) continue;
+      const char* from = cache.data + own_kv_head() * cache.head + uint64_t{block} * cache.block +
+                         uint64_t{tile.first_slot() + row} * cache.slot;
+#pragma unroll
+      for (int byte = 0; byte < F::kHeadPieces * kPieceBytes; byte += kLineBytes) {
+        prefetch(from + byte);
+      }
+    }
+  }
+
   template <bool kIsFirst>
   __device__ void copy(const Tile (&tiles)[kTiles], uint32_t to) const {
     const uint32_t piece = thread_index() % kRowPieces,
@@ -104,8 +123,7 @@ class KeyStream {
         cache.data + own_kv_head() * cache.head + piece % F::kHeadPieces * kPieceBytes;
     to += F::Stage::offset(team_row() + own_row, piece);
 
-    // Calls `use(place, source, is_valid)` for each of this thread's pieces.
-    const auto for_each_piece = [&](bool are_whole, auto use) {
+    const auto start_copies = [&](bool are_whole) {
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
         const Tile& tile = tiles[i];
@@ -116,13 +134,10 @@ class KeyStream {
                            uint64_t{tile.first_slot() + own_row} * cache.slot;
 #pragma unroll
         for (uint32_t row = 0; row < kKeyTile; row += kTiles) {
-          use((to ^ row % 8 * kPieceBytes) + (i * kKeyTile + row) * kLineBytes,
-              from + uint64_t{row} * cache.slot, are_whole || first + row < count);
+          copy_async((to ^ row % 8 * kPieceBytes) + (i * kKeyTile + row) * kLineBytes,
+                     from + uint64_t{row} * cache.slot, are_whole || first + row < count, policy_);
         }
       }
-    };
-    const auto start_copy = [&](uint32_t place, const char* source, bool is_valid) {
-      copy_async(place, source, is_valid, policy_);
     };
 
     bool are_whole = !kIsFirst;
@@ -130,13 +145,8 @@ class KeyStream {
     for (const Tile& tile : tiles) {
       are_whole &= tile.is_whole() & static_cast<uint32_t>(tile.block) < args_.blocks.limit;
     }
-    if constexpr (kIsFirst) {
-      for_each_piece(false, [&](uint32_t, const char* source, bool is_valid) {
-        if (is_valid) prefetch(source);
-      });
-      await_previous_kernel();
-    }
-    are_whole ? for_each_piece(true, start_copy) : for_each_piece(false, start_copy);
+    if constexpr (kIsFirst) await_previous_kernel();
+    are_whole ? start_copies(true) : start_copies(false);
   }
 
   const AttentionArgs& args_;

@@ -105,14 +105,16 @@ struct WarpProducts {
   }
 };
 
-// Computes the first `count` work items in shared memory.
+// Computes the first `count` work items in shared memory. An item without tokens comes alone, and
+// reads no keys and writes no result.
 template <class F>
 class WarpAttention {
  public:
   __device__ WarpAttention(const AttentionArgs& args, int count)
       : args_(args),
         count_(count),
-        stream_(args, 0, count, /*is_read_once=*/kHasWgmma || !args.shape.share) {}
+        stream_(args, 0, shared_memory().items[0].tokens ? count : 0,
+                /*is_read_once=*/kHasWgmma || !args.shape.share) {}
 
   __device__ void run() {
     SharedMemory& shared = shared_memory();
@@ -121,13 +123,13 @@ class WarpAttention {
       const WorkItem& item = shared.items[i];
       const WarpShare share(rows_of(args_, item));
       const RowPlaces<F> places(args_, item, share.first_row);
-      if (i == 0) stream_.template fetch<true>(shared_address(shared.stages[0]));
+      if (i == 0 && item.tokens) stream_.template fetch<true>(shared_address(shared.stages[0]));
       Queries<F> queries(args_, places);
       const ItemInputs inputs(args_, item);
-      if (i == 0) stream_.fetch(shared_address(shared.stages[1]));
-      next_stage();
+      next_stage(/*fills_pipeline=*/i == 0);
       Softmax softmax(args_, item, inputs.publish(args_));
-      if (rows_of(args_, item) <= kWarpRows / 2) {
+      const int tokens = item.tokens ? item.tokens : args_.shape.max_query_len;
+      if (tokens * args_.group.divisor <= kWarpRows / 2) {
         attend<Weights::kStacked>(item, share, queries, softmax);
       } else {
         attend<F::kIsFp8 ? Weights::kRounded : Weights::kTwoProducts>(item, share, queries,
@@ -140,10 +142,16 @@ class WarpAttention {
   using Products = WarpProducts<F>;
 
   // Waits for the next stage, and starts a copy into the buffer that all warps have now left.
-  __device__ void next_stage() {
-    await_copies<kStages - 2>();
-    __syncthreads();
-    stream_.fetch(shared_address(shared_memory().stages[buffer_]));
+  // With `fills_pipeline`, stage 1 starts first. The loop lets both use one copy of `fetch`.
+  __device__ void next_stage(bool fills_pipeline = false) {
+#pragma unroll 1
+    for (int is_ahead = fills_pipeline; is_ahead >= 0; --is_ahead) {
+      if (!is_ahead) {
+        await_copies<kStages - 2>();
+        __syncthreads();
+      }
+      stream_.fetch(shared_address(shared_memory().stages[is_ahead ? 1 : buffer_]));
+    }
     buffer_ = buffer_ == kStages - 1 ? 0 : buffer_ + 1;
   }
 
@@ -173,7 +181,7 @@ class WarpAttention {
         has_output = true;
         if (kHalves == 1 && F::kStageKeys <= kAttentionWarps * Products::kKeys) break;
       }
-      if (++stage == stages.count) break;
+      if (++stage >= stages.count) break;
     }
     if constexpr (kHalves == 1) {
 #pragma unroll

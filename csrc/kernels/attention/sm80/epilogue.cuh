@@ -48,6 +48,7 @@ __device__ inline void write_row(const AttentionArgs& args, const WorkItem& item
 #pragma unroll
     for (int j = 0; j < kQuad; ++j) quads[i / kGroups].at[j] += part.at[j] * factors[i % kGroups];
   }
+  if (!item.tokens) return;
   const bool leads = share.key_group == 0 && column == 0;
   RowTarget(args, item, share.first_row + row, total, leads)
       .store_each<kSteps / kGroups>(args, first_dimension + 16 * share.key_group + column,
@@ -64,7 +65,7 @@ __device__ inline void write_results(const AttentionArgs& args, const WorkItem& 
   static_assert(kAttentionWarps * sizeof(WarpSums<kSteps>) <= kStageBytes);
   WarpSums<kSteps>* const sums = reinterpret_cast<WarpSums<kSteps>*>(scratch);
   const int warp = thread_index() / kWarp, t = lane_column();
-  const int rows = min(rows_of(args, item) - share.first_row, kWarpRows);
+  const int rows = min(max(rows_of(args, item), 1) - share.first_row, kWarpRows);
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
     const Weight weight = softmax.row_weight(half);
