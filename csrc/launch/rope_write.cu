@@ -1,5 +1,5 @@
 // How wide the fused write may go.
-#include "../kernels/rope_write.cuh"
+#include "../kernels/write/rope_write.cuh"
 #include "launch.cuh"
 
 namespace kvslice {

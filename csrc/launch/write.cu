@@ -1,6 +1,6 @@
 // Which kernel writes the cache, and on what grid. No choice depends on the slots' values.
-#include "../kernels/write_tiles.cuh"
-#include "../kernels/write_tokens.cuh"
+#include "../kernels/write/write_tiles.cuh"
+#include "../kernels/write/write_tokens.cuh"
 #include "launch.cuh"
 
 namespace kvslice {

@@ -4,7 +4,7 @@
 // what memory handles worst. A group of 16 adjacent slots owns whole ones.
 #pragma once
 
-#include "codec.cuh"
+#include "../codec.cuh"
 
 namespace kvslice {
 

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "codec.cuh"
+#include "../codec.cuh"
 
 namespace kvslice {
 

@@ -1,7 +1,7 @@
 // Per-head RMSNorm, RoPE and the flash write in one pass, in fp32 with a single rounding.
 #pragma once
 
-#include "codec.cuh"
+#include "../codec.cuh"
 
 namespace kvslice {
 
