@@ -126,6 +126,19 @@ def test_the_command_prints_what_it_measured_before_it_was_stopped(
     assert "round 2/5: ttft, mine: 300.000 ms" in err
 
 
+def test_the_plot_shows_each_speed_up_and_names_as_text(events, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("VLLM_KVSLICE_CPU", "1")
+    words = r"bench serve model --workloads ttft short --variant $\b$ NAME=b --variant _c NAME=c"
+    words += " --only _c short --plot"
+    assert main([*words.split(), str(tmp_path / "plot.svg")]) == 0
+    picture = (tmp_path / "plot.svg").read_text()
+    assert [picture.count(text) for text in ("2.00x", "0.50x")] == [2, 1]
+    assert r"<!-- $\b$ -->" in picture and "<!-- _c -->" in picture
+    (tmp_path / "full.svg").symlink_to("/dev/full")
+    assert main([*words.split(), str(tmp_path / "full.svg")]) == 2
+    assert "full.svg: No space left" in capsys.readouterr().err
+
+
 def test_servers_share_a_gpu_and_the_users_arguments_win(monkeypatch):
     card = SimpleNamespace(total_memory=90_000)
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda index: card)

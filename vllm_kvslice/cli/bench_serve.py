@@ -11,8 +11,10 @@ from rich import box
 from rich.table import Table
 
 from vllm_kvslice.bench.serve import Comparison
+from vllm_kvslice.bench.serve_plot import save_plot
 from vllm_kvslice.bench.traffic import MAX_CONCURRENCY, MAX_REQUESTS, Traffic
 from vllm_kvslice.bench.workloads import LONG, OUTPUT, SHORT, Workload, workloads
+from vllm_kvslice.cli import _plot
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, describe, plain_console
 from vllm_kvslice.errors import UserError
@@ -71,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run one server at a time, for a model that fills the device; always so on Gaudi",
     )
+    _plot.add_argument(parser)
     custom = parser.add_argument_group(f"your own traffic, as the workload '{_CUSTOM}'")
     for flag, low, high, meaning in (
         ("--concurrency", 1, MAX_CONCURRENCY, "requests in flight (default: 160)"),
@@ -109,6 +112,7 @@ def _rate(text: str) -> float:
 
 def run(args: argparse.Namespace) -> int:
     work = _chosen_workloads(args)
+    _plot.check(args.plot)
     device = variants.best_device()
     chosen = [variants.parse(device, words) for words in args.variant or [["plugin"]]]
     chosen.insert(0, variants.baseline(device))
@@ -141,6 +145,7 @@ def run(args: argparse.Namespace) -> int:
                 print(json.dumps(report, indent=2))
             else:
                 print_report(report)
+            _plot.save(save_plot, report, args.plot)
     return 0
 
 

@@ -7,15 +7,14 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import asdict, replace
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from vllm_kvslice import __version__
 from vllm_kvslice.bench.write_cases import PRESETS, Case
+from vllm_kvslice.cli import _plot
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.errors import UserError
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _DEFAULT = Case("flash", 0, "run")
 _SHAPE = {
     "layout": ("flash", "flash-split", "paged"),
@@ -34,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which.add_argument(
         "--tokens", type=whole_number(1), nargs="+", metavar="N", help="measure your own shape"
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE", help=" or ".join(_PLOT_SUFFIXES))
+    _plot.add_argument(parser)
     shape = parser.add_argument_group("your own shape, with --tokens")
     for name, choices in _SHAPE.items():
         kind: dict[str, Any] = {"choices": choices} if choices else {"type": whole_number(1)}
@@ -54,21 +53,11 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     return [replace(case, tokens=tokens) for tokens in args.tokens]
 
 
-def _check_plot(path: Path) -> None:
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise UserError(f"--plot {path} must end in {' or '.join(_PLOT_SUFFIXES)}")
-    if not path.parent.is_dir():
-        raise UserError(f"--plot {path}: there is no folder {path.parent}")
-    if not find_spec("matplotlib"):
-        raise UserError("--plot needs matplotlib, which is not installed")
-
-
 def run(args: argparse.Namespace) -> int:
     from vllm_kvslice.bench import write_report
 
     cases = _cases(args)
-    if args.plot:
-        _check_plot(args.plot)
+    _plot.check(args.plot)
     if not find_spec("torch"):
         raise UserError("this benchmark needs torch, which is not installed")
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout.
@@ -77,11 +66,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
     else:
         write_report.print_table(report)
-    if args.plot:
-        try:
-            write_report.save_plot(report, args.plot)
-        except OSError as error:
-            raise UserError(f"cannot write {args.plot}: {error.strerror}") from None
+    _plot.save(write_report.save_plot, report, args.plot)
     return int(any(row["writers"]["kvslice"]["status"] != "ok" for row in report["results"]))
 
 
