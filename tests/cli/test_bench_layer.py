@@ -48,6 +48,7 @@ def test_bad_options_are_named_before_any_work(arguments, message, capsys):
 
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert main(["bench", "layer"]) == 2
     assert "no cuda device" in capsys.readouterr().err
 

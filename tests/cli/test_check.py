@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.habana_standin import bridge, ops
 from vllm_kvslice import ops as our_ops
@@ -132,6 +133,23 @@ def test_nothing_is_active_where_a_server_stands_aside(
     monkeypatch.setattr(our_ops, "extension_status", lambda: (kernels, "broken"))
     (plugin,) = setup.paths(settings.load({settings.FAST: "1"}), "cuda", setup.Engine(16, 512, 512))
     assert not plugin.active and words in plugin.why
+
+
+@pytest.mark.parametrize(("release", "warns"), [("0.26.0", False), ("0.33.0", True)])
+def test_an_untested_vllm_gaudi_is_named(installed, monkeypatch, release, warns):
+    monkeypatch.setattr(setup.known.metadata, "version", lambda package: release)
+    monkeypatch.setattr(setup.backends, "vllm_release", lambda: (0, 26, 0))
+    plugin, *_ = setup.paths(settings.load({}), "hpu", setup.Engine(128, 8192, 32768))
+    assert plugin.active and (f"vllm-gaudi {release} is outside" in plugin.why) == warns
+
+
+def test_the_decode_reference_takes_one_thread_and_gives_the_rest_back(monkeypatch):
+    before, during = torch.get_num_threads(), []
+    monkeypatch.setattr(
+        cuda.selfcheck, "error", lambda *_: during.append(torch.get_num_threads()) or 0
+    )
+    assert cuda._decode(cuda.Layer(8, 2, 128), share=True).passed
+    assert during == [1] and torch.get_num_threads() == before
 
 
 def test_nothing_is_active_in_a_vllm_that_lacks_a_hook(installed, monkeypatch):

@@ -40,7 +40,13 @@ def checks() -> dict[str, Check]:
 
 
 def _decode(layer: Layer, share: bool) -> Finding:
-    error = selfcheck.error(layer, torch.device("cuda"), share)
+    # The reference is many tiny operations. On a busy host, threads would only wait for each other.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        error = selfcheck.error(layer, torch.device("cuda"), share)
+    finally:
+        torch.set_num_threads(threads)
     return within(error, TOLERANCE[getattr(torch, layer.dtype)])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_kvslice import __version__, backends, ops, settings
 from vllm_kvslice.backends.cuda import batch
+from vllm_kvslice.backends.hpu import known
 from vllm_kvslice.check.outcome import without_home
 from vllm_kvslice.settings import Settings, SliceSettings
 from vllm_kvslice.slicing.buckets import pad_ladder
@@ -93,7 +94,10 @@ def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
     if obstacle := attachment.obstacle(chosen, device):
         return [Path("plugin", False, without_home(obstacle), "plugin")]
     where = "inside" if backends.is_supported() else "OUTSIDE"
-    found = [Path("plugin", True, f"this vLLM is {where} the tested range", "plugin")]
+    release = f"this vLLM is {where} the tested range"
+    if device == "hpu" and not chosen.cpu and (warning := known.release_warning()):
+        release += f". {warning}"
+    found = [Path("plugin", True, release, "plugin")]
     if chosen.cpu:
         device = "cpu"
         found.append(Path("CPU platform", True, f"{settings.CPU} is on"))

@@ -18,7 +18,7 @@ _STEPS = (
     "8K+0 8K+24K 2K+24K 8K+120K 1x320 1x4K 1x32K 8x1-8K 32x320 32x4K 32x1-8K 64x1-2K 32x1-8K:4 "
     "128x1-512@8K"
 )
-_MAX_HEADS, _MAX_HEAD_SIZE, _MAX_KEYS = 1024, 256, 2**24
+_MAX_SIZE, _MAX_HEADS, _MAX_HEAD_SIZE, _MAX_KEYS = 2**16, 1024, 256, 2**24
 _NUMBER = r"([^-+x@:]+)"
 _DECODES = re.compile(
     rf"{_NUMBER}x{_NUMBER}(?:-{_NUMBER})?(?:@(?:{_NUMBER}x)?{_NUMBER})?(?::(\d))?"
@@ -59,8 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"(default: {_STEPS})",
     )
     for option, default in _SHAPE.items():
-        note = f"default: {default}"
-        parser.add_argument(option, type=whole_number(1), default=default, metavar="N", help=note)
+        note, size = f"default: {default}", whole_number(1, _MAX_SIZE)
+        parser.add_argument(option, type=size, default=default, metavar="N", help=note)
     parser.add_argument(
         "--window",
         type=whole_number(1, _MAX_KEYS),

@@ -22,6 +22,7 @@ from vllm_kvslice.cli._options import (
 
 _REQUIREMENTS = ("plugin", "kernels", "write", "fusion", "decode", "share", "slice")
 _MODEL_OPTIONS = {"--heads": 32, "--kv-heads": 8, "--head-size": 128}
+_MAX_MODEL_SIZE = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-timing", action="store_true", help="on Gaudi, time no chunk sizes")
     for option, default in _MODEL_OPTIONS.items():
         note = f"of the model, on one device (default: {default})"
-        parser.add_argument(option, type=whole_number(1), default=default, metavar="N", help=note)
+        size = whole_number(1, _MAX_MODEL_SIZE)
+        parser.add_argument(option, type=size, default=default, metavar="N", help=note)
 
 
 def run(args: argparse.Namespace) -> int:
