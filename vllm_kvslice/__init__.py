@@ -1,4 +1,4 @@
-"""A vLLM plugin for fast KV-cache writes and sliced prefill.
+"""A vLLM plugin for faster attention: shared prefixes, decodes, cache writes and sliced prefill.
 
 Importing it imports neither torch nor vLLM; `ops` and `sliced_attention` load on first use.
 """
