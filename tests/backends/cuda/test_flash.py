@@ -245,6 +245,24 @@ def test_under_speculation_only_the_targets_prompts_are_sliced():
         assert not hasattr(running.builder.build(0, common, fast_build=True), "segments")
 
 
+@pytest.mark.parametrize(("drafts", "threshold", "decode"), [(15, 64, 1), (8, 32, 1), (3, 16, 0)])
+def test_a_prefill_that_may_replay_the_decodes_graph_is_not_sliced(drafts, threshold, decode):
+    """vLLM pads a prompt's last token to the length of a verification, to use that graph."""
+
+    def speculate(config, layer):
+        config.speculative_config = SimpleNamespace(num_speculative_tokens=drafts)
+
+    def counted(last):
+        prefilling = torch.tensor([False, False, True])
+        common = batch([drafts + 1] * 2 + [last], [300, 500, 700], is_prefilling=prefilling)
+        return build(running, common)[1]
+
+    environ = FAST | {settings.SLICE_THRESHOLD: str(threshold), settings.DECODE: str(decode)}
+    with engine(environ=environ, change=speculate) as running:
+        assert "slice" not in counted(drafts + 1)
+        assert counted(drafts + 2)["slice"] == drafts + 2
+
+
 def test_each_forward_pass_plans_once_for_all_its_layers():
     with (
         engine({}, {}, {}) as running,
@@ -292,6 +310,28 @@ def test_the_keys_of_real_requests_reach_the_metrics(monkeypatch, share, read):
         with metrics.step(2, ""):
             run()
     assert published == [(140, read)]
+
+
+def test_a_profiling_run_outlasts_only_a_kernel_that_the_self_check_will_switch_off(monkeypatch):
+    monkeypatch.setattr(selfcheck, "failure", selfcheck.failure.__wrapped__)
+    right, query = ops.plan_attention, torch.zeros(8, 4, 64, dtype=torch.bfloat16)
+
+    def profile(*errors):
+        left = list(errors)
+
+        def plan(*args, **sizes):
+            if left:
+                raise left.pop()
+            return right(*args, **sizes)
+
+        with engine({"size": 64}) as running, mock.patch.object(ops, "plan_attention", plan):
+            (layer,) = running.layers
+            layer.impl.forward(layer, query, None, None, None, None, torch.empty_like(query))
+        return left
+
+    assert not profile(RuntimeError("no kernel image"), RuntimeError("no kernel image"))
+    with pytest.raises(torch.OutOfMemoryError):
+        profile(torch.OutOfMemoryError())
 
 
 def test_the_self_check_sees_a_wrong_kernel_and_one_that_cannot_run(monkeypatch):

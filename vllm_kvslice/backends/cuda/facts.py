@@ -86,6 +86,7 @@ def of_engine(config: Any) -> Engine:
         ),
         features=_those(present) + of_environment(),
         not_compiled=_not_compiled(config),
+        decode_len=1 + config.num_speculative_tokens,
     )
 
 

@@ -67,6 +67,7 @@ class Engine:
     max_requests: int = 1  # rows of a batch, with those that pad it for a CUDA graph
     features: tuple[Feature, ...] = ()
     not_compiled: Reason | None = None  # None where torch.compile traces the model
+    decode_len: int = 1  # a request's tokens in a step of decodes: one, and any drafts
 
 
 @dataclass(frozen=True)

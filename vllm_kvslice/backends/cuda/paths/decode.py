@@ -71,10 +71,16 @@ class DecodePlanner(Planner):
         zeros = query.new_zeros(requests + 1, dtype=torch.int32)
         inputs = zeros[1:, None], zeros[1:], zeros
         sizes = {"tokens": tokens, "max_query_len": MAX_QUERY_LEN, "block_size": BLOCK_MULTIPLE}
-        work = _plan_attention(route, inputs, **sizes)
-        shape = 1, BLOCK_MULTIPLE, work.kv_heads, work.head_size
-        cache = query.new_empty(shape, dtype=work.cache_dtype)
-        ops.paged_attention(output[:tokens], _dense(query[:tokens]), cache, cache, work, scale=1)
+        try:
+            work = _plan_attention(route, inputs, **sizes)
+            shape = 1, BLOCK_MULTIPLE, work.kv_heads, work.head_size
+            cache = query.new_empty(shape, dtype=work.cache_dtype)
+            rows = output[:tokens], _dense(query[:tokens])
+            ops.paged_attention(*rows, cache, cache, work, scale=1)
+        except RuntimeError:
+            # If the kernel cannot run here at all, `self_check` will say so and switch it off.
+            if not selfcheck.failure(route.layer, query.device):
+                raise
 
     def self_check(self) -> Reason | None:
         if self.block_size % BLOCK_MULTIPLE:

@@ -5,6 +5,7 @@ gather costs.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -157,7 +158,8 @@ class Prefill:
 def _slicing(chosen: Settings, engine: Engine) -> Slicing:
     slicing = Slicing.of(chosen, engine.max_batched_tokens, engine.max_model_len)
     assert slicing is not None
-    return slicing
+    # A prefill no longer than a decode may replay the decodes' CUDA graph, which holds no slice.
+    return replace(slicing, min_query=max(slicing.min_query, engine.decode_len + 1))
 
 
 class SlicePlanner(Planner):
