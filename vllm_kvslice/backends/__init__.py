@@ -7,7 +7,6 @@ from importlib.metadata import version
 from packaging.version import Version
 
 from vllm_kvslice import log, metrics, settings
-from vllm_kvslice.backends import steps
 
 OLDEST_VLLM = (0, 26, 0)
 NEWEST_VLLM = (0, 35, 0)
@@ -41,6 +40,8 @@ def install(chosen: settings.Settings) -> None:
     """
     from vllm import envs
     from vllm.platforms import current_platform
+
+    from vllm_kvslice.backends import steps
 
     # A declared name draws no "unknown variable" warning, reaches Ray workers, and is part of
     # vLLM's compile-cache key.
