@@ -53,7 +53,7 @@ def counts() -> bool:
 def count(path: str, tokens: int, reason: str = "", *, layers: Hashable = None) -> None:
     """Say which path takes some of this step's query tokens. It does nothing unless `counts()`.
 
-    Tokens that nobody speaks for count as `stock`. Where groups of layers differ, each reports
+    Tokens that no path reports count as `stock`. Where groups of layers differ, each reports
     all the tokens under its own `layers`, and a token counts once: as ours if any group took it.
     """
     if _step is not None:

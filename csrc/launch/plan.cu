@@ -35,8 +35,8 @@ Plan lay_out_plan(const StepShape& shape, int32_t* buffer) {
   const int own_ranges = shared && shape.window < kMaxLength ? 2 : 1;
   const int members = shared + own_ranges * tokens;  // This also bounds the slices.
 
-  // A token that shares has a partial result for each of its slices. Each cut adds one for the
-  // tokens of a work item, and may give those of an unshared request their first.
+  // A token that shares has a partial result for each of its slices. Splitting a slice between
+  // two workers adds one for each of its tokens, or two if they had none.
   const int item_tokens = std::min(shared ? tokens : shape.max_query_len, kMaxItemRows / group);
   plan.max_partials = shared + own_ranges * std::min(tokens, shared) + plan.workers * item_tokens +
                       std::min(tokens, plan.workers * shape.max_query_len);

@@ -12,10 +12,10 @@ constexpr int64_t kMaxScalarFp8 = 1 << 13;
 constexpr int64_t kMinWidestFp8 = 1 << 19;
 // A larger write has too many blocks to start under the previous kernel.
 constexpr int64_t kMaxPrefetched = 1 << 20;
-// Tiles are up to four times as fast for runs, and a little slower for a decode step's strays.
+// Tiles are up to four times as fast for runs, and a little slower for scattered tokens.
 constexpr int64_t kMinTiled = 1 << 18;
 constexpr int kMinTiledTokens = 384;
-// The index takes a microsecond, which is lost on runs.
+// Building the index takes a microsecond, and gains nothing for runs of adjacent slots.
 constexpr int64_t kMinIndexed = 1 << 23;
 
 int64_t value_elements(const Write& write) {

@@ -23,7 +23,7 @@ void require(bool holds, const char* rule) {
   if (!holds) throw std::invalid_argument(std::string("kvslice: ") + rule);
 }
 
-// The kernels' limits. vllm_kvslice/ops/attention.py states them for callers.
+// The kernels' limits. vllm_kvslice/ops/limits.py states them for callers.
 StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, int64_t query_heads,
                      int64_t kv_heads, int64_t head_size, int64_t block_size, int64_t element_bytes,
                      std::optional<int64_t> window, bool share) {

@@ -94,4 +94,4 @@ def test_servers_that_accept_unequal_drafts_are_named():
         return serve_results.uneven_speculation([{"name": "w", "results": results}])
 
     assert not uneven(90, 91)
-    assert uneven(90, 50) == ["w: the servers accepted unequal drafts: 90 90%, 50 50%"]
+    assert uneven(90, 50) == ["w: the draft acceptance rates differ: 90 90%, 50 50%"]

@@ -66,7 +66,7 @@ def test_the_verdict_ends_the_report_and_strict_follows_it(
     servers(shift, sliced)
     assert main([*WORDS, "--strict"]) == status
     out = capsys.readouterr().out
-    assert out.endswith(f"{ending}\n") and "other batching does not move unsliced's" in out
+    assert out.endswith(f"{ending}\n") and "another batch size does not change unsliced's" in out
 
 
 def test_without_strict_a_bad_verdict_is_only_reported(servers, capsys):

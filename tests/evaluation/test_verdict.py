@@ -102,7 +102,7 @@ def test_one_clear_parting_fails_though_the_mean_is_small():
     plugin = steady()
     plugin.tokens[3] = [*plugin.tokens[3][:9], Token("b", {"b": -0.5, "a": -4})]
     judged = verdict.judge_task(steady(), steady(), plugin, "bfloat16")
-    assert judged["faults"] == ["1 of 20 texts part where there is no near tie"]
+    assert judged["faults"] == ["1 of 20 texts diverge where there is no near tie"]
     assert judged["logprobs"]["partings"] == [
         {"question": 3, "token": 9, "gap": 7, "near_tie": False}
     ]

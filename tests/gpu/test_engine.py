@@ -96,7 +96,7 @@ def test_the_default_chunk_size_merges_nothing(engines):
 def test_graphs_that_serve_prefills_too_hold_vllms_attention(engines):
     assert not engines.ran("llama in full graphs", "attend_paged")
     assert engines.tokens("llama in full graphs", path="decode") == 0
-    assert "CUDA graphs that also serve prefills" in engines.log("llama in full graphs")
+    assert "full CUDA graphs for steps with prefills" in engines.log("llama in full graphs")
 
 
 def test_vllms_memory_profiling_counts_the_workspace(engines):

@@ -121,7 +121,7 @@ def foreseen(workload: Workload, counters: Counters) -> list[str]:
 
 
 def doubts(workload: Workload, run: Run) -> list[str]:
-    """Why this run may not have measured what the workload means."""
+    """Why this run may not have measured the intended workload."""
     evidence, found = _evidence(run.counters), []
     if evidence["preemptions"]:
         found.append("vLLM preempted requests, because its KV cache is too small for this workload")
@@ -129,7 +129,7 @@ def doubts(workload: Workload, run: Run) -> list[str]:
     if hit_rate is not None and abs(hit_rate - workload.hit_rate) > _HIT_RATE_SLACK:
         found.append(
             f"the prefix cache supplied {hit_rate:.0%} of the prompt tokens, "
-            f"where the workload means {workload.hit_rate:.0%}"
+            f"where {workload.hit_rate:.0%} was expected"
         )
     if evidence["draft_tokens"] == 0 and workload.output_tokens > 2:
         found.append("speculation is on, but no token was drafted")
@@ -150,7 +150,7 @@ def uneven_speculation(workloads: Sequence[Mapping[str, Any]]) -> list[str]:
         }
         if rates and max(rates.values()) - min(rates.values()) > _ACCEPTANCE_SLACK:
             shares = ", ".join(f"{name} {rate:.0%}" for name, rate in rates.items())
-            found.append(f"{workload['name']}: the servers accepted unequal drafts: {shares}")
+            found.append(f"{workload['name']}: the draft acceptance rates differ: {shares}")
     return found
 
 

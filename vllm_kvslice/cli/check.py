@@ -37,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help=f"exit with 1 unless each of these is active: {', '.join(_REQUIREMENTS)}",
     )
-    parser.add_argument("--no-timing", action="store_true", help="on Gaudi, time no chunk sizes")
+    parser.add_argument(
+        "--no-timing", action="store_true", help="on Gaudi, skip the chunk-size timing"
+    )
     for option, default in _MODEL_OPTIONS.items():
         note = f"of the model, on one device (default: {default})"
         size = whole_number(1, _MAX_MODEL_SIZE)

@@ -192,7 +192,7 @@ def _task_lines(name: str, task: Mapping[str, Any], baseline: str, precision: st
     )
     if partings := logprobs["partings"]:
         ties = sum(parting["near_tie"] for parting in partings)
-        yield f"  Partings: {ties} of {len(partings)} were near ties"
+        yield f"  Diverged: {ties} of {len(partings)} at a near tie"
     yield "  Scores:   " + "; ".join(
         f"{kind} lost {test['lost']} and won {test['won']} (p = {test['p']:.2g})"
         for kind, test in task["paired"].items()
@@ -204,6 +204,6 @@ def _task_lines(name: str, task: Mapping[str, Any], baseline: str, precision: st
         )
     else:
         yield (
-            f"  Noise:    other batching does not move {baseline}'s logprobs, "
+            f"  Noise:    another batch size does not change {baseline}'s logprobs, "
             f"so the limit is the usual one for {precision}"
         )

@@ -56,7 +56,7 @@ def judge_task(
         faults.append(f"logprobs differ by {change.mean:.2g}, where the limit is {limit:.2g}")
     if len(clear) > _CLEAR_PARTINGS * len(baseline.texts):
         faults.append(
-            f"{len(clear)} of {len(baseline.texts)} texts part where there is no near tie"
+            f"{len(clear)} of {len(baseline.texts)} texts diverge where there is no near tie"
         )
     faults += (
         f"the {name} score is lower than chance explains (p = {test['p']:.1g})"

@@ -22,8 +22,8 @@ def _load() -> ExtensionStatus:
     if not _BINARY.exists():
         return ExtensionStatus(
             False,
-            "the package was installed without its CUDA kernels; install it again beside vLLM, "
-            "with KVSLICE_BUILD_CUDA=1 pip install --force-reinstall --no-deps --no-cache-dir",
+            "the package was installed without its CUDA kernels; in a clone, beside vLLM, run "
+            "`KVSLICE_BUILD_CUDA=1 pip install --force-reinstall --no-deps --no-cache-dir .`",
         )
     try:
         torch.ops.load_library(str(_BINARY))

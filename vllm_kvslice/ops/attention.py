@@ -160,7 +160,7 @@ def _checked_starts(query_starts: Tensor, requests: int, tokens: int, longest: i
     for earlier, start in pairwise([max(starts[0], 0), *starts]):
         if not earlier <= start <= min(earlier + longest, tokens):
             raise RuntimeError(
-                f"kvslice: query_starts held {start}, but must rise by 0 to max_query_len, "
-                "and end within tokens"
+                f"kvslice: query_starts held {start}, but each entry must be 0 to max_query_len "
+                "above the last, and at most tokens"
             )
     return starts

@@ -2,7 +2,7 @@
 
 import torch
 
-# The relative error that a correct result stays within. Rounding to bfloat16 alone costs 0.0016.
+# The relative error that a correct result stays within. Rounding to bfloat16 alone costs 0.0017.
 TOLERANCE = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 2e-5, torch.float64: 1e-12}
 # The same for FusedSDPA, which rounds its scores and, in fp8, its probabilities. A tile that is
 # weighed or masked wrongly costs 0.15 or more on the inputs of the self-test and the checks.

@@ -8,7 +8,7 @@ namespace kvslice {
 constexpr int kCombineThreads = 128;
 constexpr int kFewPartials = 3, kManyPartials = 9;  // That a thread loads at once.
 
-// Attention to some keys in four dimensions, before the division by its weight.
+// Four adjacent elements of a result over some keys, before the division by the sum of weights.
 struct PartialResult {
   Weight weight;
   Quad values = {};

@@ -5,7 +5,7 @@
 
 namespace kvslice {
 
-constexpr int kQuad = 4;
+constexpr int kQuad = 4;  // A quad is this many adjacent elements of a head.
 using Quad = Pack<float, kQuad>;
 
 // The workspace holds [partials, heads, head size] sums of weighted values, then their weights.

@@ -194,7 +194,7 @@ def test_a_step_that_is_not_causal_or_that_any_step_may_replay_is_vllms(step):
         assert counted == {"not_causal": tokens} and metadata.scheduler_metadata is not None
         running.builder.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
         assert build(running, batch(*step))[1] == {"mixed_graph": tokens}
-        assert "CUDA graphs that also serve prefills" in running.said[-1]
+        assert "full CUDA graphs for steps with prefills" in running.said[-1]
 
 
 def test_a_cascading_step_is_vllms():

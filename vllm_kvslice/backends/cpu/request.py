@@ -119,7 +119,7 @@ def _unsliced(
     window: int | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """It uses no plan, tile mask or merge, so that it is a fair witness for the sliced path."""
+    """It uses no plan, tile mask or merge, so that it is an independent check of slicing."""
     query_len, kv_len = query.shape[2], key.shape[2]
     reach = kv_len if window is None else window
     causal = query_len == kv_len <= reach

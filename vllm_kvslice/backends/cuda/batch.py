@@ -52,7 +52,7 @@ class Slicing:
         )
 
     def caveat(self, max_model_len: int) -> str | None:
-        """What befalls a prefill that is longer than a slice, if there can be one."""
+        """The warning about prefills longer than a chunk, or None if there can be none."""
         if max_model_len <= self.chunk_size:
             return None
         if not self.may_merge:

@@ -1,4 +1,7 @@
-"""What keeps an engine or a layer from one of our paths. Each function names the first it finds."""
+"""What keeps an engine or a layer from one of our paths. Each function names the first it finds.
+
+The server calls only `to_paged`. The others are released names, and ask the routing table.
+"""
 
 from typing import Any
 

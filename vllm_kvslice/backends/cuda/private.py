@@ -59,8 +59,8 @@ def without_group_window(metadata: Any) -> Any:
     if window is None or window[0] < 0:
         return metadata
     log.warning_once(
-        "this vLLM would give global layers the sliding window of others; they keep their own "
-        "mask, so results differ from its"
+        "this vLLM would give global layers the sliding window of others. The plugin does "
+        "not, so its outputs differ from stock vLLM's"
     )
     own = copy(metadata)
     own.sliding_window = None

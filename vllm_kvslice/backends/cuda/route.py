@@ -45,12 +45,12 @@ ENCODER = Feature("encoder", "encoder attention")
 CROSS_ATTENTION = Feature("cross_attention", "cross attention")
 FLASH_2 = Feature("flash_attention_2", "FlashAttention 2")
 FLASH_4 = Feature("flash_attention_4", "FlashAttention 4")
-DERIVED_BUILDER = Feature("derived_builder", "a rearranged batch, as in chunked attention")
+DERIVED_BUILDER = Feature("derived_builder", "a custom metadata builder, as chunked attention has")
 DERIVED_IMPL = Feature("derived_impl", "a model's own variant of FlashAttention")
 # Of a step.
 CASCADE = Feature("cascade", "cascade attention")
 NOT_CAUSAL = Feature("not_causal", "attention that is not causal")
-MIXED_GRAPH = Feature("mixed_graph", "CUDA graphs that also serve prefills")
+MIXED_GRAPH = Feature("mixed_graph", "full CUDA graphs for steps with prefills")
 
 PAGED_LAYOUT = Reason("paged_layout", "it needs the flash layout")
 

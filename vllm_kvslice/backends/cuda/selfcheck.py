@@ -18,7 +18,7 @@ from vllm_kvslice.slicing.reference import TOLERANCE
 _BLOCK, _PREFIX_BLOCKS, _OWN_BLOCKS = 16, 24, 4
 # Requests on each prefix. With 1 to 8 tokens each, they take every way of dividing a thread block.
 _GROUPS = (1, 3, 6, 16)
-_WINDOW, _SOFT_CAP = 300, 3.0  # These bite on a step this small, whatever the layer's own are.
+_WINDOW, _SOFT_CAP = 300, 3.0  # Unlike the layer's own, these change so small a step's result.
 
 
 def error(layer: Layer, device: torch.device, share: bool = True) -> float:

@@ -9,7 +9,7 @@ from vllm_kvslice import settings
 def install(chosen: settings.Settings) -> None:
     from vllm_kvslice.backends.hpu import hooks, steps
 
-    steps.count("not_sliced")  # This comes before the other devices' way, which then stands aside.
+    steps.count("not_sliced")  # Installed first, so the hook of backends/steps.py is skipped.
     hooks.wrap_platform(chosen)
     # vllm-gaudi reads the same variables with a bare int(), and would stop at `8K` or a blank.
     settings.normalize_environment()

@@ -1,8 +1,9 @@
 // Cuts the slices into work items, so that every worker has about the same cost.
 //
-// The slices are laid end to end on a line of cost, and worker w takes the chunks of 64 keys that
-// start in [w * quota, (w + 1) * quota). Where it costs little, each slice instead starts at a
-// multiple of the quota, which leaves each worker one item and makes fewer partial results.
+// A chunk of 64 keys starts at the sum of all earlier chunks' costs. The quota is the cost for each
+// worker, and worker w takes the chunks that start in [w * quota, (w + 1) * quota). Where it costs
+// little, each slice instead starts at a multiple of the quota, which leaves each worker one item
+// and makes fewer partial results.
 #pragma once
 
 #include "step.cuh"
@@ -30,7 +31,7 @@ class Balancer {
     return divide_up(slice.end - (slice.begin & -kKeyTile), kChunkKeys);
   }
 
-  // The distance on the line from a slice's first chunk to its last.
+  // The cost of all of a slice's chunks but the last.
   __device__ int64_t reach(int slice) const {
     const WorkItem& whole = slice_at(plan_, slice);
     return int64_t{chunks(whole) - 1} * costs_.chunk(whole.tokens);
@@ -54,7 +55,7 @@ class Balancer {
           return item_cost(slice) + reach(slice) + chunk;
         },
         [&](int slice, int64_t before) { plan_.slice_starts[slice] = before + item_cost(slice); });
-    // A small step of few slices ends sooner if it leaves the combine room to start beside it.
+    // A small step leaves a third of the workers idle, so that the combine can start early.
     const bool is_small = slices_ * 8 <= plan_.workers && total <= kSmallQuota * plan_.workers;
     const int workers = is_small ? divide_up(2 * plan_.workers, 3) : plan_.workers;
     // No chunk is longer than the quota, so no worker between a slice's ends goes without one.

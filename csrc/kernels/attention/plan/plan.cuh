@@ -61,7 +61,7 @@ __device__ inline void list_own_slices(const PlanArgs& args, Slices& slices, boo
       slice_at(args.plan, slice) = tile;
     }
   });
-  slices.add_layer(low_of(total), high_of(total));
+  slices.add_level(low_of(total), high_of(total));
 }
 
 // Gives each token adjacent rows of the workspace, one for each of its work items, and lists the
@@ -72,9 +72,9 @@ __device__ inline void assign_partials(const PlanArgs& args, const Slices& slice
   if (threadIdx.x == 0) most_partials = 0;
   for_each(0, args.shape.tokens, [&](int token) { plan.token_partials[token] = 0; });
 #pragma unroll 1
-  for (int layer = 0; layer < slices.layers; ++layer) {
-    const int* ends = Slices::layer_ends();
-    for_each(layer ? ends[layer - 1] : 0, ends[layer], [&](int i) {
+  for (int level = 0; level < slices.levels; ++level) {
+    const int* ends = Slices::level_ends();
+    for_each(level ? ends[level - 1] : 0, ends[level], [&](int i) {
       Member& member = plan.members[i];
       const int splits = plan.slice_splits[member.partial];
       member.partial = plan.token_partials[member.token];

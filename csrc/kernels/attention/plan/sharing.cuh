@@ -185,7 +185,7 @@ class SharingSearch {
       f_.first[r] = {slices_.count + low_of(before), slices_.members + high_of(before)};
       slices_.keys_saved += int64_t{f_.members[r] - 1} * keys_of(r);
     });
-    slices_.add_layer(slices_that_fit, members_that_fit);
+    slices_.add_level(slices_that_fit, members_that_fit);
 
     for_each(0, shape_.requests, [&](int r) {
       if (!is_active(r)) return;

@@ -117,21 +117,21 @@ __device__ inline int64_t pair_of(int low, int high) { return int64_t{high} << 3
 __device__ inline int low_of(int64_t pair) { return static_cast<int>(pair); }
 __device__ inline int high_of(int64_t pair) { return static_cast<int>(pair >> 32); }
 
-// The slices so far. They come in layers, and within a layer no token occurs twice.
+// The slices so far. They come in levels, and within a level no token occurs twice.
 struct Slices {
-  int count = 0, members = 0, layers = 0;
+  int count = 0, members = 0, levels = 0;
   int64_t keys_saved = 0, keys_attended = 0;  // This thread's part of the totals.
 
-  __device__ static int* layer_ends() {
+  __device__ static int* level_ends() {
     __shared__ int ends[kMaxRounds + 2];
     return ends;
   }
 
-  __device__ void add_layer(int more_slices, int more_members) {
+  __device__ void add_level(int more_slices, int more_members) {
     if (!more_slices) return;
     count += more_slices, members += more_members;
-    if (threadIdx.x == 0) layer_ends()[layers] = members;
-    ++layers;
+    if (threadIdx.x == 0) level_ends()[levels] = members;
+    ++levels;
   }
 };
 

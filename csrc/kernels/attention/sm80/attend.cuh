@@ -11,7 +11,7 @@ namespace kvslice {
 // enough that only the final rounding shows in the result.
 enum class Weights {
   kStacked,      // With at most 8 rows, the second terms take the place of rows 8 to 15.
-  kTwoProducts,  // For a 16-bit cache, whose bytes leave the tensor cores the time.
+  kTwoProducts,  // Memory bounds a 16-bit cache, so there a second product is free.
   kRounded,
 };
 

@@ -22,7 +22,10 @@ _MIN_MIXED_BYTES = 32 * 2**20
 # FlashAttention's faster products matter more.
 _MAX_JOINING_TOKENS, _MAX_JOINING_FLOPS = 512, 48e9
 
-_FEW_KEYS = Reason("mixed_step", "their step has a prefill, and they have too few keys to gain")
+_FEW_KEYS = Reason(
+    "mixed_step",
+    f"their step has a prefill, and its decodes read under {_MIN_MIXED_BYTES >> 20} MiB a layer",
+)
 _LARGE = Reason("large_batch", f"their step has more than {MAX_REQUESTS} requests")
 _BEHIND = Reason("behind_prefill", "they come after a prefill in their batch")
 
@@ -65,7 +68,7 @@ class DecodePlanner(Planner):
     @classmethod
     def claim_memory(cls, route: Route, query: torch.Tensor, output: torch.Tensor) -> None:
         """Run the largest step that there can be, with no keys."""
-        totals.on_device(query.device)  # Later, it would come from a pool that sleep mode drops.
+        totals.on_device(query.device)  # Allocate it now: sleep mode frees later allocations.
         requests = min(route.engine.max_requests, MAX_REQUESTS)
         tokens = min(requests * MAX_QUERY_LEN + _MAX_JOINING_TOKENS, MAX_TOKENS, len(query))
         zeros = query.new_zeros(requests + 1, dtype=torch.int32)
@@ -113,7 +116,7 @@ class DecodePlanner(Planner):
         return sum(self._keys(step, decodes)) * key_bytes >= _MIN_MIXED_BYTES
 
     def _may_join(self, step: Step, prefills: range) -> bool:
-        """A prefill joins as many requests of 8 tokens, so it relies on their sharing its keys."""
+        """A prefill is cut into requests of 8 tokens, which is cheap only if they share keys."""
         layer, tokens = self.route.layer, step.real_tokens(prefills)
         lengths = zip(step.query_lens[prefills.start :], self._keys(step, prefills), strict=True)
         pairs = sum(query_len * keys for query_len, keys in lengths)

@@ -26,7 +26,7 @@ from vllm_kvslice.slicing.runner import run_plan
 _MIN_WIDENED_HEAD = 128  # Heads of 64 are as fast in fp8, which needs half the workspace.
 
 _SHORT = Reason("short_prefill", "their prefills are too short to gain from it")
-_TOO_LONG = Reason("long_sequence", "their sequences are longer than a slice")
+_TOO_LONG = Reason("long_sequence", "their sequences are longer than the default chunk size")
 _NO_LENGTHS = Reason("no_lengths", "vLLM has their exact lengths on the GPU only")
 
 
