@@ -8,6 +8,7 @@ import pytest
 
 from tests import tiny_model
 from tests.processes import CPU, run_python
+from vllm_kvslice import settings
 
 pytestmark = pytest.mark.vllm
 
@@ -97,7 +98,9 @@ print(json.dumps({
     "platform": type(current_platform).__module__,
     "selector": current_platform.get_attn_backend_cls.__module__,
     "overridden": [each.name for each in AttentionBackendEnum if each.is_overridden()],
-    "new_variables": sorted(set(envs.environment_variables) - before),
+    "new_variables": {
+        name: read() for name, read in envs.environment_variables.items() if name not in before
+    },
     "stand_ins": hasattr(torch.ops._C, "init_cpu_memory_env"),
     "ours": [name for name in sys.modules if name.startswith("vllm_kvslice.")],
 }))
@@ -112,7 +115,9 @@ def test_switched_off_it_leaves_vllm_untouched():
     assert not [name for name in seen["ours"] if ".backends." in name or ".ops" in name]
     assert seen["platform"].startswith("vllm.platforms.")
     assert seen["selector"].startswith("vllm.platforms.")
-    assert not (seen["overridden"] or seen["new_variables"] or seen["stand_ins"])
+    assert not (seen["overridden"] or seen["stand_ins"])
+    # The names that are set must pass --fail-on-environ-validation, but vLLM gets no value.
+    assert seen["new_variables"] == dict.fromkeys(environment.keys() & settings.VARIABLES)
     assert not [line for line in log if "kvslice: " in line]
 
 
