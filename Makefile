@@ -16,10 +16,12 @@ SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 GAUDI_SITE := $(shell $(PYTHON) -c 'import importlib.util as u, sys; \
 	u.find_spec("vllm_gaudi") or sys.exit(); $(SITE)')
 
+NOT_ON_GAUDI = $(if $(GAUDI_SITE),$(error The tests use vLLM's PyPI wheel: delete .venv and set PYTHON to one without vllm-gaudi))
+
 # Without cached bytecode every process takes three times as long to import vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint test-newest test-oldest test-oldest-held test-gpu
+.PHONY: help demo test lint test-newest test-newest-vllm test-newest-rest test-oldest test-gpu
 .DELETE_ON_ERROR:
 
 help:
@@ -30,14 +32,16 @@ help:
 demo: $(VENV)/.plugin
 	@$(BIN)/kvslice demo
 
-# Most of the time goes into importing vLLM, on one core, so the two releases run side by side.
-# OpenMP threads that spin while they wait would slow both several times over.
-test: lint $(OLDEST)/.plugin
-	@OMP_WAIT_POLICY=PASSIVE $(MAKE) --no-print-directory --jobs=2 test-newest test-oldest-held
+# Most of the time goes into importing vLLM, on one core, so the tests run in three parts, side by side.
+# OpenMP threads that spin while they wait would slow them several times over.
+test:
+	@$(MAKE) --no-print-directory --jobs=2 lint $(OLDEST)/.plugin
+	@OMP_WAIT_POLICY=PASSIVE PYTHONPATH="$(CURDIR)/tests/startup$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(MAKE) --no-print-directory --jobs=3 test-newest-rest test-newest-vllm-held test-oldest-held
 
-# Its output comes in one piece, when it ends.
-test-oldest-held:
-	@$(MAKE) test-oldest > $(OLDEST)/test.log 2>&1; status=$$?; echo; cat $(OLDEST)/test.log; exit $$status
+# The target's output comes in one piece, when it ends.
+%-held:
+	@$(MAKE) $* > $(VENV)/$*.log 2>&1; status=$$?; echo; cat $(VENV)/$*.log; exit $$status
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -46,6 +50,12 @@ lint: $(VENV)/.tools
 
 test-newest: $(VENV)/.tools
 	$(BIN)/pytest
+
+test-newest-vllm: $(VENV)/.tools
+	$(BIN)/pytest -m vllm
+
+test-newest-rest: $(VENV)/.tools
+	$(BIN)/pytest -m 'not vllm'
 
 test-oldest: $(OLDEST)/.plugin
 	$(OLDEST)/bin/pytest -m vllm
@@ -76,13 +86,17 @@ $(VENV)/.plugin: $(VENV)/.vllm $(SOURCES)
 
 # Naming vLLM again keeps the tools from moving anything that it depends on.
 $(VENV)/.tools: $(VENV)/.plugin
-	$(if $(GAUDI_SITE),$(error The tests use vLLM's PyPI wheel: delete .venv and set PYTHON to one without vllm-gaudi))
+	$(NOT_ON_GAUDI)
 	$(INSTALL) $(VENV) --requirements pyproject.toml --extra test --extra eval vllm==$(NEWEST_VLLM)
 	@touch $@
 
-# It compiles nothing: the binary that .venv built into the tree must load here too.
-$(OLDEST)/.plugin: $(VENV)/.tools
+$(OLDEST)/.vllm: $(VENV)/.vllm pyproject.toml
+	$(NOT_ON_GAUDI)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OLDEST)
 	$(INSTALL) $(OLDEST) --requirements pyproject.toml --extra test vllm==$(OLDEST_VLLM)
+	@touch $@
+
+# It compiles nothing: the binary that .venv built into the tree must load here too.
+$(OLDEST)/.plugin: $(OLDEST)/.vllm $(VENV)/.tools
 	KVSLICE_BUILD_CUDA=0 $(INSTALL) $(OLDEST) --reinstall-package vllm-kvslice $(EDITABLE) .
 	@touch $@
