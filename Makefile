@@ -32,7 +32,7 @@ help:
 demo: $(VENV)/.plugin
 	@$(BIN)/kvslice demo
 
-# Most of the time goes into importing vLLM, on one core, so the tests run in three parts, side by side.
+# Most of the time goes into importing vLLM, on one core, so three parts run side by side.
 # OpenMP threads that spin while they wait would slow them several times over.
 test:
 	@$(MAKE) --no-print-directory --jobs=2 lint $(OLDEST)/.plugin
