@@ -21,7 +21,7 @@ NOT_ON_GAUDI = $(if $(GAUDI_SITE),$(error The tests use vLLM's PyPI wheel: delet
 # Without cached bytecode every process takes three times as long to import vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint test-newest test-newest-vllm test-newest-rest test-oldest test-gpu
+.PHONY: help demo test lint test-newest test-oldest test-vllm test-serving test-rest test-gpu
 .DELETE_ON_ERROR:
 
 help:
@@ -32,12 +32,12 @@ help:
 demo: $(VENV)/.plugin
 	@$(BIN)/kvslice demo
 
-# Most of the time goes into importing vLLM, on one core, so three parts run side by side.
+# Most of the time goes into importing vLLM, on one core, so two parts run at a time, longest first.
 # OpenMP threads that spin while they wait would slow them several times over.
 test:
 	@$(MAKE) --no-print-directory --jobs=2 lint $(OLDEST)/.plugin
 	@OMP_WAIT_POLICY=PASSIVE PYTHONPATH="$(CURDIR)/tests/startup$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(MAKE) --no-print-directory --jobs=3 test-newest-rest test-newest-vllm-held test-oldest-held
+		$(MAKE) --no-print-directory --jobs=2 test-oldest-held test-vllm-held test-serving-held test-rest-held
 
 # The target's output comes in one piece, when it ends.
 %-held:
@@ -51,14 +51,19 @@ lint: $(VENV)/.tools
 test-newest: $(VENV)/.tools
 	$(BIN)/pytest
 
-test-newest-vllm: $(VENV)/.tools
+# These three are test-newest in parts.
+test-vllm: $(VENV)/.tools
 	$(BIN)/pytest -m vllm
 
-test-newest-rest: $(VENV)/.tools
-	$(BIN)/pytest -m 'not vllm'
+test-serving: $(VENV)/.tools
+	$(BIN)/pytest -m 'not vllm' tests/cli/test_serving.py
 
+test-rest: $(VENV)/.tools
+	$(BIN)/pytest -m 'not vllm' --ignore tests/cli/test_serving.py
+
+# Releases that share a cache overwrite each other's model info, and each miss imports vLLM again.
 test-oldest: $(OLDEST)/.plugin
-	$(OLDEST)/bin/pytest -m vllm
+	VLLM_CACHE_ROOT="$(CURDIR)/$(OLDEST)/cache" $(OLDEST)/bin/pytest -m vllm
 
 test-gpu: $(VENV)/.tools
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("no CUDA device")'
