@@ -13,7 +13,7 @@ from vllm.v1.attention.backends.flash_attn import (
 )
 
 from vllm_kvslice import metrics, ops, settings
-from vllm_kvslice.backends.cuda import announce, facts, paths, private
+from vllm_kvslice.backends.cuda import announce, facts, paths, private, remainder, views
 from vllm_kvslice.backends.cuda.batch import Part
 from vllm_kvslice.backends.cuda.route import DERIVED_BUILDER, MIXED_GRAPH, Feature, Route
 from vllm_kvslice.backends.cuda.router import Claim, Router
@@ -161,6 +161,7 @@ def _narrowed(step: Step, part: Part) -> Any:
 class KVSliceFlashImpl(FlashAttentionImpl):
     is_fused = False
     _route: Route | None = None
+    halves = staticmethod(views.halves)
     scales = staticmethod(private.scales)
     forward_pass = staticmethod(private.forward_pass)
 
@@ -175,11 +176,6 @@ class KVSliceFlashImpl(FlashAttentionImpl):
             kind = facts.of_layer(layer, self, KVSliceFlashBackend)
             self._route = paths.route(settings.load(), engine, kind)
         return self._route
-
-    def halves(self, kv_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """[blocks, heads, block size, 2 * D] as keys and values [blocks, block size, heads, D]."""
-        keys, values = kv_cache.transpose(1, 2).chunk(2, dim=-1)
-        return keys, values
 
     def do_kv_cache_update(
         self,
@@ -227,6 +223,9 @@ class KVSliceFlashImpl(FlashAttentionImpl):
                 continue
             if route.layer.window is None:
                 plan = private.without_group_window(plan)
+            if len(segments) > 1 and self.vllm_flash_attn_version == 3:
+                remainder.attend(plan, layer, query[tokens], kv_cache, output[tokens])
+                continue
             # vLLM cuts both to the metadata's length, so only a later start needs a view.
             queries, out = (query[tokens], output[tokens]) if tokens.start else (query, output)
             super().forward(

@@ -170,7 +170,6 @@ class DecodePlanner(Planner):
         q_scale = k_scale = v_scale = None
         if self.cache_dtype.itemsize == 1:
             q_scale, k_scale, v_scale = impl.scales(layer)
-            kv_cache = kv_cache.view(self.cache_dtype)
         if tokens < len(query):
             query, output = query[:tokens], output[:tokens]
         key_cache, value_cache = impl.halves(kv_cache)

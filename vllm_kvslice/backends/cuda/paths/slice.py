@@ -212,7 +212,7 @@ class SlicePlanner(Planner):
         output: torch.Tensor,
     ) -> None:
         impl = layer.impl
-        key_cache, value_cache = impl.halves(kv_cache.view(query.dtype))
+        key_cache, value_cache = impl.halves(kv_cache)
         plan.attend(
             query,
             key_cache,
