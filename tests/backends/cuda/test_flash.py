@@ -185,11 +185,6 @@ def test_the_log_counts_the_layers_of_each_verdict():
     assert [path.name for path in paths.TABLE] == ["write", "fusion", "decode", "share", "slice"]
 
 
-@pytest.fixture
-def any_keys_are_enough(monkeypatch):
-    monkeypatch.setattr(decode, "_MIN_MIXED_BYTES", 1)
-
-
 SHORT_MIXED = [1, 8, 3, 12, 1], [150, 40, 3, 90, 70]
 
 

@@ -10,17 +10,11 @@ from tests.backends.cuda.layers import HEADS, KV_HEADS, SIZE
 from tests.backends.cuda.steps import BLOCK, FAST, batch, build, engine, paths_of
 from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda import remainder
-from vllm_kvslice.backends.cuda.paths import decode
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("any_keys_are_enough")]
 UNJOINED = FAST | {settings.SHARE: "0"}
 DIVIDED, PREFILLS = ([1, 3, 12, 15], [150, 40, 90, 15]), ([12, 15], [90, 15])
 SINKS = torch.zeros(HEADS, dtype=torch.bfloat16)
-
-
-@pytest.fixture(autouse=True)
-def any_keys_are_enough(monkeypatch):
-    monkeypatch.setattr(decode, "_MIN_MIXED_BYTES", 1)
 
 
 def tensors(layer, common):
