@@ -30,10 +30,12 @@ _HELP = {
     KV_TOKENS: "Keys that our decode attention attended to, and keys that it read.",
 }
 
+_Report = tuple[Hashable, str, str, int]  # layers, path, reason and tokens
 _Tally = Counter[tuple[str, str]]  # tokens by path and reason
 _info: dict[str, str] = {}
-_step: defaultdict[Hashable, _Tally] | None = None
+_step: list[_Report] | None = None
 _after_step: list[Callable[[], None]] = []
+_when_idle: list[Callable[[], None]] = []
 
 
 def start(device: str, options: Sequence[str]) -> None:
@@ -57,7 +59,7 @@ def count(path: str, tokens: int, reason: str = "", *, layers: Hashable = None) 
     all the tokens under its own `layers`, and a token counts once: as ours if any group took it.
     """
     if _step is not None:
-        _step[layers][path, reason] += tokens
+        _step.append((layers, path, reason, tokens))
 
 
 def count_kv_tokens(attended: int, read: int) -> None:
@@ -71,31 +73,44 @@ def after_each_step(callback: Callable[[], None]) -> None:
     _after_step.append(callback)
 
 
+def when_idle(callback: Callable[[], None]) -> None:
+    """Call it after each empty step, such as the one after the last request, and before `read`."""
+    _when_idle.append(callback)
+
+
 @contextmanager
 def step(tokens: int, other_reason: str) -> Iterator[None]:
     """Count one step of the scheduler's, which has `tokens` query tokens."""
     global _step
-    tallies: defaultdict[Hashable, _Tally] = defaultdict(Counter)
-    _step = tallies if tokens else None
+    reports: list[_Report] = []
+    _step = reports if tokens else None
     try:
         yield
     finally:
         _step = None
     files = _files(os.getpid())
-    for (path, reason), amount in _merged(list(tallies.values()), tokens, other_reason):
+    for (path, reason), amount in _merged(reports, tokens, other_reason):
         files.add(ATTENTION_TOKENS, amount, path=path, reason=reason)
-    for callback in _after_step:
+    for callback in _after_step if tokens else (*_after_step, *_when_idle):
         callback()
 
 
 def _merged(
-    tallies: list[_Tally], tokens: int, other_reason: str
+    reports: list[_Report], tokens: int, other_reason: str
 ) -> Iterator[tuple[tuple[str, str], int]]:
     """Exactly `tokens`: the most that any group gave each path, then the best group's reasons."""
+    if len(reports) == 1:  # as in most steps, where the host's time matters most
+        _, path, reason, amount = reports[0]
+        if amount >= tokens:
+            yield (path, reason), tokens
+            return
+    tallies: defaultdict[Hashable, _Tally] = defaultdict(Counter)
+    for layers, path, reason, amount in reports:
+        tallies[layers][path, reason] += amount
     ours: _Tally = Counter()
-    for tally in tallies:
+    for tally in tallies.values():
         ours |= Counter({key: amount for key, amount in tally.items() if key[0] != STOCK})
-    stocks = ([(key, n) for key, n in tally.items() if key[0] == STOCK] for tally in tallies)
+    stocks = ([(key, n) for key, n in each.items() if key[0] == STOCK] for each in tallies.values())
     stock = min(stocks, key=lambda entries: sum(n for _, n in entries), default=[])
     for key, amount in (*ours.items(), *stock, ((STOCK, other_reason), tokens)):
         if amount := min(amount, tokens):
@@ -107,6 +122,8 @@ def read() -> dict[str, list[tuple[dict[str, str], float]]]:
     """Each metric's labels and values so far, for an engine with no server, such as `vllm.LLM`."""
     from prometheus_client.multiprocess import MultiProcessCollector
 
+    for callback in _when_idle:  # An engine in this process may run no step after its last request.
+        callback()
     folder = settings.metrics_folder()
     files = [str(path) for path in Path(folder).glob("*_kvslice-*.db")] if folder else []
     found: dict[str, list[tuple[dict[str, str], float]]] = {name: [] for name in _HELP}

@@ -20,7 +20,7 @@ from tests.backends.cuda.steps import (
     paths_of,
 )
 from vllm_kvslice import metrics, ops, settings
-from vllm_kvslice.backends.cuda import paths, selfcheck, totals
+from vllm_kvslice.backends.cuda import paths, selfcheck
 from vllm_kvslice.backends.cuda.paths import decode
 from vllm_kvslice.backends.cuda.paths import slice as sliced
 from vllm_kvslice.backends.cuda.route import FP8_CACHE, SINKS, Layer, Reason
@@ -289,11 +289,7 @@ def test_a_profiling_run_holds_the_largest_decode_workspace():
 
 
 @pytest.mark.parametrize(("share", "read"), [("1", 64 + 2 * 6), ("0", 2 * 70)])
-def test_the_keys_of_real_requests_reach_the_metrics(monkeypatch, share, read):
-    published = []
-    monkeypatch.setattr(metrics, "count_kv_tokens", lambda *keys: published.append(keys))
-    monkeypatch.setattr(metrics, "_after_step", [])
-    totals._totals.cache_clear()
+def test_the_keys_of_real_requests_reach_the_metrics(published, share, read):
     with engine(environ=FAST | {settings.SHARE: share}) as running:
         common = batch([1, 1], [70, 70])
         common.block_table_tensor[1, :4] = common.block_table_tensor[0, :4]
@@ -304,7 +300,18 @@ def test_the_keys_of_real_requests_reach_the_metrics(monkeypatch, share, read):
         run()  # warm-up
         with metrics.step(2, ""):
             run()
+        with metrics.step(0, ""):
+            pass
     assert published == [(140, read)]
+
+
+def test_vllms_tensors_may_be_longer_than_the_batch():
+    common = batch([1, 1], [150, 90])
+    longer = batch([1, 1, 1], [150, 90, 70], num_reqs=2, num_actual_tokens=2)
+    common.block_table_tensor = longer.block_table_tensor[:2] % common.block_table_tensor.numel()
+    longer.block_table_tensor[:2] = common.block_table_tensor
+    with engine() as running:
+        assert_attends_rightly(running.layers[0], running.builder.build(0, longer), common)
 
 
 def test_a_profiling_run_outlasts_only_a_kernel_that_the_self_check_will_switch_off(monkeypatch):

@@ -16,7 +16,7 @@ def cache_dtype(layer: Layer) -> torch.dtype:
 
 
 class Step:
-    """A batch. The lists are made on first use, so a step of decodes alone pays for none.
+    """A batch. The lists are made on first use, so a step pays only for those that it needs.
 
     A batch for a CUDA graph ends in rows with no tokens, and its `tokens` include the padding.
     """
@@ -53,8 +53,7 @@ class Step:
 
     def real_tokens(self, rows: range) -> int:
         """The query tokens of these rows, without padding."""
-        starts = self.common.query_start_loc_cpu.numpy()
-        return int(starts[rows.stop] - starts[rows.start])
+        return self.query_starts[rows.stop] - self.query_starts[rows.start]
 
     def part(self, rows: range) -> Part:
         if rows == self.rows:

@@ -6,6 +6,9 @@ import torch
 
 from vllm_kvslice import metrics
 
+# A copy in every step would slow a server that its CPU limits by about 2%.
+STEPS_A_COPY = 32
+
 
 def on_device(device: torch.device) -> torch.Tensor:
     """int64 [2], to which every plan adds the keys attended to and the keys read.
@@ -21,33 +24,52 @@ def count_this_step(device: torch.device) -> None:
     if not totals.has_begun:
         totals.on_device.zero_()  # Start-up is not traffic.
         totals.has_begun = True
-        metrics.after_each_step(totals.publish)
+        metrics.after_each_step(totals.after_step)
+        metrics.when_idle(totals.catch_up)
     totals.is_stale = True
 
 
 def _indexed(device: torch.device) -> torch.device:
-    is_current = device.type == "cuda" and device.index is None
+    is_current = device.index is None and device.type == "cuda"
     return torch.device("cuda", torch.cuda.current_device()) if is_current else device
 
 
 class _Totals:
     def __init__(self, device: torch.device) -> None:
-        with torch.inference_mode(False):  # `publish` runs outside it.
+        with torch.inference_mode(False):  # The copies run outside it.
             self.on_device = torch.zeros(2, dtype=torch.int64, device=device)
             self.on_host = torch.zeros(
                 2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
             )
-        self.published, self.has_begun, self.is_stale = [0, 0], False, False
+        self.published, self.steps, self.has_begun, self.is_stale = [0, 0], 0, False, False
 
-    def publish(self) -> None:
-        """Publish the last copy that has arrived, which is at most a step or two behind."""
+    def after_step(self) -> None:
+        """Publish the previous copy, which has arrived by now, and start the next."""
+        self.steps += 1
+        if self.steps % STEPS_A_COPY == 0:
+            self._publish()
+            if self.is_stale:
+                self._copy(non_blocking=True)
+
+    def catch_up(self) -> None:
+        """If the GPU is still at work, the copy queues behind it and a later call publishes it."""
         if self.is_stale:
-            self.on_host.copy_(self.on_device, non_blocking=True)
-            self.is_stale = False
+            self._copy(non_blocking=_is_busy(self.on_device.device))
+        self._publish()
+
+    def _copy(self, *, non_blocking: bool) -> None:
+        self.on_host.copy_(self.on_device, non_blocking=non_blocking)
+        self.is_stale = False
+
+    def _publish(self) -> None:
         arrived = self.on_host.tolist()
         if arrived != self.published:
             metrics.count_kv_tokens(*(a - b for a, b in zip(arrived, self.published, strict=True)))
             self.published = arrived
+
+
+def _is_busy(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.cuda.current_stream(device).query()
 
 
 _totals = cache(_Totals)

@@ -55,11 +55,17 @@ class Plan:
     """
 
     tokens: slice
+    requests: int  # vLLM's tensors may be longer.
     inputs: tuple[torch.Tensor, ...]  # the block table, the lengths and the query starts
     max_query_len: int
     work: ops.AttentionPlan | None = None
     first_layer: Any = None
     forward_pass: Any = None
+
+    def trimmed_inputs(self) -> tuple[torch.Tensor, ...]:
+        """Cut on use, so that a step that replays a CUDA graph does not pay for the views."""
+        table, seq_lens, starts = self.inputs
+        return table[: self.requests], seq_lens[: self.requests], starts[: self.requests + 1]
 
 
 class DecodePlanner(Planner):
@@ -138,11 +144,9 @@ class DecodePlanner(Planner):
             log.info_once("our decode attention is in use")
             totals.count_this_step(self.device)
         if part.max_query_len > MAX_QUERY_LEN:
-            return Plan(slice(0, step.query_starts[-1]), _in_short_rows(step), MAX_QUERY_LEN)
-        block_table, seq_lens, query_starts = step.tensors(part)
-        rows = part.requests.stop  # vLLM's tensors may be longer.
-        inputs = block_table[:rows], seq_lens[:rows], query_starts[: rows + 1]
-        return Plan(part.tokens, inputs, max(part.max_query_len, 1))
+            inputs = _in_short_rows(step)
+            return Plan(slice(0, step.query_starts[-1]), len(inputs[0]), inputs, MAX_QUERY_LEN)
+        return Plan(part.tokens, part.requests.stop, step.tensors(part), max(part.max_query_len, 1))
 
     def refresh(self, plan: Plan) -> None:
         plan.work = None
@@ -161,7 +165,7 @@ class DecodePlanner(Planner):
             plan.first_layer, plan.forward_pass = layer, forward_pass
             plan.work = _plan_attention(
                 self.route,
-                plan.inputs,
+                plan.trimmed_inputs(),
                 tokens=tokens,
                 max_query_len=plan.max_query_len,
                 block_size=self.block_size,
