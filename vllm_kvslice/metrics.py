@@ -35,7 +35,7 @@ _Tally = Counter[tuple[str, str]]  # tokens by path and reason
 _info: dict[str, str] = {}
 _step: list[_Report] | None = None
 _after_step: list[Callable[[], None]] = []
-_when_idle: list[Callable[[], None]] = []
+_on_flush: list[Callable[[], None]] = []
 
 
 def start(device: str, options: Sequence[str]) -> None:
@@ -73,9 +73,14 @@ def after_each_step(callback: Callable[[], None]) -> None:
     _after_step.append(callback)
 
 
-def when_idle(callback: Callable[[], None]) -> None:
-    """Call it after each empty step, such as the one after the last request, and before `read`."""
-    _when_idle.append(callback)
+def on_flush(callback: Callable[[], None]) -> None:
+    _on_flush.append(callback)
+
+
+def flush() -> None:
+    """Publish what is still on the device. This waits for the work that is queued there."""
+    for callback in _on_flush:
+        callback()
 
 
 @contextmanager
@@ -91,7 +96,7 @@ def step(tokens: int, other_reason: str) -> Iterator[None]:
     files = _files(os.getpid())
     for (path, reason), amount in _merged(reports, tokens, other_reason):
         files.add(ATTENTION_TOKENS, amount, path=path, reason=reason)
-    for callback in _after_step if tokens else (*_after_step, *_when_idle):
+    for callback in _after_step:
         callback()
 
 
@@ -122,8 +127,7 @@ def read() -> dict[str, list[tuple[dict[str, str], float]]]:
     """Each metric's labels and values so far, for an engine with no server, such as `vllm.LLM`."""
     from prometheus_client.multiprocess import MultiProcessCollector
 
-    for callback in _when_idle:  # An engine in this process may run no step after its last request.
-        callback()
+    flush()  # An engine in this process may run no step after its last request.
     folder = settings.metrics_folder()
     files = [str(path) for path in Path(folder).glob("*_kvslice-*.db")] if folder else []
     found: dict[str, list[tuple[dict[str, str], float]]] = {name: [] for name in _HELP}

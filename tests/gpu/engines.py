@@ -113,7 +113,7 @@ class Engines:
         return self._total(name, when, metrics.ATTENTION_TOKENS, labels)
 
     def keys(self, name, kind):
-        """The keys that its decode attention `attended` to or `read`, but for the last step's."""
+        """The keys that its decode attention `attended` to or `read`."""
         return self._total(name, "metrics", metrics.KV_TOKENS, {"kind": kind})
 
     def _total(self, name, when, metric, labels):

@@ -61,6 +61,20 @@ def request(running, seed):
     return False
 
 
+def counts_a_request_that_ends_on_a_stop_token(running):
+    """Async scheduling has by then queued one more step, and no later traffic pushes the count."""
+
+    def attended():
+        return running.counters().by(metrics.KV_TOKENS, "kind")["attended"]
+
+    before, deadline = attended(), time.monotonic() + 10
+    body = {"prompt": [1, 2, 3], "logit_bias": {7: 100}, "stop_token_ids": [7]}
+    assert running.post("/v1/completions", body)["choices"][0]["finish_reason"] == "stop"
+    while attended() == before and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return attended() > before
+
+
 def test_many_requests_leave_no_error_and_no_growth(tmp_path, beside_the_engines):
     models.save("qwen3", tmp_path)
     environment = FAST | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
@@ -75,11 +89,12 @@ def test_many_requests_leave_no_error_and_no_growth(tmp_path, beside_the_engines
             assert response.status == 200
         tokens = running.counters().by(metrics.ATTENTION_TOKENS, "path")
         keys = running.counters().by(metrics.KV_TOKENS, "kind")
+        is_counted = counts_a_request_that_ends_on_a_stop_token(running)
         text = running.log_file.read_text().removeprefix(start_up)
     print(memory, sum(finished), keys)
     assert 0 < sum(finished) < len(finished)
     assert tokens["decode"] and tokens["slice"] and tokens["stock"]
-    assert 0 < keys["read"] < 0.95 * keys["attended"]
+    assert 0 < keys["read"] < 0.95 * keys["attended"] and is_counted
     assert "the write is fused in 3 of 3 layers" in start_up
     assert "ERROR" not in text and "Traceback" not in text
     (allocated, reserved, host), last = memory[0], memory[-1]

@@ -22,8 +22,13 @@ def count(other_reason: str) -> None:
     def execute_model(wrapper: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         if wrapper.global_rank:  # Every rank of an engine sees the same tokens.
             return execute(wrapper, scheduler_output, *args, **kwargs)
-        with metrics.step(scheduler_output.total_num_scheduled_tokens, other_reason):
-            return execute(wrapper, scheduler_output, *args, **kwargs)
+        tokens = scheduler_output.total_num_scheduled_tokens
+        with metrics.step(tokens, other_reason):
+            output = execute(wrapper, scheduler_output, *args, **kwargs)
+        # Traffic ends with such a step. Other empty steps come while a pipeline is busy.
+        if not tokens and scheduler_output.finished_req_ids:
+            metrics.flush()
+        return output
 
     execute_model.is_counted = True  # type: ignore[attr-defined]
     WorkerWrapperBase.execute_model = execute_model

@@ -16,7 +16,7 @@ def published(monkeypatch):
     pairs = []
     monkeypatch.setattr(metrics, "count_kv_tokens", lambda *keys: pairs.append(keys))
     monkeypatch.setattr(metrics, "_after_step", [])
-    monkeypatch.setattr(metrics, "_when_idle", [])
+    monkeypatch.setattr(metrics, "_on_flush", [])
     totals._totals.cache_clear()
     yield pairs
     totals._totals.cache_clear()

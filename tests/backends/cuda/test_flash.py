@@ -300,8 +300,7 @@ def test_the_keys_of_real_requests_reach_the_metrics(published, share, read):
         run()  # warm-up
         with metrics.step(2, ""):
             run()
-        with metrics.step(0, ""):
-            pass
+        metrics.flush()
     assert published == [(140, read)]
 
 

@@ -1,66 +1,69 @@
 """When the keys that the planner counts on the device reach the metrics."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 from vllm_kvslice import metrics
+from vllm_kvslice.backends import steps
 from vllm_kvslice.backends.cuda import totals
 
 pytestmark = pytest.mark.vllm
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def steps(count, device="cpu"):
-    """Each attends to 5 keys and reads 2."""
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+@pytest.fixture
+def step(monkeypatch, published, device):
+    """Runs one step through our hook. Each of its tokens attends to 5 keys and reads 2."""
     device = torch.device(device)
-    for _ in range(count):
-        with metrics.step(1, ""):
-            totals.count_this_step(device)
-            totals.on_device(device).add_(torch.tensor([5, 2], device=device))
+    keys = torch.tensor([5, 2], device=device)
+
+    class Wrapper:
+        global_rank = 0
+
+        def execute_model(self, scheduled):
+            for _ in range(scheduled.total_num_scheduled_tokens):
+                totals.count_this_step(device)
+                totals.on_device(device).add_(keys)
+
+    monkeypatch.setattr("vllm.v1.worker.worker_base.WorkerWrapperBase", Wrapper)
+    steps.count("")
+    return lambda tokens, finished=(): Wrapper().execute_model(
+        SimpleNamespace(total_num_scheduled_tokens=tokens, finished_req_ids=set(finished))
+    )
 
 
-def empty_step():
-    with metrics.step(0, ""):
-        pass
-
-
-def test_a_busy_engine_publishes_rarely_but_lags_by_at_most_64_steps(published):
+def test_a_busy_engine_publishes_rarely_but_lags_by_at_most_64_steps(step, published):
     for count in range(1, 200):
-        steps(1)
+        step(1)
         assert count - 64 <= sum(read for _, read in published) / 2 <= count
     assert len(published) <= 200 / 32
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("count", [1, 32, 33, 64])
-@pytest.mark.parametrize("end", [empty_step, metrics.read])
-def test_the_totals_are_whole_when_the_traffic_ends(published, device, count, end):
-    for run in (1, 2):
-        steps(count, device)
-        if device == "cuda":
-            torch.cuda.synchronize()
-        end()
-        assert [*map(sum, zip(*published, strict=True))] == [5 * count * run, 2 * count * run]
-
-
-@pytest.mark.parametrize("is_busy", [False, True])
-def test_a_copy_blocks_only_if_the_gpu_has_no_work(published, monkeypatch, is_busy):
-    monkeypatch.setattr(totals, "_is_busy", lambda device: is_busy)
+def test_no_copy_blocks_while_requests_are_running(step):
     with mock.patch.object(torch.Tensor, "copy_") as copy:
-        steps(33)
-        empty_step()
-        empty_step()
-    assert [call.kwargs["non_blocking"] for call in copy.call_args_list] == [True, is_busy]
+        for _ in range(32):
+            step(1, finished=["one of many"])
+            step(0)
+    assert [call.kwargs for call in copy.call_args_list] == [{"non_blocking": True}] * 2
 
 
-@pytest.mark.gpu
-def test_an_empty_step_leaves_a_running_gpu_alone(published):
-    steps(1, "cuda")
-    torch.cuda._sleep(2 * 10**9)
-    empty_step()
-    assert not published
-    torch.cuda.synchronize()
-    empty_step()
-    assert published == [(5, 2)]
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("count", [1, 31, 32, 64])
+@pytest.mark.parametrize("has_a_server", [False, True])
+def test_the_totals_are_whole_when_the_traffic_ends(step, published, device, count, has_a_server):
+    """After a stop token, async scheduling has already queued one more step on the GPU."""
+    for run in (1, 2):
+        for _ in range(count - 1):
+            step(1)
+        if device == "cuda":
+            torch.cuda._sleep(10**8)
+        step(1)
+        step(0, finished=["the last"]) if has_a_server else metrics.read()
+        assert [*map(sum, zip(*published, strict=True))] == [5 * count * run, 2 * count * run]

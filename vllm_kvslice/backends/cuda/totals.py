@@ -1,4 +1,4 @@
-"""Carries the keys that the planner counts on the GPU to the metrics, without waiting for it."""
+"""Carries the keys that the planner counts on the GPU to the metrics. Only a flush waits for it."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ import torch
 
 from vllm_kvslice import metrics
 
-# A copy in every step would slow a server that its CPU limits by about 2%.
+# A copy in every step would slow a server that its CPU limits.
 STEPS_A_COPY = 32
 
 
@@ -25,8 +25,7 @@ def count_this_step(device: torch.device) -> None:
         totals.on_device.zero_()  # Start-up is not traffic.
         totals.has_begun = True
         metrics.after_each_step(totals.after_step)
-        metrics.when_idle(totals.catch_up)
-    totals.is_stale = True
+        metrics.on_flush(totals.flush)
 
 
 def _indexed(device: torch.device) -> torch.device:
@@ -41,35 +40,24 @@ class _Totals:
             self.on_host = torch.zeros(
                 2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
             )
-        self.published, self.steps, self.has_begun, self.is_stale = [0, 0], 0, False, False
+        self.published, self.steps, self.has_begun = [0, 0], 0, False
 
     def after_step(self) -> None:
         """Publish the previous copy, which has arrived by now, and start the next."""
         self.steps += 1
         if self.steps % STEPS_A_COPY == 0:
             self._publish()
-            if self.is_stale:
-                self._copy(non_blocking=True)
+            self.on_host.copy_(self.on_device, non_blocking=True)
 
-    def catch_up(self) -> None:
-        """If the GPU is still at work, the copy queues behind it and a later call publishes it."""
-        if self.is_stale:
-            self._copy(non_blocking=_is_busy(self.on_device.device))
+    def flush(self) -> None:
+        self.on_host.copy_(self.on_device)
         self._publish()
-
-    def _copy(self, *, non_blocking: bool) -> None:
-        self.on_host.copy_(self.on_device, non_blocking=non_blocking)
-        self.is_stale = False
 
     def _publish(self) -> None:
         arrived = self.on_host.tolist()
         if arrived != self.published:
             metrics.count_kv_tokens(*(a - b for a, b in zip(arrived, self.published, strict=True)))
             self.published = arrived
-
-
-def _is_busy(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.cuda.current_stream(device).query()
 
 
 _totals = cache(_Totals)
