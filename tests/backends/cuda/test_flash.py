@@ -307,7 +307,6 @@ def test_the_keys_of_real_requests_reach_the_metrics(published, share, read):
 def test_vllms_tensors_may_be_longer_than_the_batch():
     common = batch([1, 1], [150, 90])
     longer = batch([1, 1, 1], [150, 90, 70], num_reqs=2, num_actual_tokens=2)
-    common.block_table_tensor = longer.block_table_tensor[:2] % common.block_table_tensor.numel()
     longer.block_table_tensor[:2] = common.block_table_tensor
     with engine() as running:
         assert_attends_rightly(running.layers[0], running.builder.build(0, longer), common)
