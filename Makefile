@@ -1,6 +1,6 @@
 # Each target does its own set-up, all of it inside .venv. Delete that folder to start afresh.
 PYTHON ?= python3
-NEWEST_VLLM := 0.35.0
+NEWEST_VLLM := 0.36.0
 OLDEST_VLLM := 0.26.0
 
 VENV := .venv

@@ -9,7 +9,7 @@ from packaging.version import Version
 from vllm_kvslice import log, metrics, settings
 
 OLDEST_VLLM = (0, 26, 0)
-NEWEST_VLLM = (0, 35, 0)
+NEWEST_VLLM = (0, 36, 0)
 
 
 def vllm_release() -> tuple[int, ...]:
