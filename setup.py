@@ -116,7 +116,7 @@ class BuildLibrary(build_ext):
         flags = [
             *("-std=c++17", "-O3", "-ccbin", tools.host_compiler),
             "-Xcompiler=-fPIC,-fvisibility=hidden",
-            *("-isystem", tools.torch / "include"),
+            *("-I", "csrc", "-isystem", tools.torch / "include"),
             *("-DUSE_CUDA", f"-DTORCH_TARGET_VERSION={TORCH_ABI}"),
         ]
         targets = architecture_flags(tools.nvcc)

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "../attention_args.h"
+#include "attention/args.h"
 #include "faults.h"
 #include "tensors.h"
 
@@ -36,7 +36,7 @@ StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, in
           "query must have at most 32 heads for each KV head, and 4096 in all");
   require(head_size == 64 || head_size == 128 || head_size == 256,
           "query must have a head size of 64, 128 or 256");
-  require(block_size > 0 && block_size <= kMaxLength && block_size % kKeyTile == 0,
+  require(block_size > 0 && block_size <= kMaxLength && block_size % kMmaKeys == 0,
           "key_cache must have blocks of a size that 16 divides");
   require(element_bytes == 1 || element_bytes == 2, "key_cache must have 8 or 16 bits an element");
   require(!window || *window >= 1, "window must be at least 1");

@@ -2,7 +2,7 @@
 // entry and leaves a record in host memory, which the host reads without waiting for the device.
 #pragma once
 
-#include "../args.h"
+#include "common/args.h"
 
 namespace kvslice {
 

@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "../args.h"
+#include "common/args.h"
 
 namespace kvslice {
 

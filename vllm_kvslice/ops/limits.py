@@ -1,4 +1,4 @@
-"""The sizes that `plan_attention` and `paged_attention` take. csrc/attention_args.h agrees."""
+"""The sizes that `plan_attention` and `paged_attention` take. csrc/attention/args.h agrees."""
 
 MAX_REQUESTS = 2048
 MAX_QUERY_LEN = 8

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# The layout of the planner's buffer, in int32s: see csrc/attention_args.h.
+# The layout of the planner's buffer, in int32s: see csrc/attention/args.h.
 _HEADER_INTS, _ITEM_INTS, _MEMBER_INTS = 4, 12, 2
 
 
@@ -48,7 +48,7 @@ class AttentionPlan:
         if not isinstance(self.work, Tensor):
             return list(self.work)
         ints = self.work.tolist()
-        _, _, workers, members_offset = ints[:_HEADER_INTS]
+        _, _, partitions, members_offset = ints[:_HEADER_INTS]
 
         def fields(index: int) -> list[int]:
             first = _HEADER_INTS + index * _ITEM_INTS
@@ -65,8 +65,8 @@ class AttentionPlan:
             return WorkItem(request, keys, dict.fromkeys(members, keys))
 
         items: list[WorkItem] = []
-        for worker in range(workers):
-            *_, count, _, _, _, _, following, stop, _ = fields(worker)
+        for partition in range(partitions):
+            *_, count, _, _, _, _, following, stop, _ = fields(partition)
             if count:
-                items += map(parse, [worker, *range(following, stop)])
+                items += map(parse, [partition, *range(following, stop)])
         return items

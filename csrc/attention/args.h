@@ -1,0 +1,129 @@
+// The plan of a step's attention, and the arguments of the kernels that write it and run it.
+// docs/attention.md explains the design.
+#pragma once
+
+#include "common/args.h"
+
+namespace kvslice {
+
+constexpr int kMaxRequests = 2048, kMaxQueryLen = 8;
+constexpr int kMaxGroup = 32;        // The most query heads that share a KV head.
+constexpr int kMaxLength = 1 << 26;  // This keeps the arithmetic on keys within 32 bits.
+constexpr int kMmaKeys =
+    16;  // The keys of one mma. It divides the block size, so they lie in one block.
+
+constexpr float kLog2E = 1.44269504088896341f;
+
+// A row is one query head of one token. A work item has at most this many rows for each KV head.
+constexpr int kMaxItemRows = 128;
+
+// Some query tokens and a range of keys. One thread block for each KV head computes it.
+// vllm_kvslice/ops/plan.py reads this struct, `Member` and `PlanHeader`.
+struct alignas(kPieceBytes) WorkItem {
+  int request;               // The row of the block table that holds the keys.
+  int begin, end;            // The range of keys.
+  int first_member, tokens;  // The tokens are members[first_member:][:tokens].
+  int first_token;           // Or -1 for shared keys, which every token of the item sees whole.
+  int first_limit;           // Token i of the item sees no key from first_limit + i on.
+  int split;                 // How many work items of the same tile come before this one.
+  int rotation;              // The keys are read from begin + rotation on, and then from begin.
+  int next, stop;            // In a partition's first item: its others are items[next:stop].
+};
+
+// A token's place in a tile. Split i writes its partial result to row `partial` + i of the
+// workspace. If `partial` is -1, the token has no other work item, and goes straight to the output.
+struct alignas(8) Member {
+  int token, partial;
+};
+
+// A token whose result is the sum of `count` adjacent partial results. With none, it is zero.
+struct alignas(kPieceBytes) Combination {
+  int token, partial, count;
+};
+
+struct alignas(kPieceBytes) PlanHeader {
+  int combinations, most_partials;
+  int partitions, members_offset;  // The offset counts int32s from the header.
+};
+
+// The sizes that a plan depends on. All are known to the host.
+struct StepShape {
+  int requests, tokens, max_query_len;
+  int query_heads, kv_heads, head_size, block_size, element_bytes;
+  int window;  // kMaxLength if there is none.
+  bool share;
+};
+
+// The arrays in a plan's buffer, and their bounds.
+struct Plan {
+  PlanHeader* header;
+  WorkItem* items;  // Each partition's first item, then each tile's first item.
+  Combination* combinations;
+  Member* members;
+  int64_t* tile_starts;  // This and the next two are the planner's scratch.
+  int *tile_splits, *token_partials;
+  int partitions, max_shared_members, max_partials;
+  int64_t ints;  // The size of the buffer.
+};
+
+// An int32 [requests, columns] tensor of block numbers.
+struct BlockTable {
+  const int* data;
+  int row, column;
+};
+
+// A [blocks, block size, heads, head size] tensor, with strides in bytes.
+struct PagedCache {
+  const char* data;
+  int64_t head;
+  uint32_t block, slot;
+};
+
+struct PlanArgs {
+  StepShape shape;
+  Plan plan;
+  BlockTable table;
+  Indices lengths, query_starts;  // Without `query_starts.data`, request i has token i.
+  int64_t* key_counts;            // If not null, the keys attended to and read are added here.
+};
+
+// A [heads] tensor of any floating-point type.
+struct Sinks {
+  const void* data;
+  int64_t head;
+  Dtype dtype;
+};
+
+struct AttentionArgs {
+  StepShape shape;
+  Plan plan;
+  BlockTable table;
+  Indices blocks;  // Only its limit and its fault record are used.
+  Rows query, out;
+  PagedCache key, value;
+  Scale query_scale, key_scale, value_scale;  // Each is 1 where it has no data.
+  Sinks sinks;
+  Lse lse;
+  float* workspace;
+  Divider block_size, group;
+  float scale, softcap;  // See `set_scale`.
+  Dtype dtype;           // Of `out`, and of the query and the caches unless they are fp8.
+  bool query_is_fp8;
+
+  // The kernel scales a product to a power of two, or under a cap to the power of two that is e^2x
+  // for the cap's tanh(x).
+  void set_scale(double softmax_scale, double cap) {
+    scale = softmax_scale * kLog2E * (cap > 0 ? 2 / cap : 1), softcap = cap * kLog2E;
+  }
+};
+
+// Lays a plan out in `buffer` for the current device. With a null buffer, it only gives the sizes.
+Plan lay_out_plan(const StepShape& shape, int32_t* buffer);
+
+// How many floats `AttentionArgs::workspace` must hold. They need no initial value.
+int64_t workspace_floats(const StepShape& shape, const Plan& plan);
+
+void launch_plan(const PlanArgs& args, cudaStream_t stream);
+void launch_attention(const AttentionArgs& args, cudaStream_t stream);
+
+}  // namespace kvslice

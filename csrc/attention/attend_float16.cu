@@ -1,0 +1,3 @@
+#include "attention/launch.cuh"
+
+template void kvslice::launch_attend<__half>(const AttentionArgs&, cudaStream_t);

@@ -1,0 +1,200 @@
+// Work items of few rows. Memory bounds them, so the copies never pause between two items.
+#pragma once
+
+#include "attention/narrow/epilogue.cuh"
+#include "attention/queries.cuh"
+#include "attention/stream.cuh"
+
+namespace kvslice {
+
+// How weights enter the product with the values. As the sum of two 16-bit terms they are exact
+// enough that only the final rounding shows in the result.
+enum class Weights {
+  kStacked,      // With at most 8 rows, the second terms take the place of rows 8 to 15.
+  kTwoProducts,  // Memory bounds a 16-bit cache, so there a second product is free.
+  kRounded,
+};
+
+// One warp's products with `kKeys` keys of a stage. An fp8 cache is widened in registers.
+template <class F>
+struct WarpProducts {
+  using Half = typename F::Half;
+  using Stage = typename F::Stage;
+  static constexpr int kTiles = F::kStageKeys >= 128 ? 2 : 1, kKeys = kTiles * kMmaKeys;
+
+  // `keys` is the address of the first key's row. If `kHalves` is 1, rows 8 to 15 of the left
+  // operand hold the next 16 dimensions of rows 0 to 7. That halves the queries' registers, and
+  // gives two short chains of products, in each of which only half of the rows count.
+  template <int kHalves>
+  __device__ static void score(Accumulator (&scores)[2 * kTiles], const Queries<F>& queries,
+                               uint32_t keys) {
+    Accumulator odd[2 * kTiles] = {};
+    const auto add = [&](int column, int step, uint32_t first_dims, uint32_t last_dims) {
+      if constexpr (kHalves == 1) {
+        const Fragment &a = queries.fragments[step & ~1], &b = queries.fragments[step | 1];
+        mma<Half>((step % 2 ? odd : scores)[column], {{a.at[0], b.at[0], a.at[2], b.at[2]}},
+                  first_dims, last_dims);
+      } else {
+        mma<Half>(scores[column], queries.fragments[step], first_dims, last_dims);
+      }
+    };
+    const int lane = threadIdx.x % kWarp;
+    keys += Stage::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+#pragma unroll
+    for (int piece = 0; piece < F::kHeadPieces; piece += 2) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const Fragment k =
+            load_matrices<false>(Stage::right_of(keys, piece) + tile * kMmaKeys * kLineBytes);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if constexpr (F::kIsFp8) {
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+              const auto wide = widen_e4m3(k.at[2 * half + i]);
+              add(2 * tile + half, piece + i, wide.at[0], wide.at[1]);
+            }
+          } else {
+            add(2 * tile + half, piece / 2, k.at[2 * half], k.at[2 * half + 1]);
+          }
+        }
+      }
+    }
+    if constexpr (kHalves == 1) {
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) scores[i / 2].at[i % 2] += odd[i / 2].at[2 + i % 2];
+    }
+  }
+
+  // out += weights times values.
+  template <Weights kForm>
+  __device__ static void add_values(Accumulator (&out)[F::kSize / 8],
+                                    const Accumulator (&weights)[2 * kTiles], uint32_t keys) {
+    constexpr int kTerms = kForm == Weights::kTwoProducts ? 2 : 1;
+    const int lane = threadIdx.x % kWarp;
+    keys += Stage::offset(lane % 16, lane / 16);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      Fragment terms[kTerms] = {rounded<Half>(weights + 2 * tile)};
+      const Fragment error = rounding_error<Half>(weights + 2 * tile, terms[0]);
+      if constexpr (kForm == Weights::kTwoProducts) terms[1] = error;
+      if constexpr (kForm == Weights::kStacked)
+        terms[0].at[1] = error.at[0], terms[0].at[3] = error.at[2];
+      const auto add = [&](Accumulator& sum, uint32_t first_keys, uint32_t last_keys) {
+#pragma unroll
+        for (const Fragment& term : terms) mma<Half>(sum, term, first_keys, last_keys);
+      };
+#pragma unroll
+      for (int piece = 0; piece < F::kHeadPieces; piece += 2) {
+        const Fragment v = load_matrices<true>(Stage::right_of(keys, F::kHeadPieces + piece) +
+                                               tile * kMmaKeys * kLineBytes);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if constexpr (F::kIsFp8) {
+            // A word holds two dimensions of two keys. Sort its bytes by dimension.
+            const auto first = widen_e4m3(__byte_perm(v.at[2 * i], 0, 0x3120));
+            const auto last = widen_e4m3(__byte_perm(v.at[2 * i + 1], 0, 0x3120));
+            add(out[2 * (piece + i)], first.at[0], last.at[0]);
+            add(out[2 * (piece + i) + 1], first.at[1], last.at[1]);
+          } else {
+            add(out[piece + i], v.at[2 * i], v.at[2 * i + 1]);
+          }
+        }
+      }
+    }
+  }
+};
+
+// Computes the first `count` work items in shared memory. An item without tokens comes alone, and
+// reads no keys and writes no result.
+template <class F>
+class WarpAttention {
+ public:
+  __device__ WarpAttention(const AttentionArgs& args, int count)
+      : args_(args),
+        count_(count),
+        stream_(args, 0, shared_memory().items[0].tokens ? count : 0,
+                /*is_read_once=*/kHasWgmma || !args.shape.share) {}
+
+  __device__ void run() {
+    SharedMemory& shared = shared_memory();
+#pragma unroll 1
+    for (int i = 0; i < count_; ++i) {
+      const WorkItem& item = shared.items[i];
+      const WarpShare share(rows_of(args_, item));
+      const RowPlaces<F> places(args_, item, share.first_row);
+      if (i == 0 && item.tokens) stream_.template fetch<true>(shared_address(shared.stages[0]));
+      Queries<F> queries(args_, places);
+      const ItemInputs inputs(args_, item);
+      next_stage(/*fills_pipeline=*/i == 0);
+      Softmax softmax(args_, item, inputs.publish(args_));
+      const int tokens = item.tokens ? item.tokens : args_.shape.max_query_len;
+      if (tokens * args_.group.divisor <= kWarpRows / 2) {
+        attend<Weights::kStacked>(item, share, queries, softmax);
+      } else {
+        attend<F::kIsFp8 ? Weights::kRounded : Weights::kTwoProducts>(item, share, queries,
+                                                                      softmax);
+      }
+    }
+  }
+
+ private:
+  using Products = WarpProducts<F>;
+
+  // Waits for the next stage, and starts a copy into the buffer that all warps have now left.
+  // With `fills_pipeline`, stage 1 starts first. The loop lets both use one copy of `fetch`.
+  __device__ void next_stage(bool fills_pipeline = false) {
+#pragma unroll 1
+    for (int is_ahead = fills_pipeline; is_ahead >= 0; --is_ahead) {
+      if (!is_ahead) {
+        await_copies<kStages - 2>();
+        __syncthreads();
+      }
+      stream_.fetch(shared_address(shared_memory().stages[is_ahead ? 1 : buffer_]));
+    }
+    buffer_ = buffer_ == kStages - 1 ? 0 : buffer_ + 1;
+  }
+
+  template <Weights kForm>
+  __device__ void attend(const WorkItem& item, const WarpShare& share, Queries<F>& queries,
+                         Softmax& softmax) {
+    constexpr int kHalves = kForm == Weights::kStacked ? 1 : 2;
+    const int first_row = kHalves == 1 ? 0 : share.first_row;
+    const int key_step = (kHalves == 1 ? kAttentionWarps : share.key_groups) * Products::kKeys;
+    queries.template convert<kHalves>(args_, softmax.scales);
+    Accumulator out[F::kSize / 8] = {};
+    bool has_output = false;
+
+#pragma unroll 1
+    for (int stage = 0;; next_stage()) {
+      const Stages<F> stages(item);
+      const int first_key = stages.key(stage), keys = min(F::kStageKeys, item.end - first_key);
+#pragma unroll 1
+      for (int key = share.key_group * Products::kKeys; key < keys; key += key_step) {
+        const uint32_t tile = shared_address(shared_memory().stages[buffer_]) + key * kLineBytes;
+        Accumulator scores[2 * Products::kTiles] = {};
+        Products::template score<kHalves>(scores, queries, tile);
+        const auto kept = softmax.update<kHalves>(scores, args_, item, first_row, first_key + key);
+        if (has_output && __any_sync(kAllLanes, kept.at[0] != 1 || kept.at[1] != 1))
+          rescale(out, kept);
+        Products::template add_values<kForm>(out, scores, tile);
+        has_output = true;
+        if (kHalves == 1 && F::kStageKeys <= kAttentionWarps * Products::kKeys) break;
+      }
+      if (++stage >= stages.count) break;
+    }
+    if constexpr (kHalves == 1) {
+#pragma unroll
+      for (Accumulator& each : out) each.at[0] += each.at[2], each.at[1] += each.at[3];
+    }
+    write_results<kHalves, F::kIsFp8>(args_, item, share, softmax, out,
+                                      shared_memory().stages[buffer_]);
+  }
+
+  const AttentionArgs& args_;
+  const int count_;
+  KeyStream<F> stream_;
+  int buffer_ = kStages - 1;  // That of the current stage.
+};
+
+}  // namespace kvslice

@@ -1,0 +1,105 @@
+// Where results go: to the workspace in float32, or normalised and rounded to the output.
+#pragma once
+
+#include "attention/softmax.cuh"
+
+namespace kvslice {
+
+constexpr int kQuad = 4;  // A quad is this many adjacent elements of a head.
+using Quad = Pack<float, kQuad>;
+
+// The workspace holds [partials, heads, head size] sums of weighted values, then their weights.
+__device__ inline float* partial_values(const AttentionArgs& args, int partial, int head) {
+  return args.workspace + (int64_t{partial} * args.shape.query_heads + head) * args.shape.head_size;
+}
+
+__device__ inline Weight* partial_weight(const AttentionArgs& args, int partial, int head) {
+  return reinterpret_cast<Weight*>(partial_values(args, args.plan.max_partials, 0)) +
+         int64_t{partial} * args.shape.query_heads + head;
+}
+
+__device__ inline float sink_of(const Sinks& sinks, int head) {
+  const int64_t i = head * sinks.head;
+  if (sinks.dtype == Dtype::kFloat) return static_cast<const float*>(sinks.data)[i];
+  const uint32_t bits = static_cast<const uint16_t*>(sinks.data)[i];
+  return sinks.dtype == Dtype::kHalf ? unpack_pair<__half>(bits).at[0]
+                                     : unpack_pair<__nv_bfloat16>(bits).at[0];
+}
+
+// The factor that turns a row's sum of weighted values into its result; 0 if it has no keys.
+// One of the threads that share the row also writes its log-sum-exp.
+__device__ inline float normalizer(const AttentionArgs& args, Weight weight, int token, int head,
+                                   bool writes_lse) {
+  float kept = 1;
+  if (args.sinks.data) {
+    const float sink = sink_of(args.sinks, head) * kLog2E, top = fmaxf(weight.top, sink);
+    kept = power_of_two(weight.top - top);
+    weight = {top, weight.sum * kept + power_of_two(sink - top)};
+  }
+  if (writes_lse && args.lse.data) {
+    args.lse.data[token * args.lse.token + head * args.lse.head] =
+        (weight.top + __log2f(weight.sum)) * (1 / kLog2E);
+  }
+  return weight.sum == 0 ? 0 : __fdividef(kept, weight.sum);
+}
+
+template <int N>
+__device__ inline void store_rounded(const AttentionArgs& args, uint16_t* to,
+                                     const Pack<float, N>& values) {
+  Words<N * sizeof(uint16_t)> words;
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    const float first = values.at[2 * i], second = values.at[2 * i + 1];
+    words.at[i] = args.dtype == Dtype::kHalf ? pack_pair<__half>(first, second)
+                                             : pack_pair<__nv_bfloat16>(first, second);
+  }
+  store(reinterpret_cast<uint32_t*>(to), words);
+}
+
+// Where a row of the current item goes, and the factor for its sum of weighted values.
+struct RowTarget {
+  void* to;
+  bool is_partial;
+  float factor;
+
+  // Of the threads that share the row, the one that `leads` writes its weight or its log-sum-exp.
+  __device__ RowTarget(const AttentionArgs& args, const WorkItem& item, int row,
+                       const Weight& weight, bool leads) {
+    const Division place = divide(row, args.group);
+    const Member member = shared_memory().members[place.quotient];
+    const int head = own_kv_head() * args.group.divisor + place.remainder;
+    factor = shared_memory().value_scale;
+    is_partial = member.partial >= 0;
+    if (is_partial) {
+      to = partial_values(args, member.partial + item.split, head);
+      if (leads) *partial_weight(args, member.partial + item.split, head) = weight;
+    } else {
+      to = address<uint16_t>(args.out, member.token, head, 0);
+      factor *= normalizer(args, weight, member.token, head, leads);
+    }
+  }
+
+  // Stores `values(i)`, times the factor, at dimension `first` + i * `stride`, for each i below
+  // kCount.
+  template <int kCount, class Values>
+  __device__ void store_each(const AttentionArgs& args, int first, int stride,
+                             Values values) const {
+    const auto scaled = [&](int i) {
+      auto pack = values(i);
+#pragma unroll
+      for (float& each : pack.at) each *= factor;
+      return pack;
+    };
+    if (is_partial) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        store(static_cast<float*>(to) + first + i * stride, scaled(i));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        store_rounded(args, static_cast<uint16_t*>(to) + first + i * stride, scaled(i));
+    }
+  }
+};
+
+}  // namespace kvslice

@@ -1,0 +1,133 @@
+// The planner: from a step's lengths and block table to each partition's items.
+#pragma once
+
+#include "attention/plan/balance.cuh"
+#include "attention/plan/sharing.cuh"
+
+namespace kvslice {
+
+// Whether the requests' tokens are in order, within bounds and few enough. A fault is reported.
+__device__ inline bool check_query_starts(const PlanArgs& args) {
+  if (!args.query_starts.data) return true;
+  bool is_faulty = false;
+  for (int r = threadIdx.x; r <= args.shape.requests; r += blockDim.x) {
+    const int64_t start = query_start(args, r), lowest = r ? max(query_start(args, r - 1), 0) : 0;
+    const int64_t highest =
+        min(r ? lowest + args.shape.max_query_len : INT_MAX, int64_t{args.shape.tokens});
+    if (start >= lowest && start <= highest) continue;
+    is_faulty = true;
+    store(args.query_starts.fault, Pack<Fault, 1>{{{start, 0, 1}}});
+  }
+  return !__syncthreads_or(is_faulty);
+}
+
+// Lists each request's keys that no shared tile covers: those after the shared ones or, under a
+// window, those before them.
+__device__ inline void list_own_tiles(const PlanArgs& args, Tiles& tiles, bool has_sharing,
+                                      bool before_shared) {
+  const StepShape& shape = args.shape;
+  const Costs costs{shape};
+  const auto whole = [&](int r) {
+    const Request request(args, r);
+    int begin = request.first_key(shape), end = before_shared ? 0 : request.length;
+    if (has_sharing && forest().covered[r] > request.first_column(shape)) {
+      if (before_shared) {
+        end = request.first_column(shape) * shape.block_size;
+      } else {
+        begin = forest().covered[r] * shape.block_size;
+      }
+    }
+    const int tokens = begin < end ? request.tokens : 0;
+    return WorkItem{r, begin, end, 0, tokens, request.first_token, request.length - tokens + 1};
+  };
+  const auto size_of = [&](int r) {
+    const int tokens = whole(r).tokens;
+    return pair_of(costs.tiles(tokens), tokens);
+  };
+  const int64_t total = prefix_sum(shape.requests, size_of, [&](int r, int64_t before) {
+    const WorkItem all = whole(r);
+    if (!all.tokens) return;
+    if (!before_shared) tiles.keys_attended += all.end - Request(args, r).first_key(shape);
+    const int tile_tokens = costs.tile_tokens(all.tokens);
+#pragma unroll 1
+    for (int i = 0; i < all.tokens; ++i) {
+      const int tile = tiles.count + low_of(before) + i / tile_tokens;
+      const int member = tiles.members + high_of(before) + i;
+      args.plan.members[member] = {all.first_token + i, tile};
+      if (i % tile_tokens) continue;
+      WorkItem item = all;
+      item.first_member = member, item.tokens = min(tile_tokens, all.tokens - i);
+      item.first_token += i, item.first_limit += i;
+      tile_at(args.plan, tile) = item;
+    }
+  });
+  tiles.add_level(low_of(total), high_of(total));
+}
+
+// Gives each token adjacent rows of the workspace, one for each of its work items, and lists the
+// tokens for the combine. Until now, `Member::partial` has held the member's tile.
+__device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles) {
+  const Plan& plan = args.plan;
+  __shared__ int most_partials;
+  if (threadIdx.x == 0) most_partials = 0;
+  for_each(0, args.shape.tokens, [&](int token) { plan.token_partials[token] = 0; });
+#pragma unroll 1
+  for (int level = 0; level < tiles.levels; ++level) {
+    const int* ends = Tiles::level_ends();
+    for_each(level ? ends[level - 1] : 0, ends[level], [&](int i) {
+      Member& member = plan.members[i];
+      const int splits = plan.tile_splits[member.partial];
+      member.partial = plan.token_partials[member.token];
+      plan.token_partials[member.token] += splits;
+    });
+  }
+  const int64_t total = prefix_sum(
+      args.shape.tokens,
+      [&](int token) {
+        const int count = plan.token_partials[token];
+        return count == 1 ? 0 : pair_of(count, 1);
+      },
+      [&](int token, int64_t before) {
+        const int count = plan.token_partials[token];
+        plan.token_partials[token] = count == 1 ? -1 : low_of(before);
+        if (count == 1) return;
+        plan.combinations[high_of(before)] = {token, low_of(before), count};
+        atomicMax(&most_partials, count);
+      });
+  for_each(0, tiles.members,
+           [&](int i) { plan.members[i].partial += plan.token_partials[plan.members[i].token]; });
+  if (threadIdx.x > 0) return;
+  const int offset = reinterpret_cast<int*>(plan.members) - reinterpret_cast<int*>(plan.header);
+  *plan.header = {high_of(total), most_partials, plan.partitions, offset};
+}
+
+__device__ inline void count_keys(int64_t* counts, const Tiles& tiles) {
+  const int64_t own[] = {tiles.keys_attended, tiles.keys_attended - tiles.keys_saved};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    unsigned long long sum = own[i];
+    for (int step = 1; step < kWarp; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    if (threadIdx.x % kWarp == 0 && sum) {
+      atomicAdd(reinterpret_cast<unsigned long long*>(counts) + i, sum);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kMaxPlanThreads)
+    plan_step(const __grid_constant__ PlanArgs args) {
+  Tiles tiles;
+  if (check_query_starts(args)) {
+    if (args.plan.max_shared_members) SharingSearch(args, tiles).run();
+    const bool has_sharing = tiles.count > 0;
+#pragma unroll 1
+    for (int before = has_sharing && args.shape.window < kMaxLength; before >= 0; --before) {
+      list_own_tiles(args, tiles, has_sharing, before);
+    }
+  }
+  Balancer(args, tiles.count).run();
+  assign_partials(args, tiles);
+  if (args.key_counts) count_keys(args.key_counts, tiles);
+  __threadfence();  // Later kernels read the plan without waiting for this one's memory.
+}
+
+}  // namespace kvslice

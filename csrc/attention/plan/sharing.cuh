@@ -1,0 +1,223 @@
+// Finds the blocks that requests have in common, and lists a tile for each run that pays.
+//
+// Each round descends one level of the forest. Requests that were in one group, and hold the same
+// block in the next column, form a new group, whose first request is its leader. Every other member
+// is compared with the leader, entry by entry, and the group shares the columns in which all agree.
+// So nothing is assumed about the table, and a round takes time in proportion to its size.
+#pragma once
+
+#include <climits>
+
+#include "attention/plan/common.cuh"
+
+namespace kvslice {
+
+struct Forest {
+  static constexpr int kBuckets = 2 * kMaxRequests, kNone = -1;
+
+  // For each request.
+  int column[kMaxRequests];   // The next to compare, or kNone once it shares no further.
+  int covered[kMaxRequests];  // Shared tiles cover its columns from `first_column` to this one.
+  int parent[kMaxRequests], leader[kMaxRequests];  // Its group in the last round and in this one.
+  int rank[kMaxRequests];                          // The tokens of the group's earlier members.
+  union {
+    int block[kMaxRequests];  // Its entry in `column`.
+    int match[kMaxRequests];  // The first column in which it differs from its leader.
+  };
+
+  // For each leader.
+  int end[kMaxRequests];  // The first column in which any member differs.
+  int16_t members[kMaxRequests], tokens[kMaxRequests];
+  int staying[kMaxRequests];  // The members that agree with the leader beyond `end`.
+  union {
+    int buckets[kBuckets];  // A hash table from a parent and a block to a leader.
+    struct {
+      int tile, member;
+    } first[kMaxRequests];  // Where its tiles and members go; kNone if the run is not shared.
+  };
+};
+
+__device__ inline Forest& forest() { return *reinterpret_cast<Forest*>(dynamic_shared_memory()); }
+
+class SharingSearch {
+ public:
+  __device__ SharingSearch(const PlanArgs& args, Tiles& tiles) : args_(args), tiles_(tiles) {}
+
+  __device__ void run() {
+    for_each(0, shape_.requests, [&](int r) {
+      f_.column[r] = f_.covered[r] = f_.parent[r] = Request(args_, r).first_column(shape_);
+    });
+#pragma unroll 1
+    for (int round = 1; round <= kMaxRounds && form_groups(); ++round) {
+      compare_with_leaders();
+      count_members();
+      list_tiles(round == kMaxRounds);
+    }
+  }
+
+ private:
+  static constexpr int kNone = Forest::kNone;
+  static constexpr int kMargin = 2;  // Sharing must save this many times its overhead.
+
+  __device__ int table(int request, int column) const {
+    return entry(args_.table, request, column);
+  }
+
+  __device__ bool is_active(int r) const { return f_.column[r] != kNone; }
+
+  // Returns whether any group has more than one member.
+  __device__ bool form_groups() {
+    for (int i = threadIdx.x; i < Forest::kBuckets; i += blockDim.x) f_.buckets[i] = kNone;
+    for_each(0, shape_.requests, [&](int r) {
+      f_.end[r] = INT_MAX, f_.members[r] = f_.tokens[r] = f_.staying[r] = 0;
+      if (f_.column[r] >= Request(args_, r).stop_column(shape_)) f_.column[r] = kNone;
+      if (is_active(r)) f_.block[r] = table(r, f_.column[r]);
+    });
+    for_each(0, shape_.requests, [&](int r) {
+      if (is_active(r)) f_.leader[r] = insert(r);
+    });
+    bool has_follower = false;
+    for_each(0, shape_.requests, [&](int r) {
+      if (!is_active(r)) return;
+      f_.leader[r] = f_.buckets[f_.leader[r]];
+      has_follower |= f_.leader[r] != r;
+    });
+    return __syncthreads_or(has_follower);
+  }
+
+  // Returns the bucket of the request's group, which ends up holding its first member.
+  __device__ int insert(int r) {
+    const uint32_t hash = (f_.block[r] + f_.parent[r] * 0x85ebca6bu) * 0x9e3779b1u;
+    for (int i = __umulhi(hash, Forest::kBuckets);; i = (i + 1) % Forest::kBuckets) {
+      const int other = atomicCAS(f_.buckets + i, kNone, r);
+      if (other == kNone) return i;
+      if (f_.block[other] == f_.block[r] && f_.parent[other] == f_.parent[r]) {
+        atomicMin(f_.buckets + i, r);
+        return i;
+      }
+    }
+  }
+
+  __device__ void compare_with_leaders() {
+    constexpr int kLoadsInFlight = 4;
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll 1
+    for (int r = threadIdx.x / kWarp; r < shape_.requests; r += blockDim.x / kWarp) {
+      if (!is_active(r) || f_.leader[r] == r) continue;
+      const int leader = f_.leader[r];
+      int match =
+          min(Request(args_, r).stop_column(shape_), Request(args_, leader).stop_column(shape_));
+#pragma unroll 1
+      for (int done = f_.column[r] + 1; done < match; done += kLoadsInFlight * kWarp) {
+        int first = match;
+#pragma unroll
+        for (int i = 0; i < kLoadsInFlight; ++i) {
+          const int column = min(done + i * kWarp + lane, match - 1);
+          if (table(r, column) != table(leader, column)) first = min(first, column);
+        }
+        match = __reduce_min_sync(kAllLanes, first);
+      }
+      if (lane == 0) f_.match[r] = match, atomicMin(f_.end + leader, match);
+    }
+    __syncthreads();
+  }
+
+  // One warp takes the requests in order, so that the same step always gets the same plan.
+  __device__ void count_members() {
+    for_each(0, shape_.requests, [&](int r) {
+      if (!is_active(r)) return;
+      const int leader = f_.leader[r];
+      f_.rank[r] = Request(args_, r).tokens;
+      if (leader != r && f_.match[r] > f_.end[leader]) atomicAdd(f_.staying + leader, 1);
+    });
+#pragma unroll 1
+    for (int done = 0; done < shape_.requests && threadIdx.x < kWarp; done += kWarp) {
+      const int r = done + threadIdx.x;
+      const bool counts = r < shape_.requests && is_active(r);
+      const int leader = counts ? f_.leader[r] : kNone, tokens = counts ? f_.rank[r] : 0;
+      const unsigned peers = __match_any_sync(kAllLanes, leader);
+      int rank = counts ? f_.tokens[leader] : 0;
+#pragma unroll
+      for (int bit = 1; bit <= kMaxQueryLen; bit *= 2) {
+        const unsigned lanes = __ballot_sync(kAllLanes, tokens & bit) & peers;
+        rank += bit * __popc(lanes & ((1u << threadIdx.x) - 1));
+      }
+      __syncwarp();
+      if (counts) f_.rank[r] = rank;
+      if (counts && peers >> threadIdx.x == 1) {
+        f_.tokens[leader] = rank + tokens, f_.members[leader] += __popc(peers);
+      }
+      __syncwarp();
+    }
+    __syncthreads();
+  }
+
+  __device__ int keys_of(int leader) const {
+    return (f_.end[leader] - f_.covered[leader]) * shape_.block_size;
+  }
+
+  // A run that is not shared here is not lost: it joins the runs of the groups below, if any.
+  __device__ bool pays(int leader, bool is_last_round) const {
+    const int members = f_.members[leader], tokens = f_.tokens[leader];
+    if (members < 2) return false;
+    const int tiles = costs_.tiles(tokens), tile_tokens = costs_.tile_tokens(tokens);
+    const int alone = costs_.chunk(tokens / members);
+    int saved = members * alone - tiles * costs_.chunk(tile_tokens);
+    if (f_.staying[leader] && !is_last_round) {  // Those that stay can share these keys later.
+      saved = min(saved, (members - 1 - f_.staying[leader]) * alone);
+    }
+    const int overhead = tiles * costs_.item(tile_tokens) + 2 * tokens * costs_.partial();
+    return int64_t{saved} * keys_of(leader) / kChunkKeys > kMargin * overhead;
+  }
+
+  __device__ void list_tiles(bool is_last_round) {
+    const Plan& plan = args_.plan;
+    __shared__ int tiles_that_fit, members_that_fit;
+    if (threadIdx.x == 0) tiles_that_fit = members_that_fit = 0;
+    const auto size_of = [&](int r) {
+      return pays(r, is_last_round) ? pair_of(costs_.tiles(f_.tokens[r]), f_.tokens[r]) : 0;
+    };
+    prefix_sum(shape_.requests, size_of, [&](int r, int64_t before) {
+      const int64_t after = before + size_of(r);
+      f_.first[r].tile = kNone;
+      if (after == before || tiles_.members + high_of(after) > plan.max_shared_members) return;
+      atomicMax(&tiles_that_fit, low_of(after)), atomicMax(&members_that_fit, high_of(after));
+      f_.first[r] = {tiles_.count + low_of(before), tiles_.members + high_of(before)};
+      tiles_.keys_saved += int64_t{f_.members[r] - 1} * keys_of(r);
+    });
+    tiles_.add_level(tiles_that_fit, members_that_fit);
+
+    for_each(0, shape_.requests, [&](int r) {
+      if (!is_active(r)) return;
+      const int leader = f_.leader[r];
+      if (f_.first[leader].tile != kNone) join(r, leader);
+      f_.column[r] = f_.members[leader] > 1 ? f_.end[leader] : kNone;
+      f_.parent[r] = leader;
+    });
+  }
+
+  // Enters a request's tokens in its group's tiles. The first token of each tile describes it.
+  __device__ void join(int r, int leader) {
+    const Request request(args_, r);
+    const int tokens = f_.tokens[leader], tile_tokens = costs_.tile_tokens(tokens);
+    const int begin = f_.covered[r] * shape_.block_size, end = f_.end[leader] * shape_.block_size;
+#pragma unroll 1
+    for (int i = 0; i < request.tokens; ++i) {
+      const int rank = f_.rank[r] + i, member = f_.first[leader].member + rank;
+      const int tile = f_.first[leader].tile + rank / tile_tokens;
+      args_.plan.members[member] = {request.first_token + i, tile};
+      if (rank % tile_tokens) continue;
+      tile_at(args_.plan, tile) = {leader, begin, end, member, min(tile_tokens, tokens - rank),
+                                   -1,     end};
+    }
+    f_.covered[r] = f_.end[leader];
+  }
+
+  const PlanArgs& args_;
+  Tiles& tiles_;
+  const StepShape& shape_ = args_.shape;
+  const Costs costs_{args_.shape};
+  Forest& f_ = forest();
+};
+
+}  // namespace kvslice

@@ -1,0 +1,87 @@
+// The two steps around attention in a sliced prefill: gather a slice, merge two results.
+#pragma once
+
+#include <cmath>
+
+#include "formats/codec.cuh"
+
+namespace kvslice {
+
+// Eight e4m3 numbers, times their scale, rounded to 16 bits.
+template <class Half>
+__device__ inline void store_widened(const Side& side, uint32_t token, uint32_t head, uint32_t dim,
+                                     const Pack<uint8_t, 8>& bytes) {
+  const float scale = side.scale.data ? side.scale.data[head * side.scale.head] : 1;
+  Words<kPieceBytes> words;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto pair =
+        unpack_pair<__half>(widen_e4m3(bit_cast<Words<8>>(bytes).at[i / 2]).at[i % 2]);
+    words.at[i] = pack_pair<Half>(pair.at[0] * scale, pair.at[1] * scale);
+  }
+  store(reinterpret_cast<uint32_t*>(address<Half>(side.rows, token, head, dim)), words);
+}
+
+// The write in reverse: a thread fills one piece of the keys and one of the values.
+template <class Bits, class Out>
+__global__ void gather_tokens(const Gather gather, const TokenGrid grid,
+                              const Divider pieces_per_head) {
+  constexpr int x = kPiece<Out>;
+  const auto [token, column] = grid.locate();
+  const auto [head, piece] = divide(column, pieces_per_head);
+  const auto [page, offset] = divide(gather.start + token, gather.block_size);
+  pdl_wait();
+  if (token >= grid.tokens) return;
+
+  const int block = checked(gather.blocks, entry(gather.blocks, page));
+  if (block < 0) return;
+  const Division slot{static_cast<uint32_t>(block), offset};
+  const auto key = load<x>(address<const Bits>(gather.key.cache, slot, head, piece * x));
+  const auto value = load<x>(address<const Bits>(gather.value.cache, slot, head, piece * x));
+  if constexpr (std::is_same_v<Bits, Out>) {
+    store(address<Bits>(gather.key.rows, token, head, piece * x), key);
+    store(address<Bits>(gather.value.rows, token, head, piece * x), value);
+  } else {
+    store_widened<Out>(gather.key, token, head, piece * x, key);
+    store_widened<Out>(gather.value, token, head, piece * x, value);
+  }
+}
+
+// A row of `b` whose log-sum-exp is -inf is empty, and is dropped whatever it holds.
+template <class T, int N>
+__global__ void merge_rows(const Merge merge, const TokenGrid grid, const Divider shares_per_head) {
+  const Division cell = grid.locate(), share = divide(cell.remainder, shares_per_head);
+  const uint32_t token = cell.quotient, head = share.quotient, dim = share.remainder * N;
+  pdl_wait();
+  if (token >= grid.tokens) return;
+
+  const auto lse = [&](const Lse& of) -> float& {
+    return of.data[head * of.head + token * of.token];
+  };
+  const float a_lse = lse(merge.a_lse), b_lse = lse(merge.b_lse);
+  const auto b = convert<float>(load<N>(address<const T>(merge.b, token, head, dim)));
+  auto sum = merge.a_is_float
+                 ? load<N>(address<const float>(merge.a, token, head, dim))
+                 : convert<float>(load<N>(address<const T>(merge.a, token, head, dim)));
+
+  float sum_lse = a_lse;
+  if (b_lse != -INFINITY) {
+    const float ratio = expf(-fabsf(a_lse - b_lse));
+    const float heavy = 1 / (1 + ratio), light = ratio * heavy;
+    const bool a_leads = a_lse >= b_lse;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      sum.at[i] = sum.at[i] * (a_leads ? heavy : light) + b.at[i] * (a_leads ? light : heavy);
+    }
+    sum_lse = fmaxf(a_lse, b_lse) + log1pf(ratio);
+  }
+
+  if (merge.out_is_float) {
+    store(address<float>(merge.out, token, head, dim), sum);
+  } else {
+    store(address<T>(merge.out, token, head, dim), convert<T>(sum));
+  }
+  if (dim == 0) lse(merge.out_lse) = sum_lse;
+}
+
+}  // namespace kvslice

@@ -1,3 +1,0 @@
-#include "attend.cuh"
-
-template void kvslice::launch_attend<__half>(const AttentionArgs&, cudaStream_t);

@@ -1,3 +1,0 @@
-#include "attend.cuh"
-
-template void kvslice::launch_attend<uint8_t>(const AttentionArgs&, cudaStream_t);

@@ -1,0 +1,31 @@
+// Asynchronous copies from global to shared memory (cp.async).
+#pragma once
+
+#include <cstdint>
+
+namespace kvslice {
+
+// Data that is read once should leave L2 first, so that shared keys and partial results stay.
+__device__ inline uint64_t l2_policy(bool is_read_once) {
+  uint64_t once, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(normal));
+  return is_read_once ? once : normal;
+}
+
+// Starts to copy 16 bytes to shared memory. If `is_valid` is false, it reads nothing and writes 0.
+__device__ inline void copy_async(uint32_t to, const void* from, bool is_valid, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(is_valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the newest `kPending`.
+template <int kPending>
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace kvslice

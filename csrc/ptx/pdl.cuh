@@ -1,0 +1,27 @@
+// Programmatic dependent launch (PDL): from sm_90, a kernel may start while the previous one runs.
+#pragma once
+
+namespace kvslice {
+
+// The next kernel may start once every thread block has called this or has ended.
+__device__ inline void pdl_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits for the previous kernel, and lets the next one start. A thread calls this before it touches
+// memory that the previous kernel may use, and at least one calls it before the kernel ends.
+__device__ inline void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  pdl_launch_dependents();
+}
+
+// Safe before that wait, since L2 always holds the newest bytes.
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace kvslice

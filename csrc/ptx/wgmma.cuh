@@ -1,0 +1,93 @@
+// Hopper's warpgroup matrix product. It exists only in code that is compiled for sm_90a.
+#pragma once
+
+#include "ptx/mma.cuh"
+
+namespace kvslice {
+
+// Makes this thread's writes to shared memory visible to wgmma. A barrier must follow.
+__device__ inline void publish_to_wgmma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void commit_wgmma() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all groups of products but the newest `kPending`.
+template <int kPending>
+__device__ inline void await_wgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving any use of these registers across the instructions above.
+template <int N>
+__device__ inline void pin(Accumulator (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+f"(sums[i / 4].at[i % 4])::"memory");
+}
+
+template <int N>
+__device__ inline void pin(Fragment (&fragments)[N]) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(fragments[i / 4].at[i % 4])::"memory");
+}
+
+// An operand in one panel of a `Swizzled` tile: 128-byte swizzle, and 1,024 bytes from one group of
+// eight rows to the next.
+struct Operand {
+  static constexpr uint32_t kStride = 1024 >> 4, kSwizzle = 1 << 30;
+  uint32_t low;
+
+  __device__ static Operand at(uint32_t address) { return {kStride << 16 | address >> 4}; }
+  __device__ Operand operator+(uint32_t bytes) const { return {low + (bytes >> 4)}; }
+  __device__ uint64_t descriptor() const { return uint64_t{kSwizzle | kStride} << 32 | low; }
+};
+
+#define KVSLICE_SUM(i) \
+  "+f"(sum[i].at[0]), "+f"(sum[i].at[1]), "+f"(sum[i].at[2]), "+f"(sum[i].at[3])
+#define KVSLICE_SUMS(i) KVSLICE_SUM(i), KVSLICE_SUM(i + 1), KVSLICE_SUM(i + 2), KVSLICE_SUM(i + 3)
+#define KVSLICE_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define KVSLICE_FIRST_32 \
+  KVSLICE_FIRST_16       \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define KVSLICE_WGMMA(shape, operands, ...)                                           \
+  if constexpr (std::is_same_v<Half, __half>) {                                       \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands ";"   \
+                 : __VA_ARGS__);                                                      \
+  } else {                                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands ";" \
+                 : __VA_ARGS__);                                                      \
+  }
+
+// sum (+)= a (64 x 16) times the transpose of b (8N x 16), both in shared memory. Warp w holds rows
+// 16w to 16w + 15 of the sum, laid out as in `mma`.
+template <class Half, bool kAdds, int N>
+__device__ inline void wgmma_transposed(Accumulator (&sum)[N], Operand a, Operand b) {
+  static_assert(N == 4 || N == 8);
+  if constexpr (N == 4) {
+    KVSLICE_WGMMA("m64n32k16", "{" KVSLICE_FIRST_16 "}, %16, %17, %18, 1, 1, 0, 0",
+                  KVSLICE_SUMS(0) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdds}))
+  } else {
+    KVSLICE_WGMMA("m64n64k16", "{" KVSLICE_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0", KVSLICE_SUMS(0),
+                  KVSLICE_SUMS(4) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdds}))
+  }
+}
+
+// sum[:8] += a (64 x 16, in registers as in `mma`) times b (16 x 64, in shared memory).
+template <class Half>
+__device__ inline void wgmma(Accumulator* sum, const Fragment& a, Operand b) {
+  KVSLICE_WGMMA("m64n64k16", "{" KVSLICE_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1",
+                KVSLICE_SUMS(0), KVSLICE_SUMS(4) : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]),
+                "r"(a.at[3]), "l"(b.descriptor()))
+}
+
+#undef KVSLICE_WGMMA
+#undef KVSLICE_FIRST_32
+#undef KVSLICE_FIRST_16
+#undef KVSLICE_SUMS
+#undef KVSLICE_SUM
+
+}  // namespace kvslice

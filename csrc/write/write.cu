@@ -1,0 +1,109 @@
+// Which kernel writes the cache, and on what grid. No choice depends on the slots' values.
+#include "common/launch.cuh"
+#include "write/write_tiles.cuh"
+#include "write/write_tokens.cuh"
+
+namespace kvslice {
+namespace {
+
+// Sizes count a call's value elements, and were measured on an H200.
+// A small write is as slow as one thread, so fp8 threads take more elements only as it grows.
+constexpr int64_t kMaxScalarFp8 = 1 << 13;
+constexpr int64_t kMinWidestFp8 = 1 << 19;
+// A larger write has too many blocks to start under the previous kernel.
+constexpr int64_t kMaxPrefetched = 1 << 20;
+// Tiles are up to four times as fast for runs, and a little slower for scattered tokens.
+constexpr int64_t kMinTiled = 1 << 18;
+constexpr int kMinTiledTokens = 384;
+// Building the index takes a microsecond, and gains nothing for runs of adjacent slots.
+constexpr int64_t kMinIndexed = 1 << 23;
+
+int64_t value_elements(const Write& write) {
+  return int64_t{write.tokens} * write.heads * write.value.head_size;
+}
+
+template <class Visit>
+auto with_codec(const Write& write, Visit visit) {
+  if (write.encoding == Encoding::kCopy) {
+    return write.dtype == Dtype::kFloat ? visit(Copy<uint32_t>{}) : visit(Copy<uint16_t>{});
+  }
+  if (write.dtype == Dtype::kHalf) return visit(Quantize<__half>{});
+  if (write.dtype == Dtype::kBfloat16) return visit(Quantize<__nv_bfloat16>{});
+  return visit(Quantize<float>{});
+}
+
+template <class Codec>
+bool suits_tiles(const Write& write) {
+  constexpr int in = sizeof(typename Codec::In), out = sizeof(typename Codec::Out);
+  constexpr int x = kPieceBytes / out;
+  const Cache& values = write.value.cache;
+  return value_elements(write) >= kMinTiled && write.tokens >= kMinTiledTokens &&
+         write.block_size.divisor % kGroupSlots == 0 && is_wide(write.key, x, in, out) &&
+         is_wide(write.value.rows, write.value.head_size, x, in) && values.slot_lo == 1 &&
+         aligned(values.data, {values.block, values.head, values.dim_lo, values.slot_hi}, x, out);
+}
+
+template <class Codec, bool kIndexed>
+void launch_tiles(const Write& write, const GroupIndex& index, cudaStream_t stream) {
+  const auto tiling = [&](const Side& side) {
+    const int pieces = side.head_size / kPiece<typename Codec::Out>;
+    return Tiling{Divider(pieces),
+                  static_cast<uint32_t>(ceil_div(write.heads * pieces, kTilePieces))};
+  };
+  const Tiling keys = tiling(write.key), values = tiling(write.value);
+  const uint32_t tiles = keys.tiles + values.tiles;
+  launch<write_tiles<Codec, kIndexed>>(ceil_div(write.tokens, kGroupSlots) * tiles, kTileThreads,
+                                       stream, write, keys, values, Divider(tiles), index);
+}
+
+template <class Codec, int kKey, int kValue>
+void launch_shares(const Write& write, cudaStream_t stream) {
+  const int key_shares = write.key.head_size / kKey, value_shares = write.value.head_size / kValue;
+  launch_per_token<write_tokens<Codec, kKey, kValue>>(
+      write.tokens, write.heads * std::max(key_shares, value_shares), stream, write,
+      Divider(key_shares), Divider(value_shares),
+      kValue > 1 && value_elements(write) <= kMaxPrefetched);
+}
+
+template <class Codec>
+void launch_tokens(const Write& write, cudaStream_t stream) {
+  constexpr int in = sizeof(typename Codec::In), out = sizeof(typename Codec::Out);
+  constexpr int widest = kPieceBytes / out, wide = kPieceBytes / in;  // They differ for fp8.
+  const auto allows = [](const Side& side, int count) { return is_wide(side, count, in, out); };
+  if (value_elements(write) >= kMinWidestFp8 && allows(write.key, widest) &&
+      allows(write.value, widest)) {
+    return launch_shares<Codec, widest, widest>(write, stream);
+  }
+  if (!allows(write.key, wide) || (in != out && value_elements(write) <= kMaxScalarFp8))
+    return launch_shares<Codec, 1, 1>(write, stream);
+  if (!allows(write.value, wide)) return launch_shares<Codec, wide, 1>(write, stream);
+  launch_shares<Codec, wide, wide>(write, stream);
+}
+
+}  // namespace
+
+// An index pays only where scattered tokens would often share a group.
+int64_t write_scratch(const Write& write) {
+  const int64_t groups = write.slots.limit / kGroupSlots;
+  const bool indexed =
+      value_elements(write) >= kMinIndexed && write.tokens >= groups &&
+      with_codec(write, [&](auto codec) { return suits_tiles<decltype(codec)>(write); });
+  return indexed ? write.slots.limit + groups : 0;
+}
+
+void launch_write(const Write& write, int32_t* scratch, cudaStream_t stream) {
+  with_codec(write, [&](auto codec) {
+    using Codec = decltype(codec);
+    if (scratch) {
+      const GroupIndex index{scratch, scratch + write.slots.limit};
+      launch_per_token<index_groups>(write.tokens, 1, stream, write.slots, index);
+      launch_tiles<Codec, true>(write, index, stream);
+    } else if (suits_tiles<Codec>(write)) {
+      launch_tiles<Codec, false>(write, {}, stream);
+    } else {
+      launch_tokens<Codec>(write, stream);
+    }
+  });
+}
+
+}  // namespace kvslice
