@@ -104,6 +104,31 @@ def test_a_forest_deeper_than_the_workspace_stays_right(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("requests", [504, 505, 600, 1500])
+def test_a_group_past_the_workspace_shares_as_much_as_fits(requests):
+    """With 64 heads of 128, the partial results of 504 requests of 8 tokens fill it."""
+    step = Step("cuda", on_prefix(requests, 256, 8, tokens=8), kv_heads=8, group=8)
+    attended, read = counted(step)
+    assert attended - read == 503 * 4096
+
+
+@pytest.mark.gpu
+def test_the_longest_prefixes_keep_their_place_in_the_workspace():
+    crowd, later = on_prefix(600, 256, 8, tokens=8), on_prefix(100, 1024, 8, tokens=8, name="long")
+    attended, read = counted(Step("cuda", crowd + later, kv_heads=8, group=8))
+    assert attended - read == 99 * 16384 + 403 * 4096
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_forest_past_the_workspace_stays_right(seed):
+    rows = random_forest(random.Random(seed), 700, 16, 200, 8)
+    step = Step("cuda", rows, kv_heads=16, group=8, size=256)
+    attended, read = counted(step)
+    assert read < attended
+
+
+@pytest.mark.gpu
 def test_sharing_that_does_not_pay_is_left_alone():
     attended, read = counted(Step("cuda", on_prefix(2, 1, 500)))
     assert read == attended

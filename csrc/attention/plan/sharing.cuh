@@ -50,8 +50,13 @@ class SharingSearch {
 #pragma unroll 1
     for (int round = 1; round <= kMaxRounds && form_groups(); ++round) {
       compare_with_leaders();
-      count_members();
-      list_tiles(round == kMaxRounds);
+#pragma unroll 1
+      while (true) {
+        count_members();
+        if (list_groups(round == kMaxRounds)) break;
+        trim_groups();
+      }
+      join_groups();
     }
   }
 
@@ -170,27 +175,61 @@ class SharingSearch {
     return int64_t{saved} * keys_of(leader) / kChunkKeys > kMargin * overhead;
   }
 
-  __device__ void list_tiles(bool is_last_round) {
-    const Plan& plan = args_.plan;
-    __shared__ int tiles_that_fit, members_that_fit;
-    if (threadIdx.x == 0) tiles_that_fit = members_that_fit = 0;
+  __device__ bool is_listed(int leader) const { return f_.first[leader].tile != kNone; }
+
+  // How many more tokens may join a shared tile.
+  __device__ int room() const { return args_.plan.max_shared_members - tiles_.members; }
+
+  // Gives each group that pays a place for its tiles and members. Returns whether all have room.
+  __device__ bool list_groups(bool is_last_round) {
     const auto size_of = [&](int r) {
       return pays(r, is_last_round) ? pair_of(costs_.tiles(f_.tokens[r]), f_.tokens[r]) : 0;
     };
-    prefix_sum(shape_.requests, size_of, [&](int r, int64_t before) {
-      const int64_t after = before + size_of(r);
-      f_.first[r].tile = kNone;
-      if (after == before || tiles_.members + high_of(after) > plan.max_shared_members) return;
-      atomicMax(&tiles_that_fit, low_of(after)), atomicMax(&members_that_fit, high_of(after));
-      f_.first[r] = {tiles_.count + low_of(before), tiles_.members + high_of(before)};
-      tiles_.keys_saved += int64_t{f_.members[r] - 1} * keys_of(r);
+    const int64_t total = prefix_sum(shape_.requests, size_of, [&](int r, int64_t before) {
+      f_.first[r] = {size_of(r) ? tiles_.count + low_of(before) : kNone,
+                     tiles_.members + high_of(before)};
     });
-    tiles_.add_level(tiles_that_fit, members_that_fit);
+    if (high_of(total) > room()) return false;
+    tiles_.add_level(low_of(total), high_of(total));
+    return true;
+  }
 
+  // Takes requests out of the listed groups until the rest have room. A token saves more on a
+  // longer run, so the shortest runs give way. Among equals, the last requests do.
+  __device__ void trim_groups() {
+    // Bisect for `cutoff`, the length of the longest runs that do not all fit.
+    int below = 0, cutoff = kMaxLength, left = room();
+#pragma unroll 1
+    while (cutoff - below > 1) {
+      const int middle = (below + cutoff) / 2;
+      const int longer = prefix_sum(
+          shape_.requests,
+          [&](int r) { return is_listed(r) && keys_of(r) > middle ? f_.tokens[r] : 0; },
+          [](int, int64_t) {});
+      if (longer > room()) {
+        below = middle;
+      } else {
+        cutoff = middle, left = room() - longer;
+      }
+    }
+    prefix_sum(
+        shape_.requests,
+        [&](int r) { return is_listed(r) && keys_of(r) == cutoff ? f_.tokens[r] : 0; },
+        [&](int r, int64_t before) { f_.first[r].member = before; });
+    for_each(0, shape_.requests, [&](int r) {
+      f_.members[r] = f_.tokens[r] = f_.staying[r] = 0;
+      if (!is_active(r) || !is_listed(f_.leader[r])) return;
+      const int keys = keys_of(f_.leader[r]);
+      const int stop = f_.first[f_.leader[r]].member + f_.rank[r] + Request(args_, r).tokens;
+      if (keys < cutoff || (keys == cutoff && stop > left)) f_.column[r] = kNone;
+    });
+  }
+
+  __device__ void join_groups() {
     for_each(0, shape_.requests, [&](int r) {
       if (!is_active(r)) return;
       const int leader = f_.leader[r];
-      if (f_.first[leader].tile != kNone) join(r, leader);
+      if (is_listed(leader)) join(r, leader);
       f_.column[r] = f_.members[leader] > 1 ? f_.end[leader] : kNone;
       f_.parent[r] = leader;
     });
@@ -210,6 +249,7 @@ class SharingSearch {
       tile_at(args_.plan, tile) = {leader, begin, end, member, min(tile_tokens, tokens - rank),
                                    -1,     end};
     }
+    if (r != leader) tiles_.keys_saved += end - begin;
     f_.covered[r] = f_.end[leader];
   }
 
