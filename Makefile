@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
 # The build reads the installed torch's headers.
 EDITABLE := --no-build-isolation --editable
-SOURCES := pyproject.toml setup.py $(wildcard csrc/* csrc/*/* csrc/*/*/* csrc/*/*/*/*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/* csrc/*/* csrc/*/*/*)
 
 # On Gaudi, Intel's torch and vllm-gaudi must not be replaced: .venv borrows them from $(PYTHON).
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))

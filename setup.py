@@ -16,6 +16,7 @@ import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from setuptools.command.build_ext import build_ext
 
 ARCHITECTURES = "8.0 8.9 9.0 10.0 12.0"
 TORCH_ABI = "0x020A000000000000"  # 2.10
+OBJECTS = Path("build/objects")  # Not setuptools' own folder, which is new for each build.
 SITE_QUERY = "import sys; print(*sys.path, sep='\\n')"
 
 
@@ -105,12 +107,32 @@ def architecture_flags(nvcc: Path) -> list[str]:
     return [f"-gencode=arch=compute_{number},code={code}" for number, code in codes]
 
 
+def compile_if_changed(command: list[str | Path], source: str) -> Path:
+    """The object file. It is kept while the command, the compilers and every file read are."""
+    result = OBJECTS / (source.replace("/", "_") + ".o")
+    rule, stamp = result.with_suffix(".d"), result.with_suffix(".stamp")
+
+    def fingerprint() -> str:
+        inputs = shlex.split(rule.read_text().replace("\\\n", "").partition(":")[2])
+        programs = [word for word in command if os.path.isfile(word)]
+        stats = [os.stat(path) for path in (*inputs, *programs)]
+        return repr([command, [(each.st_size, each.st_mtime_ns) for each in stats]])
+
+    with suppress(FileNotFoundError):
+        if result.exists() and stamp.read_text() == fingerprint():
+            return result
+    stamp.unlink(missing_ok=True)
+    print(f"compiling {source}", flush=True)
+    subprocess.run([*command, "-MD", "-MF", rule, "-o", result], check=True)
+    stamp.write_text(fingerprint())
+    return result
+
+
 class BuildLibrary(build_ext):
     def build_extension(self, ext: Extension) -> None:
         assert TOOLCHAIN is not None
-        tools, scratch = TOOLCHAIN, Path(self.build_temp)
-        target = Path(self.get_ext_fullpath(ext.name))
-        for folder in (scratch, target.parent):
+        tools, target = TOOLCHAIN, Path(self.get_ext_fullpath(ext.name))
+        for folder in (OBJECTS, target.parent):
             folder.mkdir(parents=True, exist_ok=True)
         packages = tools.torch.parent / "nvidia"
         flags = [
@@ -125,10 +147,8 @@ class BuildLibrary(build_ext):
         device_flags = ["-Xfatbin=-compress-all", *targets]
 
         def compile_one(source: str) -> Path:
-            result = scratch / (source.replace("/", "_") + ".o")
             extra = device_flags if source.endswith(".cu") else []
-            subprocess.run([tools.nvcc, *flags, *extra, "-c", source, "-o", result], check=True)
-            return result
+            return compile_if_changed([tools.nvcc, *flags, *extra, "-c", source], source)
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, ext.sources))

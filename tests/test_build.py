@@ -1,6 +1,7 @@
 """setup.py on the machines that users have, and what the distributions hold."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -89,3 +90,22 @@ def test_vllms_own_nvcc_is_used_and_its_errors_are_not_swallowed(tree):
     assert done.returncode and "broken on purpose" in done.stdout
     assert "/nvidia/cu13/bin/nvcc" in done.stdout or Path("/usr/bin/nvcc").exists()
     assert not list(tree.rglob("*.whl"))
+
+
+@pytest.mark.skipif(not Path("/usr/bin/g++").exists(), reason="needs the system's C++ compiler")
+def test_a_build_compiles_only_what_has_changed(tree):
+    shutil.rmtree(tree / "csrc")
+    (tree / "csrc").mkdir()
+    for name in ("first", "second"):
+        (tree / f"csrc/{name}.h").write_text("")
+        (tree / f"csrc/{name}.cpp").write_text(f'#include "{name}.h"\n')
+
+    def compiled(architectures="8.0"):
+        done = build(tree, "wheel", KVSLICE_CUDA_ARCHS=architectures, KVSLICE_BUILD_CUDA="1")
+        assert done.returncode == 0, done.stdout
+        return sorted(re.findall(r"compiling csrc/(\w+)", done.stdout))
+
+    assert compiled() == ["first", "second"]
+    (tree / "csrc/second.h").write_text("// changed\n")
+    assert compiled() == ["second"]
+    assert compiled("9.0") == ["first", "second"]
