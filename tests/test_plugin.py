@@ -4,13 +4,11 @@ import ast
 import os
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import vllm_kvslice
-from vllm_kvslice._moved import MOVED
 
 PACKAGE = Path(vllm_kvslice.__file__).parent
 
@@ -56,7 +54,7 @@ def imports_of(path):
 
 # Each may import what stands on an earlier line, and nothing beside it on its own line.
 LEVELS = [
-    ["_moved", "errors", "log", "__version__"],
+    ["errors", "limits", "log", "__version__"],
     ["settings"],
     ["metrics", "ops"],
     ["slicing"],
@@ -85,9 +83,3 @@ def test_imports_point_down_and_never_sideways():
                 assert module.startswith(MAY_IMPORT_VLLM), (module, name)
             if top == "vllm_kvslice" and part_of(inner) != part_of(module):
                 assert LEVEL_OF[part_of(inner)] < LEVEL_OF[part_of(module)], (module, name)
-
-
-@pytest.mark.parametrize(("old", "new"), MOVED.items())
-def test_a_moved_module_keeps_its_released_name(old, new):
-    package, _, name = old.rpartition(".")
-    assert import_module(old) is import_module(new) is getattr(import_module(package), name)

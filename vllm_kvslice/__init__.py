@@ -3,11 +3,8 @@
 Importing it imports neither torch nor vLLM; `ops` and `sliced_attention` load on first use.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from vllm_kvslice import _moved
 
 if TYPE_CHECKING:
     from vllm_kvslice import ops
@@ -15,8 +12,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "ops", "sliced_attention"]
-
-sys.meta_path.append(_moved.Finder())
 
 
 def __getattr__(name: str) -> Any:

@@ -83,8 +83,8 @@ struct PlanArgs {
   StepShape shape;
   Plan plan;
   BlockTable table;
-  Indices lengths, query_starts;  // Without `query_starts.data`, request i has token i.
-  int64_t* key_counts;            // If not null, the keys attended to and read are added here.
+  Indices lengths, query_starts;
+  int64_t* key_counts;  // If not null, the keys attended to and read are added here.
 };
 
 // A [heads] tensor of any floating-point type.

@@ -13,9 +13,9 @@ namespace kvslice {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 inline void check(cudaError_t error) {
-  if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("kvslice: CUDA error: ") + cudaGetErrorString(error));
-  }
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // Otherwise torch would report it again, as its own next launch's.
+  throw std::runtime_error(std::string("kvslice: CUDA error: ") + cudaGetErrorString(error));
 }
 
 inline int current_device() {

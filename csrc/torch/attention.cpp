@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <tuple>
 
 #include "attention/args.h"
 #include "faults.h"
@@ -23,7 +24,7 @@ void require(bool holds, const char* rule) {
   if (!holds) throw std::invalid_argument(std::string("kvslice: ") + rule);
 }
 
-// The kernels' limits. vllm_kvslice/ops/limits.py states them for callers.
+// The kernels' limits. vllm_kvslice/limits.py states them for callers.
 StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, int64_t query_heads,
                      int64_t kv_heads, int64_t head_size, int64_t block_size, int64_t element_bytes,
                      std::optional<int64_t> window, bool share) {
@@ -92,91 +93,43 @@ Indices int32_vector(const Arg& arg, const char* meaning, int64_t size, int64_t 
   return arg.indices(limit, /*negative_is_padding=*/false);
 }
 
-Indices lengths_of(const Arg& lengths, const Arg& table, int64_t block_size) {
-  const int64_t longest = std::min<int64_t>(table.size[1] * block_size, kMaxLength);
-  return int32_vector(lengths, "[requests]", table.size[0], longest + 1);
-}
-
-// Runs the planner into a new buffer, and leaves that buffer's layout in `args`.
-Tensor run_planner(PlanArgs& args, const Tensor& like, cudaStream_t stream) {
-  args.lengths.fault = fault_record(IndexKind::kLength);
-  args.query_starts.fault = fault_record(IndexKind::kQueryStart);
-  const int64_t ints = lay_out_plan(args.shape, nullptr).ints;
-  Tensor buffer = torch::stable::new_empty(like, {ints}, ScalarType::Int);
-  args.plan = lay_out_plan(args.shape, static_cast<int32_t*>(buffer.data_ptr()));
-  launch_plan(args, stream);
-  return buffer;
-}
-
-// The tensors of one layer's attention, checked against each other.
-struct Layer {
-  const Arg out, query, keys, values;
+// The query, the output and the caches, checked against each other.
+AttentionArgs tensors_of(const Arg& out, const Arg& query, const Arg& keys, const Arg& values) {
+  query.require_shape(kRows, {kAny, kAny, kAny});
+  out.require_shape(kRows, {query.size[0], query.size[1], query.size[2]});
+  keys.require_shape(kCache, {kAny, kAny, kAny, query.size[2]});
+  values.require_shape(kCache, {keys.size[0], keys.size[1], keys.size[2], keys.size[3]});
   AttentionArgs args{};
+  args.query_is_fp8 = query.type == ScalarType::Float8_e4m3fn;
+  out.require(out.is_16_bit_float(), "must be float16 or bfloat16");
+  query.require(args.query_is_fp8 || query.type == out.type,
+                "must be float8_e4m3fn or have out's dtype");
+  keys.require(keys.type == query.type || keys.type == ScalarType::Float8_e4m3fn,
+               "must be float8_e4m3fn or have query's dtype");
+  values.require(values.type == keys.type, "must have key_cache's dtype");
+  keys.require(keys.size[0] > 0 && keys.size[0] <= kMaxIndex, "must have 1 to 2^31 blocks");
+  args.query = rows_of(query), args.out = rows_of(out);
+  args.key = cache_of(keys), args.value = cache_of(values);
+  args.blocks.limit = keys.size[0];
+  args.dtype = out.float_type();
+  return args;
+}
 
-  Layer(const Tensor& out_tensor, const Tensor& query_tensor, const Tensor& key_cache,
-        const Tensor& value_cache, double scale, double softcap = 0)
-      : out{"out", out_tensor},
-        query{"query", query_tensor},
-        keys{"key_cache", key_cache},
-        values{"value_cache", value_cache} {
-    query.require_shape(kRows, {kAny, kAny, kAny});
-    out.require_shape(kRows, {query.size[0], query.size[1], query.size[2]});
-    keys.require_shape(kCache, {kAny, kAny, kAny, query.size[2]});
-    values.require_shape(kCache, {keys.size[0], keys.size[1], keys.size[2], keys.size[3]});
-    args.query_is_fp8 = query.type == ScalarType::Float8_e4m3fn;
-    out.require(out.is_16_bit_float(), "must be float16 or bfloat16");
-    query.require(args.query_is_fp8 || query.type == out.type,
-                  "must be float8_e4m3fn or have out's dtype");
-    keys.require(keys.type == query.type || keys.type == ScalarType::Float8_e4m3fn,
-                 "must be float8_e4m3fn or have query's dtype");
-    values.require(values.type == keys.type, "must have key_cache's dtype");
-    keys.require(keys.size[0] > 0 && keys.size[0] <= kMaxIndex, "must have 1 to 2^31 blocks");
-    args.query = rows_of(query), args.out = rows_of(out);
-    args.key = cache_of(keys), args.value = cache_of(values);
-    args.blocks.limit = keys.size[0];
-    require(softcap >= 0, "softcap must not be negative");
-    args.set_scale(scale, softcap);
-    args.dtype = out.float_type();
-  }
-
-  StepShape shape(int64_t requests, int64_t tokens, int64_t max_query_len,
-                  std::optional<int64_t> window, bool share) const {
-    return step_shape(requests, tokens, max_query_len, query.size[1], keys.size[2], query.size[2],
-                      keys.size[1], keys.tensor.element_size(), window, share);
-  }
-
-  // This ends the checks, since it looks at the devices.
-  void take_scales(const Optional& q_scale, const Optional& k_scale, const Optional& v_scale) {
-    const int64_t heads = keys.size[2];
-    const OptionalScale q{"q_scale", q_scale, heads}, k{"k_scale", k_scale, heads};
-    const OptionalScale v{"v_scale", v_scale, heads};
-    args.query_scale = q.scale, args.key_scale = k.scale, args.value_scale = v.scale;
-    for (const Arg* arg : {&query, &out, &keys, &values}) arg->require_beside(query);
-    for (const OptionalScale* scale : {&q, &k, &v}) scale->require_beside(query);
-  }
-
-  void attend(cudaStream_t stream) {
-    args.blocks.fault = fault_record(IndexKind::kBlock);
-    args.block_size = Divider(args.shape.block_size);
-    args.group = Divider(args.shape.query_heads / args.shape.kv_heads);
-    const Tensor workspace = torch::stable::new_empty(
-        out.tensor, {workspace_floats(args.shape, args.plan)}, ScalarType::Float);
-    args.workspace = static_cast<float*>(workspace.data_ptr());
-    launch_attention(args, stream);
-  }
-};
-
-Tensor plan_attention(Tensor block_table, Tensor seq_lens, Tensor query_starts, Optional key_counts,
-                      int64_t tokens, int64_t max_query_len, int64_t query_heads, int64_t kv_heads,
-                      int64_t head_size, int64_t block_size, int64_t element_bytes,
-                      std::optional<int64_t> window, bool share) {
+// Returns the plan, and how many floats of workspace a call with it needs.
+std::tuple<Tensor, int64_t> plan_attention(Tensor block_table, Tensor seq_lens, Tensor query_starts,
+                                           Optional key_counts, int64_t tokens,
+                                           int64_t max_query_len, int64_t query_heads,
+                                           int64_t kv_heads, int64_t head_size, int64_t block_size,
+                                           int64_t element_bytes, std::optional<int64_t> window,
+                                           bool share) {
   const Arg table{"block_table", block_table}, lengths{"seq_lens", seq_lens};
   const Arg starts{"query_starts", query_starts};
   PlanArgs args{};
   args.table = table_of(table);
   args.shape = step_shape(table.size[0], tokens, max_query_len, query_heads, kv_heads, head_size,
                           block_size, element_bytes, window, share);
-  args.lengths = lengths_of(lengths, table, block_size);
+  const int64_t longest = std::min<int64_t>(table.size[1] * block_size, kMaxLength);
+  args.lengths = int32_vector(lengths, "[requests]", table.size[0], longest + 1);
   args.query_starts = int32_vector(starts, "[requests + 1]", table.size[0] + 1, tokens + 1);
   if (key_counts) {
     const Arg counts{"key_counts", *key_counts};
@@ -186,20 +139,33 @@ Tensor plan_attention(Tensor block_table, Tensor seq_lens, Tensor query_starts, 
     args.key_counts = static_cast<int64_t*>(key_counts->data_ptr());
   }
   for (const Arg* arg : {&table, &lengths, &starts}) arg->require_beside(table);
+
   const OnDevice device(table);
-  return run_planner(args, block_table, device.stream);
+  args.lengths.fault = fault_record(IndexKind::kLength);
+  args.query_starts.fault = fault_record(IndexKind::kQueryStart);
+  const int64_t ints = lay_out_plan(args.shape, nullptr).ints;
+  Tensor buffer = torch::stable::new_empty(block_table, {ints}, ScalarType::Int);
+  args.plan = lay_out_plan(args.shape, static_cast<int32_t*>(buffer.data_ptr()));
+  launch_plan(args, device.stream);
+  return {buffer, workspace_floats(args.shape, args.plan)};
 }
 
-void paged_attention(Tensor out, Optional lse, Tensor query, Tensor key_cache, Tensor value_cache,
-                     Tensor plan_buffer, Tensor block_table, int64_t max_query_len,
-                     std::optional<int64_t> window, bool share, double scale, Optional sinks,
-                     double softcap, Optional q_scale, Optional k_scale, Optional v_scale) {
-  Layer layer(out, query, key_cache, value_cache, scale, softcap);
+void paged_attention(Tensor out_tensor, Optional lse, Tensor workspace_tensor, Tensor query_tensor,
+                     Tensor key_cache, Tensor value_cache, Tensor plan_buffer, Tensor block_table,
+                     int64_t max_query_len, std::optional<int64_t> window, bool share, double scale,
+                     Optional sinks, double softcap, Optional q_scale, Optional k_scale,
+                     Optional v_scale) {
+  const Arg out{"out", out_tensor}, query{"query", query_tensor};
+  const Arg keys{"key_cache", key_cache}, values{"value_cache", value_cache};
   const Arg table{"block_table", block_table}, plan{"plan", plan_buffer};
-  const int64_t tokens = layer.query.size[0], heads = layer.query.size[1];
-  AttentionArgs& args = layer.args;
+  const Arg workspace{"workspace", workspace_tensor};
+  AttentionArgs args = tensors_of(out, query, keys, values);
+  const int64_t tokens = query.size[0], heads = query.size[1], kv_heads = keys.size[2];
+  require(softcap >= 0, "softcap must not be negative");
+  args.set_scale(scale, softcap);
   args.table = table_of(table);
-  args.shape = layer.shape(table.size[0], tokens, max_query_len, window, share);
+  args.shape = step_shape(table.size[0], tokens, max_query_len, heads, kv_heads, query.size[2],
+                          keys.size[1], key_cache.element_size(), window, share);
   if (sinks) {
     const Arg arg{"sinks", *sinks};
     arg.require_shape("[heads]", {heads});
@@ -211,47 +177,30 @@ void paged_attention(Tensor out, Optional lse, Tensor query, Tensor key_cache, T
     arg.require(arg.type == ScalarType::Float, "must be float32");
     args.lse = {static_cast<float*>(lse->data_ptr()), arg.stride[1], arg.stride[0]};
   }
-  layer.take_scales(q_scale, k_scale, v_scale);
-  for (const Arg* arg : {&table, &plan}) arg->require_beside(layer.query);
-  if (sinks) Arg{"sinks", *sinks}.require_beside(layer.query);
-  if (lse) Arg{"lse", *lse}.require_beside(layer.query);
+  const OptionalScale q{"q_scale", q_scale, kv_heads}, k{"k_scale", k_scale, kv_heads};
+  const OptionalScale v{"v_scale", v_scale, kv_heads};
+  args.query_scale = q.scale, args.key_scale = k.scale, args.value_scale = v.scale;
+  for (const Arg* arg : {&query, &out, &keys, &values, &table, &plan, &workspace}) {
+    arg->require_beside(query);
+  }
+  for (const OptionalScale* each : {&q, &k, &v}) each->require_beside(query);
+  if (sinks) Arg{"sinks", *sinks}.require_beside(query);
+  if (lse) Arg{"lse", *lse}.require_beside(query);
 
-  const OnDevice device(layer.query);
+  const OnDevice device(query);
   args.plan = lay_out_plan(args.shape, static_cast<int32_t*>(plan_buffer.data_ptr()));
   plan.require(plan.type == ScalarType::Int && plan_buffer.numel() == args.plan.ints,
                "was made for other sizes");
-  if (tokens) layer.attend(device.stream);
-}
-
-// Plans and attends, without sharing, for 2,048 requests at a time.
-void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_cache,
-                      Tensor block_table, Tensor seq_lens, double scale,
-                      std::optional<int64_t> window, Optional q_scale, Optional k_scale,
-                      Optional v_scale) {
-  Layer layer(out, query, key_cache, value_cache, scale);
-  const Arg table{"block_table", block_table}, lengths{"seq_lens", seq_lens};
-  const int64_t requests = layer.query.size[0];
-  AttentionArgs& args = layer.args;
-  table.require_shape("[requests, blocks]", {requests, kAny});
-  PlanArgs step{layer.shape(0, 0, 1, window, false), {}, table_of(table)};
-  step.lengths = lengths_of(lengths, table, step.shape.block_size);
-  layer.take_scales(q_scale, k_scale, v_scale);
-  for (const Arg* arg : {&table, &lengths}) arg->require_beside(layer.query);
-
-  const OnDevice device(layer.query);
-  const auto skip = [](Rows& rows, int64_t bytes) {
-    rows.data = static_cast<char*>(rows.data) + kMaxRequests * rows.token * bytes;
-  };
-  for (int64_t done = 0; done < requests; done += kMaxRequests) {
-    step.shape.requests = step.shape.tokens = std::min<int64_t>(requests - done, kMaxRequests);
-    const Tensor buffer = run_planner(step, block_table, device.stream);
-    args.shape = step.shape, args.plan = step.plan, args.table = step.table;
-    layer.attend(device.stream);
-    skip(args.query, query.element_size()), skip(args.out, out.element_size());
-    step.table.data += kMaxRequests * table.stride[0];
-    step.lengths.data =
-        static_cast<const int*>(step.lengths.data) + kMaxRequests * lengths.stride[0];
-  }
+  workspace.require(workspace.type == ScalarType::Float && workspace.size.size() == 1 &&
+                        has_aligned_heads(workspace, kPieceBytes) &&
+                        workspace.size[0] >= workspace_floats(args.shape, args.plan),
+                    "must be dense, aligned float32, with at least the plan's workspace_floats");
+  if (!tokens) return;
+  args.workspace = static_cast<float*>(workspace_tensor.data_ptr());
+  args.blocks.fault = fault_record(IndexKind::kBlock);
+  args.block_size = Divider(args.shape.block_size);
+  args.group = Divider(heads / kv_heads);
+  launch_attention(args, device.stream);
 }
 
 }  // namespace
@@ -259,7 +208,6 @@ void decode_attention(Tensor out, Tensor query, Tensor key_cache, Tensor value_c
 STABLE_TORCH_LIBRARY_IMPL(kvslice, CUDA, m) {
   m.impl("plan_attention", TORCH_BOX(&plan_attention));
   m.impl("paged_attention", TORCH_BOX(&paged_attention));
-  m.impl("decode_attention", TORCH_BOX(&decode_attention));
 }
 
 }  // namespace kvslice

@@ -9,7 +9,7 @@ import torch
 from tests.ops.test_arguments import CUDA_KEY, needs_library
 from tests.ops.writes import DEVICES
 from vllm_kvslice import ops
-from vllm_kvslice.ops.decode import decode_attention, decode_fits
+from vllm_kvslice.ops.decode import decode_attention
 
 FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, torch.float16, FP8]
@@ -130,9 +130,9 @@ def test_long_contexts(dtype, lengths, kv_heads):
     Step("cuda", lengths, dtype, kv_heads, sharpness=1).check()
 
 
-@pytest.mark.gpu
-def test_more_requests_than_one_plan_takes():
-    Step("cuda", [1 + i % 20 for i in range(2100)], size=64).check()
+@pytest.mark.parametrize("device", DEVICES)
+def test_more_requests_than_one_plan_takes(device):
+    Step(device, [1 + i % 20 for i in range(2100)], size=64).check()
 
 
 @pytest.mark.gpu
@@ -190,12 +190,24 @@ def arguments():
 
 
 def call_op(args):
-    torch.ops.kvslice.decode_attention.default(*args.values())
+    decode_attention(**args)
 
 
 def call_library(args):
     """The library looks at devices last, so CPU tensors reach all of its other checks."""
-    torch.ops.kvslice.decode_attention.default.redispatch(CUDA_KEY, *args.values())
+    table, lengths, window = (args[name] for name in ("block_table", "seq_lens", "window"))
+    starts, sizes = torch.arange(len(table) + 1).int(), (2, 1, 8, 2, 128, 16, 1, window, False)
+    with pytest.raises(ValueError) as planning:
+        torch.ops.kvslice.plan_attention.default.redispatch(
+            CUDA_KEY, table, lengths, starts, None, *sizes
+        )
+    if "must be on" not in str(planning.value):
+        raise planning.value
+    layer = (args[name] for name in ("query", "key_cache", "value_cache"))
+    torch.ops.kvslice.paged_attention.default.redispatch(
+        CUDA_KEY, args["out"], None, torch.empty(0), *layer, starts, table, 1, window, False,
+        args["scale"], None, 0.0, *(args[f"{name}_scale"] for name in "qkv"),
+    )  # fmt: skip
 
 
 @pytest.mark.parametrize("call", [call_op, pytest.param(call_library, marks=needs_library)])
@@ -209,7 +221,7 @@ def call_library(args):
         ("key_cache", lambda t: t.view(torch.uint8)),
         ("value_cache", lambda t: t[:1]),
         ("value_cache", lambda t: t.bfloat16()),
-        ("block_table", lambda t: t[:1]),
+        ("block_table", lambda t: t[0]),
         ("block_table", lambda t: t.long()),
         ("seq_lens", lambda t: t[:1]),
         ("seq_lens", lambda t: t.long()),
@@ -238,6 +250,7 @@ def test_the_kernels_limits_are_named():
         call_library(good)
 
 
-def test_the_sizes_that_fit():
-    assert decode_fits(128, 32) and decode_fits(64, 1) and decode_fits(256, 2)
-    assert not (decode_fits(128, 33) or decode_fits(96, 1) or decode_fits(512, 2))
+def test_a_block_table_of_other_requests_is_named():
+    good = arguments()
+    with pytest.raises(ValueError, match=r"^kvslice: block_table must be"):
+        call_op(good | {name: good[name][:1] for name in ("block_table", "seq_lens")})

@@ -44,6 +44,6 @@ class Step:
 
     @property
     def is_decode(self) -> bool:
-        from vllm_kvslice.ops.limits import MAX_QUERY_LEN  # Importing `ops` loads torch.
+        from vllm_kvslice.limits import MAX_QUERY_LEN  # Importing `ops` loads torch.
 
         return self.query_len <= MAX_QUERY_LEN

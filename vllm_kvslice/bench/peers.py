@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_kvslice.ops.limits import MAX_QUERY_LEN
+from vllm_kvslice.limits import MAX_QUERY_LEN
 
 
 def installed(paged: bool) -> dict[str, Callable[..., Callable[[], object]]]:

@@ -110,8 +110,8 @@ def _cases(args: argparse.Namespace) -> list[_Case]:
 
 
 def _check(name: str, shape: Shape, step: Step) -> None:
-    from vllm_kvslice.ops import limits
-    from vllm_kvslice.ops.decode import decode_fits
+    from vllm_kvslice import limits
+    from vllm_kvslice.limits import decode_fits
 
     check_heads(shape.heads, shape.kv_heads)
     for option, value in (("--block-size", shape.block_size), ("--head-size", shape.head_size)):

@@ -5,7 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from vllm_kvslice.ops import _checks, attention_reference, limits
+from vllm_kvslice import limits
+from vllm_kvslice.ops import _checks, attention_reference
 from vllm_kvslice.ops._checks import require, require_shape
 from vllm_kvslice.ops._library import declare, has_kernels_for
 from vllm_kvslice.ops.plan import AttentionPlan
@@ -14,13 +15,13 @@ _CACHE_TYPES = (*_checks.HALF_TYPES, torch.float8_e4m3fn)
 _plan = declare(
     "plan_attention(Tensor block_table, Tensor seq_lens, Tensor query_starts, "
     "Tensor(a!)? key_counts, int tokens, int max_query_len, int query_heads, int kv_heads, "
-    "int head_size, int block_size, int element_bytes, int? window, bool share) -> Tensor"
+    "int head_size, int block_size, int element_bytes, int? window, bool share) -> (Tensor, int)"
 )
 _attend = declare(
-    "paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor query, Tensor key_cache, "
-    "Tensor value_cache, Tensor plan, Tensor block_table, int max_query_len, int? window, "
-    "bool share, float scale, Tensor? sinks, float softcap, Tensor? q_scale, Tensor? k_scale, "
-    "Tensor? v_scale) -> ()"
+    "paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) workspace, Tensor query, "
+    "Tensor key_cache, Tensor value_cache, Tensor plan, Tensor block_table, int max_query_len, "
+    "int? window, bool share, float scale, Tensor? sinks, float softcap, Tensor? q_scale, "
+    "Tensor? k_scale, Tensor? v_scale) -> ()"
 )
 
 
@@ -60,14 +61,15 @@ def plan_attention(
     sizes = tokens, max_query_len, query_heads, kv_heads, head_size, block_size
     if has_kernels_for("plan_attention", block_table):
         inputs = block_table, seq_lens, query_starts, key_counts
-        work = _plan(*inputs, *sizes, cache_dtype.itemsize, window, share)
+        work, floats = _plan(*inputs, *sizes, cache_dtype.itemsize, window, share)
     else:
         starts = _checked_starts(query_starts, len(seq_lens), tokens, max_query_len)
         work = attention_reference.plan(block_table, seq_lens, starts, block_size, window, share)
+        floats = 0
         if key_counts is not None:
             require_shape("key_counts", key_counts, "[attended, read]", 2)
             key_counts += key_counts.new_tensor(attention_reference.count_keys(work, starts))
-    return AttentionPlan(block_table, work, *sizes, cache_dtype, window, share)
+    return AttentionPlan(block_table, work, *sizes, cache_dtype, window, share, floats)
 
 
 def paged_attention(
@@ -100,8 +102,11 @@ def paged_attention(
         require_shape("key_cache", key_cache, meaning, None, *blocks)
         require(False, f"key_cache must have the plan's cache_dtype, {plan.cache_dtype}")
     if isinstance(plan.work, Tensor):
+        workspace = plan.workspace
+        if workspace is None:
+            workspace = plan.work.new_empty(plan.workspace_floats, dtype=torch.float32)
         _attend(
-            out, lse, query, key_cache, value_cache, plan.work, plan.block_table,
+            out, lse, workspace, query, key_cache, value_cache, plan.work, plan.block_table,
             plan.max_query_len, plan.window, plan.share, scale, sinks, softcap,
             q_scale, k_scale, v_scale,
         )  # fmt: skip

@@ -133,25 +133,3 @@ def attend(
             total_lse[token] = lse
     out.copy_(total.flatten(1, 2))
     return total_lse.flatten(1)
-
-
-def decode_attention(
-    out: Tensor,
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    scale: float,
-    window: int | None,
-    q_scale: Tensor | None,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-) -> None:
-    scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
-    _checks.check_layer(out, query, key_cache, value_cache, scales)
-    _checks.require_shape("block_table", block_table, "[requests, blocks]", len(query), None)
-    _checks.check_step(block_table, seq_lens, window)
-    starts = list(range(len(query) + 1))
-    items = plan(block_table, seq_lens, starts, key_cache.shape[1], window, share=False)
-    attend(out, query, key_cache, value_cache, block_table, items, scale, scales.values())

@@ -1,17 +1,11 @@
 """Attention for a step in which every request has one new token."""
 
+import torch
 from torch import Tensor
 
-from vllm_kvslice.ops import reference
-from vllm_kvslice.ops._library import define
-from vllm_kvslice.ops.limits import HEAD_SIZES, MAX_GROUP
-
-_decode = define(
-    "decode_attention(Tensor(a!) out, Tensor query, Tensor key_cache, Tensor value_cache, "
-    "Tensor block_table, Tensor seq_lens, float scale, int? window, Tensor? q_scale, "
-    "Tensor? k_scale, Tensor? v_scale) -> ()",
-    reference.decode_attention,
-)
+from vllm_kvslice.ops import _checks
+from vllm_kvslice.ops.attention import paged_attention, plan_attention
+from vllm_kvslice.limits import MAX_REQUESTS
 
 
 def decode_attention(
@@ -30,19 +24,26 @@ def decode_attention(
 ) -> None:
     """Each request's query attends to its `seq_lens` cached tokens, or to the last `window`.
 
-    A request of length 0 gives zeros. Other tokens and blocks are never looked at. The three
-    scales multiply their tensors; each is one float32, or one for each KV head. A length or a
-    block out of range is reported: see `raise_if_faulted`.
-
     This is `plan_attention` without sharing, then `paged_attention`, for any number of requests.
-    On CUDA the sizes must satisfy `decode_fits`, and 16 must divide N.
     """
-    _decode(
-        out, query, key_cache, value_cache, block_table, seq_lens, scale, window,
-        q_scale, k_scale, v_scale,
-    )  # fmt: skip
-
-
-def decode_fits(head_size: int, queries_per_key: int) -> bool:
-    """Whether the kernel takes these sizes."""
-    return head_size in HEAD_SIZES and queries_per_key <= MAX_GROUP
+    scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+    _checks.check_layer(out, query, key_cache, value_cache, scales)
+    _checks.require_shape("block_table", block_table, "[requests, blocks]", len(query), None)
+    _checks.check_step(block_table, seq_lens, window)
+    parts = (tensor.split(MAX_REQUESTS) for tensor in (out, query, block_table, seq_lens))
+    for outs, queries, table, lengths in zip(*parts, strict=True):
+        plan = plan_attention(
+            table,
+            lengths,
+            torch.arange(len(table) + 1, dtype=torch.int32, device=table.device),
+            tokens=len(table),
+            max_query_len=1,
+            query_heads=query.shape[1],
+            kv_heads=key_cache.shape[2],
+            head_size=query.shape[2],
+            block_size=key_cache.shape[1],
+            cache_dtype=key_cache.dtype,
+            window=window,
+            share=False,
+        )
+        paged_attention(outs, queries, key_cache, value_cache, plan, scale=scale, **scales)

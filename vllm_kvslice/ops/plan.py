@@ -27,7 +27,7 @@ def own_item(request: int, keys: range, tokens: range, limit: int, window: int |
     return WorkItem(request, keys, visible)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class AttentionPlan:
     """What `plan_attention` returns. It serves every layer that has these sizes."""
 
@@ -42,6 +42,9 @@ class AttentionPlan:
     cache_dtype: torch.dtype
     window: int | None
     share: bool
+    workspace_floats: int  # what a call needs for its partial results
+    # float32 scratch for them. Without it, each call allocates its own.
+    workspace: Tensor | None = None
 
     def work_items(self) -> list[WorkItem]:
         """The plan as plain data, for tests and for study. On CUDA this waits for the GPU."""

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from vllm_kvslice.ops import _checks
-from vllm_kvslice.ops.attention_reference import decode_attention as decode_attention
 
 _FP8_NAN = 0x7F
 

@@ -84,7 +84,7 @@ def rope_and_cache(
     """RMSNorm of each head that has a weight, RoPE, and the `flash` write, rounded once.
 
     Returns the rotated query; with `q_scale` (one, or one for each KV head), as e4m3.
-    On CUDA the tensors are float16 or bfloat16, and the sizes must satisfy `rope_fits`.
+    On CUDA the tensors are float16 or bfloat16, and the sizes must satisfy `limits.rope_fits`.
     """
     dtype = query.dtype if q_scale is None else torch.float8_e4m3fn
     out = query.new_empty(query.shape, dtype=dtype)
@@ -93,11 +93,3 @@ def rope_and_cache(
         v_scale, positions, cos_sin_cache, is_neox, q_weight, k_weight, epsilon, q_scale,
     )  # fmt: skip
     return out
-
-
-def rope_fits(head_size: int, rotary_dim: int) -> bool:
-    """Whether the fused kernel takes these sizes: a warp holds a head, 16 or 4 elements a lane."""
-    return any(
-        head_size % share == 0 and rotary_dim % share == 0 and head_size <= 32 * share
-        for share in (16, 4)
-    )

@@ -20,7 +20,7 @@ __device__ inline T divide_up(T a, T b) {
 }
 
 __device__ inline int query_start(const PlanArgs& args, int request) {
-  return args.query_starts.data ? entry(args.query_starts, request) : request;
+  return entry(args.query_starts, request);
 }
 
 // A request without the tokens that see no key. If its length is out of range, it has no tokens.

@@ -8,7 +8,6 @@ namespace kvslice {
 
 // Whether the requests' tokens are in order, within bounds and few enough. A fault is reported.
 __device__ inline bool check_query_starts(const PlanArgs& args) {
-  if (!args.query_starts.data) return true;
   bool is_faulty = false;
   for (int r = threadIdx.x; r <= args.shape.requests; r += blockDim.x) {
     const int64_t start = query_start(args, r), lowest = r ? max(query_start(args, r - 1), 0) : 0;

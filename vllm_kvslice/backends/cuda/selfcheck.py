@@ -12,7 +12,7 @@ from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda import route
 from vllm_kvslice.backends.cuda.route import Layer
 from vllm_kvslice.backends.cuda.step import cache_dtype
-from vllm_kvslice.ops.limits import MAX_QUERY_LEN
+from vllm_kvslice.limits import MAX_QUERY_LEN
 from vllm_kvslice.slicing.reference import TOLERANCE
 
 _BLOCK, _PREFIX_BLOCKS, _OWN_BLOCKS = 16, 24, 4

@@ -19,7 +19,7 @@ from vllm_kvslice.backends.cuda.fusion.nodes import (
     expect,
     may_mutate,
 )
-from vllm_kvslice.ops.write import rope_fits
+from vllm_kvslice.limits import rope_fits
 
 
 class Input(NamedTuple):

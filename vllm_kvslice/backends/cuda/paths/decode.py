@@ -12,8 +12,8 @@ from vllm_kvslice.backends.cuda import route, selfcheck, totals
 from vllm_kvslice.backends.cuda.batch import Part
 from vllm_kvslice.backends.cuda.route import Engine, Layer, Path, Reason, Route, Verdict
 from vllm_kvslice.backends.cuda.step import Planner, Step, cache_dtype
-from vllm_kvslice.ops.decode import decode_fits
-from vllm_kvslice.ops.limits import BLOCK_MULTIPLE, MAX_QUERY_LEN, MAX_REQUESTS, MAX_TOKENS
+from vllm_kvslice.limits import decode_fits
+from vllm_kvslice.limits import BLOCK_MULTIPLE, MAX_QUERY_LEN, MAX_REQUESTS, MAX_TOKENS
 from vllm_kvslice.settings import Settings
 
 # In a step with prefills, a call of our own must save more than it costs the host.

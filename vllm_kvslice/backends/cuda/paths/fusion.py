@@ -4,7 +4,7 @@ from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda import route
 from vllm_kvslice.backends.cuda.paths.write import WRITE
 from vllm_kvslice.backends.cuda.route import Engine, Layer, Path, Reason, Verdict
-from vllm_kvslice.ops.write import rope_fits
+from vllm_kvslice.limits import rope_fits
 from vllm_kvslice.settings import Settings
 
 

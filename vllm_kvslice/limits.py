@@ -1,0 +1,21 @@
+"""The sizes that the CUDA kernels take, without importing torch. csrc/attention/args.h agrees."""
+
+MAX_REQUESTS = 2048
+MAX_QUERY_LEN = 8
+MAX_TOKENS = MAX_REQUESTS * MAX_QUERY_LEN
+MAX_GROUP = 32  # query heads for each KV head
+HEAD_SIZES = (64, 128, 256)
+BLOCK_MULTIPLE = 16
+
+
+def decode_fits(head_size: int, queries_per_key: int) -> bool:
+    """Whether `paged_attention` takes these heads."""
+    return head_size in HEAD_SIZES and queries_per_key <= MAX_GROUP
+
+
+def rope_fits(head_size: int, rotary_dim: int) -> bool:
+    """Whether `rope_and_cache` takes these sizes: a warp holds a head, 16 or 4 elements a lane."""
+    return any(
+        head_size % share == 0 and rotary_dim % share == 0 and head_size <= 32 * share
+        for share in (16, 4)
+    )
