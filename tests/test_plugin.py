@@ -66,8 +66,8 @@ LEVELS = [
     ["__init__", "__main__"],
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
-# The benchmarks time vLLM's own kernels.
-MAY_IMPORT_VLLM = ("backends.", "bench.peers")
+# The benchmarks time vLLM's own kernels, and `explain` has vLLM build a model.
+MAY_IMPORT_VLLM = ("backends.", "bench.peers", "explain.mocked", "explain.survey")
 
 
 def part_of(module):

@@ -10,10 +10,9 @@ from unittest import mock
 from tests.explain.families import save
 from tests.processes import run_python
 from vllm_kvslice import settings
-from vllm_kvslice.backends.cuda import mocked
 from vllm_kvslice.check import setup
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.explain import probe
+from vllm_kvslice.explain import mocked, probe
 from vllm_kvslice.explain.gpus import GPUS
 
 

@@ -1,4 +1,4 @@
-"""Thin adapters to vLLM, one package a device. Only the benchmarks import vLLM too."""
+"""Thin adapters to vLLM, one package a device. The benchmarks and `explain` import vLLM too."""
 
 from functools import partial
 from importlib import import_module

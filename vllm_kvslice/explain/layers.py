@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from vllm_kvslice.backends import survey
 from vllm_kvslice.backends.cuda import paths
 from vllm_kvslice.backends.cuda.route import Engine, Layer, Verdict
+from vllm_kvslice.explain import survey
 from vllm_kvslice.settings import Settings
 
 

@@ -11,10 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kvslice import plugin, settings
-from vllm_kvslice.backends import survey
-from vllm_kvslice.backends.cuda import mocked
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.explain import layers
+from vllm_kvslice.explain import layers, mocked, survey
 from vllm_kvslice.explain.gpus import Gpu
 
 

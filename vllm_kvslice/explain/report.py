@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from vllm_kvslice import backends, ops, settings
-from vllm_kvslice.backends.cuda import mocked, paths
+from vllm_kvslice.backends.cuda import paths
 from vllm_kvslice.backends.cuda.route import Verdict
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.explain import mocked
 from vllm_kvslice.explain.gpus import GPUS, Gpu
 from vllm_kvslice.explain.layers import verdict
 from vllm_kvslice.settings import Settings
