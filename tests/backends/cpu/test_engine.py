@@ -41,6 +41,7 @@ BATCHES = {
         (SHORT, SEEDED),
         (SHORT, SEEDED | {"seed": 8}),
     ],
+    "nucleus": [(SHORT, GREEDY | {"temperature": 1, "top_p": 1e-6})],
     "draws": [(SHORT, {"temperature": 0.7, "max_tokens": 1, "seed": n}) for n in range(DRAWS)],
 }
 
@@ -110,6 +111,7 @@ def test_sampling_options(tiny, run):
     assert sorted(penalised[:2]) == [33, 34] and penalised[2] not in (33, 34)
     assert seeded == run.replies["seeded"][0]["tokens"] != reseeded
     assert_agrees(tiny.model, SHORT, top_one, run.replies["options"][3]["logprobs"])
+    assert run.replies["nucleus"][0]["tokens"] == top_one
 
 
 def test_samples_follow_the_distribution(tiny, run):

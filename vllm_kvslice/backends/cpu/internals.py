@@ -1,6 +1,7 @@
 """Every private vLLM name that the CPU platform touches."""
 
 import sys
+from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -42,6 +43,13 @@ def hide_triton() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and "HAS_TRITON" in vars(module):
             vars(module)["HAS_TRITON"] = False
+
+
+def sample_in_pytorch() -> None:
+    """From 0.36, top-k and top-p have C++ kernels on a CPU. vLLM's own PyTorch form stands in."""
+    sampler = vars(import_module("vllm.v1.sample.ops.topk_topp_sampler"))
+    in_pytorch = partial(sampler["apply_top_k_top_p_pytorch"], allow_cpu_sync=True)
+    sampler["apply_top_k_top_p_cpu"] = in_pytorch
 
 
 def skip_warm_up(worker: Any) -> None:

@@ -11,6 +11,7 @@ from vllm_kvslice.backends.cpu import internals
 class KVSliceCpuWorker(CPUWorker):
     def init_device(self) -> None:
         internals.hide_triton()
+        internals.sample_in_pytorch()
         # vLLM's sampler calls torch.compile even in eager mode.
         torch.compiler.set_stance("force_eager")
         share = len(os.sched_getaffinity(0)) // self.parallel_config.world_size
