@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.processes import python, run_python
+from tests.processes import CPU, python, run_python
 from vllm_kvslice import __version__, metrics, settings
 from vllm_kvslice.metrics import DECODE, SLICE, STOCK
 
@@ -118,6 +118,21 @@ def test_a_folder_that_cannot_be_written_costs_only_the_metrics(tmp_path):
     code = "from tests.test_metrics import work; work(3)"
     done = python(["-c", code], {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path / "missing")})
     assert done.returncode == 0 and done.stderr.count("kvslice: the metrics are off") == 1
+
+
+@pytest.mark.vllm
+def test_start_up_says_that_the_rust_front_end_lacks_the_metrics_and_a_folder_has_them(tmp_path):
+    code = (
+        "import os; from vllm_kvslice import backends, settings; "
+        "backends.install(settings.load()); print('then with Rust', flush=True); "
+        "os.environ['VLLM_USE_RUST_FRONTEND'] = '1'; backends.install(settings.load())"
+    )
+    environment = {"VLLM_USE_RUST_FRONTEND": "0", "PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    environment |= {"VLLM_LOGGING_STREAM": "ext://sys.stdout"}
+    before, after = run_python(["-c", code], CPU | environment).split("then with Rust")
+    assert "Rust" not in before and "kvslice: our metrics are not on /metrics" in after
+    MultiProcessCollector(registry := CollectorRegistry(), str(tmp_path))
+    assert samples(generate_latest(registry).decode())[metrics.INFO]
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ def tiny(tmp_path_factory):
 
 
 def test_demo():
-    done = python([*KVSLICE, "demo"], SERVED)
+    # The counts below come from /metrics, where vLLM's Rust front end would not have them.
+    done = python([*KVSLICE, "demo"], SERVED | {"VLLM_USE_RUST_FRONTEND": "1"})
     assert done.returncode == 0, done.stderr
     assert "[3/3] Stopping the server" in done.stderr
     assert "(right; " in done.stdout

@@ -78,6 +78,13 @@ def install(chosen: settings.Settings) -> None:
         if supported:
             raise
         log.warning_once(f"the metrics are off, because this vLLM lacks a hook ({error})")
+    # vLLM resolves `auto` before it starts the engine, which then says this.
+    if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
+        log.warning_once(
+            "our metrics are not on /metrics, because vLLM's Rust front end serves only its own. "
+            "Set VLLM_USE_RUST_FRONTEND=0, or serve them from PROMETHEUS_MULTIPROC_DIR as "
+            "docs/metrics.md shows"
+        )
 
 
 def roll_back() -> None:

@@ -32,6 +32,7 @@ _ENVIRONMENT = {
     "VLLM_CONFIGURE_LOGGING": "1",
     "VLLM_LOGGING_LEVEL": "INFO",  # reports quote the plugin's lines
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_RUST_FRONTEND": "0",  # that front end does not serve the plugin's metrics
     "PYTHONFAULTHANDLER": "1",  # a process that crashes names the signal in the log
     "PYTHONUNBUFFERED": "1",
 }
