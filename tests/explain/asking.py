@@ -19,7 +19,8 @@ from vllm_kvslice.explain.gpus import GPUS
 def ask_all(questions):
     """Each is (config, GPU, flags, environment). An answer is the layers or the error's text.
 
-    With no config, the answer is `kvslice check`'s paths on that GPU.
+    With no config, the answer is `kvslice check`'s paths on that GPU. `$MODEL` in a flag stands for
+    the config's folder.
     """
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "job.json")
@@ -36,8 +37,9 @@ def _answer(folder, config, gpu, flags, environment):
             mocked.install(*GPUS[gpu])
             paths = setup.paths(settings.load(), "cuda", setup.Engine(16, 8192, 32768))
             return {path.key: [path.active, path.why] for path in paths}
+        model = save(config, folder)
         try:
-            return probe.ask(save(config, folder), flags, GPUS[gpu])
+            return probe.ask(model, [flag.replace("$MODEL", model) for flag in flags], GPUS[gpu])
         except UserError as error:
             return str(error)
 

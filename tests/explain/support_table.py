@@ -20,6 +20,9 @@ QUESTIONS = {
 
 def cell(layers):
     """The paths that serve the model. A star marks one that serves only some of its layers."""
+    if isinstance(layers, str):
+        assert layers.startswith("vLLM cannot"), layers
+        return "not served by vLLM"
     names = []
     for name in layers[0]["paths"]:
         serves = [layer["paths"][name]["active"] is not False for layer in layers]

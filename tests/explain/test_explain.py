@@ -16,11 +16,35 @@ pytestmark = pytest.mark.vllm
 IS_NEWEST = backends.vllm_release() == backends.NEWEST_VLLM
 QWEN3, FAST = FAMILIES["Qwen3"], {settings.FAST: "1"}
 NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
+DRAFTS = ["draft_model", "eagle"]
+GEMMA = "Gemma 4" if IS_NEWEST else "Gemma 3"
+IMAGES, SPARSE = FAMILIES[f"{GEMMA}, with images"], FAMILIES["DeepSeek-V3.2"]
+
+
+def drafted(method):
+    speculation = {"method": method, "model": "$MODEL", "num_speculative_tokens": 3}
+    return FAMILIES["Llama 3"], "H100", ["--speculative-config", json.dumps(speculation)], FAST
+
+
+def limited(**limits):
+    return IMAGES, "H100", ["--limit-mm-per-prompt", json.dumps(limits)], FAST
+
+
 QUESTIONS = {
+    **{(name, "H100"): support_table.QUESTIONS[name, "H100"] for name in FAMILIES},
+    **{
+        (name, "8 ranks"): (config, "H100", ["-tp", "8"], FAST) for name, config in FAMILIES.items()
+    },
+    "sparse on ampere": (SPARSE, "A100", ["-tp", "8"], FAST),
+    "draft_model": drafted("draft_model"),
+    "eagle": drafted("eagle"),
+    "language model only": (IMAGES, "H100", ["--language-model-only"], FAST),
+    "no media": limited(image=0, video=0, audio=0),
+    "video only": limited(image=0),
     "fast": (QWEN3, "H100", [], FAST),
     "default": (QWEN3, "H100", [], {}),
     "16 ranks": (QWEN3, "H200", ["-tp", "16", "--port", "80"], FAST),
-    "experts": (FAMILIES["Qwen3-235B"], "H200", ["-tp", "2", "--enable-expert-parallel"], FAST),
+    "experts": (FAMILIES["GLM-4.7"], "H200", ["-tp", "2", "--enable-expert-parallel"], FAST),
     "3 ranks": (QWEN3, "H200", ["-tp", "3"], FAST),
     "bad flag": (QWEN3, "H200", ["--no-such-flag"], FAST),
     "ampere": (QWEN3, "A100", [], FAST),
@@ -31,7 +55,7 @@ QUESTIONS = {
     "eager": (QWEN3, "H100", ["--enforce-eager"], FAST),
     "hybrid": (FAMILIES["Qwen3.5"], "H100", ["--enforce-eager"], FAST),
     "windows": (FAMILIES["Gemma 3, text only"], "H100", [], FAST),
-    "mla": (FAMILIES["DeepSeek-V3"], "H100", [], FAST),
+    "mla": (FAMILIES["DeepSeek-V3, Kimi K2"], "H100", [], FAST),
     "alibi": (
         family("BloomForCausalLM", "bloom", 8, 8, 128, n_head=8, n_layer=2),
         "H100",
@@ -81,7 +105,7 @@ def test_a_dense_model_on_hopper(answers):
 def test_vllms_flags_decide(answers):
     (layer,) = answers["16 ranks"]
     assert (layer["query_heads"], layer["kv_heads"]) == (2, 1)
-    assert answers["experts"][0]["kv_heads"] == 2
+    assert answers["experts"][0]["kv_heads"] == 4
     assert answers["ampere"][0]["flash_attention"] == 2
     assert answers["ampere fp8"][0]["backend"] == answers["blackwell"][0]["backend"] == "FLASHINFER"
     assert "must be divisible by tensor parallel size (3)" in answers["3 ranks"]
@@ -115,6 +139,50 @@ def test_each_kind_of_attention_layer_has_an_entry(answers):
         (1, None),
     ]
     assert [(layer["count"], layer["head_size"]) for layer in answers["hybrid"]] == [(1, 256)]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_has_an_answer_with_one_ranks_heads(answers, name):
+    whole, share = answers[name, "H100"], answers[name, "8 ranks"]
+    assert isinstance(whole, list) and isinstance(share, list), (whole, share)
+    assert whole[0]["query_heads"] == (share[0]["query_heads"] and share[0]["query_heads"] * 8)
+
+
+def test_a_gpu_that_vllm_has_no_kernel_for_gets_vllms_reason(answers):
+    assert answers["sparse on ampere"].startswith("vLLM cannot set up")
+    assert "compute capability not supported" in answers["sparse on ampere"]
+    if IS_NEWEST:
+        assert "does not support compute capability 8.0" in answers["DeepSeek-V4", "A100"]
+
+
+@pytest.mark.parametrize(
+    "name", [(name, "H100") for name in ("Llama 3", "Qwen3", "Qwen3.5", "gpt-oss")] + DRAFTS
+)
+def test_no_ordinary_layer_is_refused_for_an_option_that_the_plugin_does_not_know(answers, name):
+    for layer in answers[name]:
+        for path in ("write", "decode", "share"):
+            assert layer["paths"][path]["active"], layer["paths"][path]["reason"]
+
+
+@pytest.mark.parametrize("method", DRAFTS)
+def test_a_draft_models_layers_are_listed(answers, explain, method):
+    assert [(each["count"], each["draft"]) for each in answers[method]] == [(2, False), (2, True)]
+    assert "2 draft layers: 32/8 heads" in explain(method, "--gpu", "H100")
+
+
+def test_a_config_without_a_tokenizer_keeps_its_images_unless_a_flag_turns_them_off(answers):
+    with_images, text_only = (
+        answers[f"{GEMMA}, {x}", "H100"] for x in ("with images", "text only")
+    )
+    assert with_images != text_only and answers["video only"] == with_images
+    # vLLM 0.26 keeps the images' mask whatever the flags.
+    expected = text_only if IS_NEWEST else with_images
+    assert answers["language model only"] == answers["no media"] == expected
+    if IS_NEWEST:
+        assert (with_images[0]["backend"], text_only[0]["backend"]) == (
+            "TRITON_FLASH_ATTN",
+            "FLASH_ATTN",
+        )
 
 
 @pytest.mark.parametrize("name", ["fast", "default", "ampere", "blackwell", "invariant"])

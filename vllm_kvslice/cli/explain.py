@@ -62,4 +62,5 @@ def _heading(layer: dict[str, Any]) -> str:
         facts.append(f"{layer['backend']} (FlashAttention {version})")
     elif layer["backend"]:
         facts.append(layer["backend"])
-    return f"{layer['count']} layer{'s' * (layer['count'] != 1)}: {', '.join(facts)}"
+    kind = "draft layer" if layer["draft"] else "layer"
+    return f"{layer['count']} {kind}{'s' * (layer['count'] != 1)}: {', '.join(facts)}"

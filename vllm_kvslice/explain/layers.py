@@ -20,12 +20,13 @@ def _entry(layer: Any, chosen: Settings) -> dict[str, Any]:
     from vllm_kvslice.backends.cuda import flash, paged  # Only once vLLM's platform is settled.
 
     backend, impl = layer.get_attn_backend().get_name(), getattr(layer, "impl", None)
-    entry = {
-        "query_heads": getattr(layer, "num_heads", None),
-        "kv_heads": getattr(layer, "num_kv_heads", None),
+    entry = {  # Some models' own layers give the heads of all ranks, and their impl one rank's.
+        "query_heads": getattr(impl, "num_heads", getattr(layer, "num_heads", None)),
+        "kv_heads": getattr(impl, "num_kv_heads", getattr(layer, "num_kv_heads", None)),
         "head_size": getattr(layer, "head_size", None),
         "window": getattr(layer, "sliding_window", None),
         "backend": backend,
+        "draft": survey.is_draft(layer),
     }
     if route := flash.route_of(layer):
         engine, facts = route.engine, route.layer

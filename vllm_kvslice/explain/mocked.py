@@ -6,6 +6,8 @@ This changes the process for good, and must come before vLLM is imported.
 import sys
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -21,17 +23,9 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",  # Otherwise it may open a socket to find its own address.
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # That library would compile kernels on import.
 }
-# These need the driver. Nothing is computed, so empty modules do.
-_COMPILED = (
-    "vllm._C",
-    "vllm._C_stable_libtorch",
-    "vllm._moe_C_stable_libtorch",
-    "vllm._flashmla_C",
-    "vllm._flashmla_extension_C",
-    "vllm.vllm_flash_attn._vllm_fa2_C",
-    "vllm.vllm_flash_attn._vllm_fa3_C",
-)
-_NAMESPACES = ("_C", "_moe_C")
+# vLLM's kernel libraries need the driver. Nothing is computed, so empty modules do.
+_COMPILED = ("_C*.so", "_*_C*.so", "vllm_flash_attn/*.so")
+_CACHING = ("vllm.v1.attention.selector", "vllm.utils.flashinfer", "vllm.utils.deep_gemm")
 _GPUS_ON_THE_HOST = 1024
 
 
@@ -51,7 +45,7 @@ def install(name: str, capability: tuple[int, int], memory: int, multiprocessors
         get_device_properties=lambda device=None: properties,
     )
     _replace_what_needs_a_driver()
-    for module in ("vllm.v1.attention.selector", "vllm.utils.flashinfer"):
+    for module in _CACHING:
         for value in vars(import_module(module)).values():
             if type(value) is type(_replace_what_needs_a_driver):  # answers about the last GPU
                 value.cache_clear()
@@ -62,16 +56,18 @@ def _replace_what_needs_a_driver() -> None:
     vars(torch.cuda).update(current_device=lambda: 0, Stream=_Idle, Event=_Idle)
     vars(torch.accelerator).update(current_device_index=lambda: 0)
     ops.extension_status = lambda: ops.ExtensionStatus(True, "")
-    for name in _COMPILED:
+    compiled = _compiled_modules()
+    for name in compiled:
         sys.modules[name] = ModuleType(name)
 
     # vLLM looks its kernels up as it imports and builds layers, and asks some what they support.
-    for namespace in _NAMESPACES:
-        setattr(torch.ops, namespace, mock.MagicMock(name=namespace))
+    namespaces = {name.rpartition(".")[2].removesuffix("_stable_libtorch") for name in compiled}
+    for namespace in namespaces:
+        setattr(torch.ops, namespace, _Kernels(name=namespace))
     register_fake = torch.library.register_fake
 
     def unless_missing(op: Any, *args: Any, **kwargs: Any) -> Any:
-        is_missing = isinstance(op, str) and op.partition("::")[0] in _NAMESPACES
+        is_missing = isinstance(op, str) and op.partition("::")[0] in namespaces
         return (lambda fake: fake) if is_missing else register_fake(op, *args, **kwargs)
 
     torch.library.register_fake = unless_missing
@@ -82,6 +78,35 @@ def _replace_what_needs_a_driver() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and "current_platform" in vars(module):
             vars(module)["current_platform"] = platform
+    _disconnect_the_ranks()
+    # The server has the compiler that DeepGEMM needs, whether or not this machine does.
+    vars(import_module("vllm.utils.deep_gemm")).update(
+        _deep_gemm_nvcc_path=lambda: "nvcc", _nvcc_version=lambda path: None
+    )
+
+
+def _compiled_modules() -> set[str]:
+    """Whichever this release has. Some releases also look for `vllm._C`, which none ships."""
+    package = Path(find_spec("vllm").origin).parent  # type: ignore[arg-type, union-attr]
+    files = (file.relative_to(package.parent) for each in _COMPILED for file in package.glob(each))
+    return {"vllm._C", *(str(file).partition(".")[0].replace("/", ".") for file in files)}
+
+
+def _disconnect_the_ranks() -> None:
+    """With no NVLink between them, no layer tries to map the memory of a rank that is not there."""
+    name = "vllm.distributed.device_communicators.nvlink_fabric"
+    if find_spec(name):
+        vars(import_module(name)).update(
+            in_the_same_node_as=lambda *args, **kwargs: [False],
+            has_cross_node_nvlink=lambda group: False,
+        )
+
+
+class _Kernels(mock.MagicMock):
+    """Each kernel returns 1, which serves both as "supported" and as the size of a workspace."""
+
+    def _get_child_mock(self, **kwargs: Any) -> Any:
+        return mock.MagicMock(return_value=1, **kwargs)
 
 
 class _Idle:
@@ -103,5 +128,8 @@ def _platform() -> Any:
         @classmethod
         def device_count(cls) -> int:
             return _GPUS_ON_THE_HOST
+
+        def is_cumem_allocator_available(self) -> bool:  # Sleep mode asks.
+            return True
 
     return MockedPlatform()

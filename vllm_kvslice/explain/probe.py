@@ -5,45 +5,47 @@ It is a process of its own because vLLM settles on a platform once, and the GPU 
 
 import json
 import sys
-import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_kvslice import plugin, settings
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.explain import layers, mocked, survey
+from vllm_kvslice.explain import failures, layers, mocked, survey
 from vllm_kvslice.explain.gpus import Gpu
 
 
-def ask(model: str, flags: Sequence[str], gpu: Gpu | None) -> list[dict[str, Any]]:
+def ask(
+    model: str, flags: Sequence[str], gpu: Gpu | None, note: Callable[[str], object] = print
+) -> list[dict[str, Any]]:
     """With no GPU, the platform is this machine's own."""
-    if gpu:
-        mocked.install(*gpu)
-    plugin.register()
     try:
+        if gpu:
+            mocked.install(*gpu)
+        plugin.register()
         config = survey.configure(model, flags)
-        survey.build(config)
+        target = survey.build(config)
+        if gpu:
+            survey.require_kernels(config)
+        try:
+            survey.build_draft(config, target)
+        except Exception as error:
+            if failures.is_refusal(error):
+                raise
+            note(failures.describe(error, "the draft model") + " Its layers are not listed.")
+        return layers.describe(config, settings.load())
     except (UserError, settings.SettingsError):
         raise
     except Exception as error:
-        raise UserError(f"vLLM cannot set up {model}: {_cause(error)}") from error
-    return layers.describe(config, settings.load())
-
-
-def _cause(error: Exception) -> str:
-    if callable(getattr(error, "errors", None)):  # pydantic's
-        text = error.errors()[0]["msg"].removeprefix("Value error, ")  # type: ignore[attr-defined]
-    else:
-        text = str(error) or traceback.extract_tb(error.__traceback__)[-1].line or repr(error)
-    return " ".join(text.split())
+        raise UserError(failures.describe(error, model)) from error
 
 
 def _main(question: str, answer_file: str) -> None:
     model, flags, gpu = json.loads(question)
     answer: dict[str, Any]
+    notes: list[str] = []
     try:
-        answer = {"layers": ask(model, flags, gpu and Gpu(*gpu))}
+        answer = {"layers": ask(model, flags, gpu and Gpu(*gpu), notes.append), "notes": notes}
     except (UserError, settings.SettingsError) as error:
         answer = {"error": str(error)}
     Path(answer_file).write_text(json.dumps(answer))

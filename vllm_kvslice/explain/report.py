@@ -14,7 +14,7 @@ from vllm_kvslice import backends, ops, settings
 from vllm_kvslice.backends.cuda import paths
 from vllm_kvslice.backends.cuda.route import Verdict
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.explain import mocked
+from vllm_kvslice.explain import failures, mocked
 from vllm_kvslice.explain.gpus import GPUS, Gpu
 from vllm_kvslice.explain.layers import verdict
 from vllm_kvslice.settings import Settings
@@ -29,17 +29,18 @@ _ANY_BATCH = 8192  # Whether a device slices at all does not depend on it.
 def build(model: str, gpu_name: str | None, flags: Sequence[str]) -> dict[str, Any]:
     chosen = settings.load()
     device = "cuda" if gpu_name else devices.pick("cpu" if chosen.cpu else None, for_server=True)
+    notes = _notes(device, gpu_name)
     if device == "cuda":
         gpu = GPUS[gpu_name] if gpu_name else _this_gpu()
         chosen = replace(chosen, cpu=False)
         obstacle = attachment.obstacle(chosen, device, needs_kernels=not gpu_name)
         is_too_old = backends.vllm_release() < backends.OLDEST_VLLM
-        layers = [] if is_too_old else _ask(model, flags, gpu)
+        layers = [] if is_too_old else _ask(model, flags, gpu, notes)
         name = gpu.name
     else:
         obstacle = attachment.obstacle(chosen, device)
         # Only the CPU platform can build layers without its device. The others borrow the shapes.
-        layers = _ask(model, flags, None if chosen.cpu else GPUS["H100"])
+        layers = _ask(model, flags, None if chosen.cpu else GPUS["H100"], notes)
         _without_cuda(layers, chosen, device)
         name = "Gaudi" if device == "hpu" else "the CPU"
     if obstacle:
@@ -51,7 +52,7 @@ def build(model: str, gpu_name: str | None, flags: Sequence[str]) -> dict[str, A
         "vllm": ".".join(map(str, backends.vllm_release())),
         "layers": layers,
         "summary": summary(layers, obstacle),
-        "notes": _notes(device, gpu_name),
+        "notes": notes,
         "export": exports(layers, device),
     }
 
@@ -61,7 +62,8 @@ def _this_gpu() -> Gpu:
     return Gpu(gpu.name, (gpu.major, gpu.minor), gpu.total_memory, gpu.multi_processor_count)
 
 
-def _ask(model: str, flags: Sequence[str], gpu: Gpu | None) -> Layers:
+def _ask(model: str, flags: Sequence[str], gpu: Gpu | None, notes: list[str]) -> Layers:
+    """What the answer lacks is added to `notes`."""
     environment = {settings.ENABLED: "1", settings.CPU: str(int(gpu is None))}
     environment |= mocked.ENVIRONMENT
     if attachment.version("vllm-gaudi"):  # Its plugins would change the layers, and need the card.
@@ -75,10 +77,12 @@ def _ask(model: str, flags: Sequence[str], gpu: Gpu | None) -> Layers:
         with process.child(command, environment) as (child, log_file):
             status = child.wait()
             if not file.exists():
-                raise UserError(f"vLLM ended with status {status} (log: {log_file})")
+                cause = f"its process ended with status {status}; log: {log_file}"
+                raise UserError(failures.no_answer(model, cause))
         answer = json.loads(file.read_text())
     if "error" in answer:
         raise UserError(answer["error"])
+    notes += answer["notes"]
     return answer["layers"]
 
 

@@ -1,15 +1,21 @@
 """Builds a model's layers as an engine would, but with no weights, no device and no other rank."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
+from inspect import signature
 from types import SimpleNamespace
 from typing import Any, NoReturn
+from unittest import mock
+from weakref import WeakSet
 
 import torch
 from torch.fx.experimental import _config as fx_config
 from torch.overrides import TorchFunctionMode
 
 from vllm_kvslice.errors import UserError
+
+_draft_layers: WeakSet[Any] = WeakSet()
 
 
 @cache
@@ -33,27 +39,106 @@ def configure(model: str, flags: Sequence[str]) -> Any:
     from vllm.usage.usage_lib import UsageContext
 
     registry._run_in_subprocess = lambda work: work()  # A child would not have our platform.
+    _do_without_a_tokenizer()
     arguments = _parser().parse_args(["serve", model, *flags])
     arguments.model = model
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     return engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
 
 
-def build(config: Any) -> None:
+def _do_without_a_tokenizer() -> None:
+    """vLLM takes a multimodal model whose tokenizer does not load for a text-only one.
+
+    A server has the tokenizer. Which modalities are on depends only on the config and the flags, so
+    vLLM may go on without one, as under `--skip-tokenizer-init`.
+    """
+    from vllm.multimodal import registry
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    def if_there_is_one(model_config: Any) -> Any:
+        with suppress(Exception):  # Each kind of tokenizer misses its files in its own way.
+            return cached_tokenizer_from_config(model_config)
+
+    registry.cached_tokenizer_from_config = if_there_is_one
+
+
+def build(config: Any) -> Any:
     """Build the first tensor-parallel rank's share of every layer, whatever its pipeline stage."""
-    from vllm.config import set_current_vllm_config
-    from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker import workspace
 
     _be_the_first_rank(config.parallel_config)
+    workspace.reset_workspace_manager()
+    workspace.init_workspace_manager(torch.device("meta"), 1 + config.parallel_config.enable_dbo)
+    with _without_weights(config):
+        return _load(config, config.model_config)
+
+
+def build_draft(config: Any, target: Any) -> None:
+    """Have vLLM's speculator add the draft model's layers, if there is a draft model."""
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    if draft is None or draft is config.model_config:  # as for n-grams
+        return
+    layers = config.compilation_config.static_forward_context
+    of_the_target = set(layers)
+    try:
+        with _without_weights(config):
+            _load_draft(config, target)
+    except BaseException:
+        for name in layers.keys() - of_the_target:  # A half-built layer has no true verdict.
+            del layers[name]
+        raise
+    _draft_layers.update(layers[name] for name in layers.keys() - of_the_target)
+
+
+def is_draft(layer: Any) -> bool:
+    return layer in _draft_layers
+
+
+def _load_draft(config: Any, target: Any) -> None:
+    from vllm.v1.worker.gpu.spec_decode import init_speculator
+
+    device, speculation = torch.device("meta"), config.speculative_config
+    is_on_old_runner = not getattr(config, "use_v2_model_runner", True)
+    if is_on_old_runner and speculation.method == "draft_model":
+        from vllm.v1.spec_decode.draft_model import DraftModelProposer
+
+        DraftModelProposer(config, device).load_model(target)
+    elif not is_on_old_runner or speculation.use_eagle():  # Medusa's heads, say, do not attend.
+        # Only the speculators that have no model read the requests' state.
+        states = [None] if "req_states" in signature(init_speculator).parameters else []
+        init_speculator(config, device, *states).load_model(target)
+
+
+@contextmanager
+def _without_weights(config: Any) -> Iterator[None]:
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor import model_loader
+
     with (
+        mock.patch.object(
+            model_loader, "get_model_loader", lambda _: SimpleNamespace(load_model=_load)
+        ),
         fx_config.patch(meta_nonzero_assume_all_nonzero=True),  # type: ignore[attr-defined]
         set_current_vllm_config(config),
-        set_default_torch_dtype(config.model_config.dtype),
         torch.device("meta"),
         _WithoutData(),
     ):
-        initialize_model(config)
+        yield
+
+
+def _load(vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_default_torch_dtype(model_config.dtype):
+        model = initialize_model(vllm_config, model_config=model_config, prefix=prefix)
+    # Loading ends with this, and it may set fields that a verdict depends on.
+    for layer in model.modules():
+        if isinstance(layer, Attention):
+            finish = layer.process_weights_after_loading
+            finish(*[model_config.dtype] * len(signature(finish).parameters))
+    return model.eval()
 
 
 def attention_layers(config: Any) -> list[Any]:
@@ -71,6 +156,20 @@ def attention_layers(config: Any) -> list[Any]:
     return [layer for layer in with_backend if hasattr(layer, "impl")] or with_backend
 
 
+def require_kernels(config: Any) -> None:
+    """A model that names its own backend is built on any GPU, and fails only when it first runs."""
+    from vllm.platforms import current_platform
+
+    capability = current_platform.get_device_capability()
+    for layer in attention_layers(config):
+        backend = layer.get_attn_backend()
+        if not backend.supports_compute_capability(capability):
+            raise UserError(
+                f"vLLM cannot run {config.model_config.model}: it needs {backend.get_name()}, "
+                f"which does not support compute capability {capability.as_version_str()}"
+            )
+
+
 def _be_the_first_rank(parallel: Any) -> None:
     from vllm.distributed import parallel_state
 
@@ -82,22 +181,27 @@ def _be_the_first_rank(parallel: Any) -> None:
         "_PCP": parallel.prefill_context_parallel_size,
     }
     for name, size in sizes.items():
-        setattr(parallel_state, name, _group(size))
+        setattr(parallel_state, name, _Group(size))
 
 
-def _group(size: int) -> SimpleNamespace:
-    ranks = SimpleNamespace(rank=lambda: 0, size=lambda: size)
-    return SimpleNamespace(
-        world_size=size,
-        rank=0,
-        rank_in_group=0,
-        local_rank=0,
-        is_first_rank=True,
-        is_last_rank=size == 1,
-        device_group=ranks,
-        cpu_group=ranks,
-        device_communicator=None,
-    )
+class _Ranks:
+    """A torch process group. vLLM caches answers by group, so this and `_Group` are hashable."""
+
+    def __init__(self, size: int) -> None:
+        self.rank, self.size = lambda: 0, lambda: size
+
+
+class _Group:
+    """vLLM's GroupCoordinator."""
+
+    rank = rank_in_group = local_rank = 0
+    is_first_rank = True
+    device_communicator = None
+
+    def __init__(self, size: int) -> None:
+        self.world_size, self.is_last_rank = size, size == 1
+        self.ranks = list(range(size))
+        self.device_group = self.cpu_group = _Ranks(size)
 
 
 class _WithoutData(TorchFunctionMode):
@@ -113,6 +217,7 @@ class _WithoutData(TorchFunctionMode):
         if function in (torch.Tensor.item, torch.Tensor.tolist) and args[0].is_meta:
             return function(torch.ones_like(args[0], device="cpu"))
         kwargs = {name: moved(value) for name, value in (kwargs or {}).items()}
+        kwargs.pop("pin_memory", None)  # That needs the driver.
         if isinstance(kwargs.get("device"), int):
             kwargs["device"] = "meta"
         return function(*map(moved, args), **kwargs)

@@ -33,7 +33,7 @@ _LAYER_FIELDS = """
     num_heads num_kv_heads head_size head_size_v sliding_window attention_chunk_size has_sink
     use_alibi_sqrt use_mm_prefix mm_prefix_clamp_sliding_window kv_sharing_target_layer_name
     kv_cache kv_cache_dtype kv_cache_torch_dtype kv_cache_update_bypass
-    quant_config quant_method query_quant calculate_kv_scales q_range k_range v_range
+    quant_config quant_method query_quant calculate_kv_scales q_range k_range v_range is_draft_layer
 """
 _METADATA_FIELDS = """
     num_actual_tokens max_query_len query_start_loc max_seq_len seq_lens block_table slot_mapping
