@@ -14,12 +14,13 @@ class Refusal(Exception):
 
 
 @contextmanager
-def scripted(reply, folder, metrics=lambda: ""):
+def scripted(reply, folder, metrics=lambda: "", max_model_len=None):
     """`reply` gets a request's body. It returns the response's, or an iterator of events."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(200, [metrics()])
+            models = {"data": [{"id": "scripted", "max_model_len": max_model_len}]}
+            self.send(200, [json.dumps(models) if self.path == "/v1/models" else metrics()])
 
         def do_POST(self):
             try:
@@ -49,6 +50,7 @@ def scripted(reply, folder, metrics=lambda: ""):
         threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
         try:
             running = SimpleNamespace(poll=lambda: None, wait=lambda seconds: None, returncode=None)
+            running.terminate = lambda: None
             server = Server(running, listener.server_port, folder / "log")
             server.model_name = "scripted"
             yield server

@@ -43,6 +43,28 @@ def test_arrivals_keep_their_times_and_a_wait_for_a_slot_counts(tmp_path):
     assert timing.to_first_token[1] >= 0.09 and timing.total >= 0.2
 
 
+def test_a_turn_waits_for_the_one_before_and_is_timed_from_then(tmp_path):
+    events, other_came = [], threading.Event()
+
+    def reply(body):
+        (name,) = body["prompt"]
+        events.append(f"+{name}")
+        if name == 1:
+            other_came.wait(30)
+            time.sleep(0.1)
+        if name == 3:
+            other_came.set()
+        events.append(f"-{name}")
+        return stream(body)
+
+    with scripted(reply, tmp_path) as server:
+        prompts, sessions = [[1], [2], [3]], [[0, 1], [2]]
+        timing = time_requests(server.url, "m", prompts, 4, 3, 1, [0, 0, 0.01], sessions=sessions)
+    assert events.index("+3") < events.index("-1") < events.index("+2")
+    first, second, _ = timing.to_last_token
+    assert first >= 0.1 and first + second <= timing.total
+
+
 def refuse(body):
     raise Refusal("too long")
 

@@ -8,6 +8,7 @@ import pytest
 from tests import tiny_model
 from tests.evaluation.data import save_problems
 from tests.processes import CPU, python, run_python
+from tests.traces import mooncake, save
 from vllm_kvslice.cli import bench_serve, main
 from vllm_kvslice.cli import eval as eval_command
 from vllm_kvslice.evaluation.compare import TASKS_FOLDER
@@ -50,11 +51,14 @@ def test_bench_serve_on_a_model_that_is_only_a_config(tiny, tmp_path, capsys):
         "ttft",
         "decode32",
         "rollouts:1",
+        "custom",
         "--concurrency",
         4,
         "--prefixes",
         2,
     ]
+    turns = [mooncake([0, n], session_id=n % 2) for n in range(1, 5)]
+    command += ["--trace", save(tmp_path / "turns.jsonl", turns), "concurrency=1"]
     command += ["--variant", "[true]", "VLLM_HPU_FSDPA_SLICE_ENABLED=1"]
     command += ["--vllm", "--load-format", "dummy", "--skip-tokenizer-init", *SMALL_STEPS]
     command += ["--block-size", 16]
@@ -64,8 +68,8 @@ def test_bench_serve_on_a_model_that_is_only_a_config(tiny, tmp_path, capsys):
     assert unsliced["first_slice"] is None
     assert sliced["first_slice"].endswith("0 masked")
     assert list(unsliced["tokens"]) == ["stock"] and sliced["ran"] == ["slice"]
-    rounds = {"ttft": 2, "decode32": 2, "rollouts": 1, "custom": 2}
-    hit_rates = {"ttft": 0, "decode32": 0, "rollouts": 0.87, "custom": 0.95}
+    rounds = {"turns": 2, "ttft": 2, "decode32": 2, "rollouts": 1, "custom": 2}
+    hit_rates = {"turns": 0.63, "ttft": 0, "decode32": 0, "rollouts": 0.87, "custom": 0.95}
     assert [workload["name"] for workload in report["workloads"]] == list(rounds)
     for workload in report["workloads"]:
         assert list(workload["results"]) == ["unsliced", "[true]"]

@@ -48,12 +48,24 @@ def test_a_variant_from_the_command_line():
         (["VLLM_KVSLICE_FUSE=1"], "starts with its name"),
         (["fused", "VLLM_KVSLICE_FUSE"], "not VARIABLE=VALUE"),
         (["fused", "=1"], "not VARIABLE=VALUE"),
+        (["fp8", "vllm=fp8"], "write its flags as"),
+        (["fp8", "vllm=--a 'b"], "No closing quotation"),
         (["fused", "VLLM_KVSLICE_FUSE=maybe"], "VLLM_KVSLICE_FUSE='maybe'"),
     ],
 )
 def test_a_bad_variant_is_named(words, message):
     with pytest.raises((UserError, settings.SettingsError), match=message):
         variants.parse("cuda", words)
+
+
+def test_a_variants_flags_stay_text_and_their_secrets_are_hidden():
+    flags = """vllm=-O0 --a '$(b) c' --hf_token=x --c '{"password": 1}' --d http://me:pw@host"""
+    variant = variants.parse("cuda", ["a", flags, "vllm=--kv-cache-dtype int8_per_token_head"])
+    assert variant.arguments[:4] == ("-O0", "--a", "$(b) c", "--hf_token=x")
+    assert " ".join(variant.describe(Paths(None, None, ()))["vllm_arguments"]) == (
+        "-O0 --a $(b) c --hf_token=(hidden) --c (hidden) --d http://(hidden)@host "
+        "--kv-cache-dtype int8_per_token_head"
+    )
 
 
 def test_a_plugin_that_stood_aside_is_never_reported_as_measured():

@@ -36,33 +36,57 @@ def time_requests(
     prompts: Sequence[list[int]],
     output_tokens: int | Sequence[int],
     concurrency: int,
-    samples: int = 1,
+    samples: int | Sequence[int] = 1,
     arrivals: Sequence[float] | None = None,
+    *,
+    sessions: Sequence[Sequence[int]] | None = None,
+    salts: Sequence[str] | None = None,
+    sources: Sequence[str] | None = None,
 ) -> Timing:
-    """With `arrivals`, a request is timed from when it was due, even if it had to wait."""
-    outputs = [output_tokens] * len(prompts) if isinstance(output_tokens, int) else output_tokens
-    bodies = [_body(model, *each, samples) for each in zip(prompts, outputs, strict=True)]
+    """With `arrivals`, a request is timed from when it was due, even if it had to wait for a slot.
+
+    A session keeps one slot for all its turns, and no turn is due before the last has ended.
+    """
+    count = len(prompts)
+    outputs = [output_tokens] * count if isinstance(output_tokens, int) else output_tokens
+    draws = [samples] * count if isinstance(samples, int) else samples
+    requests = zip(prompts, outputs, draws, salts or [""] * count, strict=True)
+    bodies = [_body(model, *each) for each in requests]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):  # each request holds a socket, and names any shortage
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def send_all() -> Timing:
         slots, unaccepted = asyncio.Semaphore(concurrency), asyncio.Semaphore(_UNACCEPTED)
+        timed: dict[int, list[tuple[float, float]]] = {}
 
-        async def send(index: int) -> list[tuple[float, float]]:
-            if arrivals:
-                await asyncio.sleep(start + arrivals[index] - time.perf_counter())
-            async with slots, AsyncExitStack() as stack:
-                sent = start + arrivals[index] if arrivals else time.perf_counter()
-                try:
+        async def send(index: int, sent: float) -> None:
+            try:
+                async with AsyncExitStack() as stack:
                     async with unaccepted:
-                        request = session.post(f"{url}/v1/completions", data=bodies[index])
+                        request = client.post(f"{url}/v1/completions", data=bodies[index])
                         response = await stack.enter_async_context(request)
-                    times = await _read(response, outputs[index] * samples)
-                except (RequestError, aiohttp.ClientError) as error:
-                    size = f"{len(prompts[index])} + {outputs[index]} tokens"
-                    raise RequestError(f"{error}, for {size}") from None
-            return [(first - sent, last - sent) for first, last in times]
+                    times = await _read(response, outputs[index] * draws[index])
+            except (RequestError, aiohttp.ClientError) as error:
+                size = f"{len(prompts[index])} + {outputs[index]} tokens"
+                source = f" ({sources[index]})" if sources else ""
+                raise RequestError(f"{error}, for {size}{source}") from None
+            timed[index] = [(first - sent, last - sent) for first, last in times]
+
+        async def until_due(index: int, earliest: float) -> float | None:
+            if not arrivals:
+                return None
+            due = max(start + arrivals[index], earliest)
+            await asyncio.sleep(due - time.perf_counter())
+            return due
+
+        async def send_turns(turns: Sequence[int]) -> None:
+            due = await until_due(turns[0], start)
+            async with slots:
+                await send(turns[0], due or time.perf_counter())
+                for index in turns[1:]:
+                    due = await until_due(index, time.perf_counter())
+                    await send(index, due or time.perf_counter())
 
         async with aiohttp.ClientSession(
             # The server may close an idle connection just as it is used again.
@@ -70,22 +94,24 @@ def time_requests(
             headers={"Content-Type": "application/json"},
             timeout=aiohttp.ClientTimeout(),
             read_bufsize=2**24,  # an event is one line, and may hold a whole completion
-        ) as session:
+        ) as client:
             start = time.perf_counter()
-            tasks = [asyncio.create_task(send(index)) for index in range(len(bodies))]
+            every = sessions or [[index] for index in range(count)]
+            tasks = [asyncio.create_task(send_turns(turns)) for turns in every]
             try:
-                times = [pair for each in await asyncio.gather(*tasks) for pair in each]
+                await asyncio.gather(*tasks)
                 total = time.perf_counter() - start
             finally:
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
+        times = [pair for index in range(count) for pair in timed[index]]
         return Timing([first for first, _ in times], [last for _, last in times], total)
 
     return asyncio.run(send_all())
 
 
-def _body(model: str, prompt: list[int], output_tokens: int, samples: int) -> bytes:
+def _body(model: str, prompt: list[int], output_tokens: int, samples: int, salt: str) -> bytes:
     body = {
         "model": model,
         "prompt": prompt,
@@ -100,6 +126,8 @@ def _body(model: str, prompt: list[int], output_tokens: int, samples: int) -> by
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+    if salt:
+        body["cache_salt"] = salt
     return json.dumps(body, separators=(",", ":")).encode()
 
 

@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
 from vllm_kvslice import __version__
-from vllm_kvslice.bench import serve_results
+from vllm_kvslice.bench import serve_results, serve_setup
+from vllm_kvslice.bench.replay import Replay
 from vllm_kvslice.bench.serve_results import Run
-from vllm_kvslice.bench.serve_results import summarise as summarise
 from vllm_kvslice.bench.workloads import Workload
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import secrets
 from vllm_kvslice.tools.server import Paths, Server, serve
+from vllm_kvslice.tools.server_arguments import values
 from vllm_kvslice.tools.variants import Variant
 
 _WARM_UP = -1  # the round that is not timed
@@ -42,10 +43,17 @@ class Comparison:
         self._runs: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
         self._failures: dict[tuple[str, str], UserError] = {}
         self._paths: dict[str, Paths] = {}
+        self._capacities: dict[str, int | None] = {}
         self._warnings: list[str] = []
+        # Fixed before any text is tokenized, so that servers that start later get the same.
+        self._workload_arguments = serve_setup.for_workloads(self.workloads)
+        self._cache_arguments: list[str] = []
 
     def run(self) -> dict[str, Any]:
         """Measure all that can be measured. If a workload failed, raise its error at the end."""
+        serve_setup.check(self.variants, self.vllm_arguments, self._traces())
+        if any(variant.arguments for variant in self.variants):
+            self._fix_cache_size()
         rounds = range(max(map(self._rounds, self.workloads)))
         if self.restart:
             for number in rounds:
@@ -68,11 +76,7 @@ class Comparison:
     def report(self) -> dict[str, Any]:
         """What has been measured so far, also after `run` has failed or was interrupted."""
         measured = [
-            {
-                **asdict(workload),
-                "cache_tokens": workload.cache_tokens,
-                "results": serve_results.results(workload, runs),
-            }
+            workload.describe() | {"results": serve_results.results(workload, runs)}
             for workload in self.workloads
             if (runs := self._comparable_runs(workload))
         ]
@@ -83,6 +87,7 @@ class Comparison:
             "rounds": self.rounds,
             "variants": [
                 variant.describe(self._paths[variant.name])
+                | {"cache_tokens": self._capacities[variant.name]}
                 for variant in self.variants
                 if variant.name in self._paths
             ],
@@ -97,14 +102,29 @@ class Comparison:
             return {}
         return {variant.name: runs[variant.name] for variant in self.variants if runs[variant.name]}
 
+    def _traces(self) -> list[Replay]:
+        return [each for each in self.workloads if isinstance(each, Replay)]
+
+    def _fix_cache_size(self) -> None:
+        """Left to themselves, servers with other flags would find room for other caches."""
+        flag = serve_setup.CACHE_BYTES
+        if self.device == "hpu":
+            self._warn("cache", ["on Gaudi each server sizes its own, so their bytes may differ"])
+        elif not values(self._arguments(), flag):
+            self.record(f"Starting the baseline once to size the cache, which --vllm {flag} avoids")
+            with self._started(self.variants[:1]) as ((_, server),):
+                size = serve_setup.cache_bytes(server)
+            self._cache_arguments = [flag, str(size)]
+            self.record(f"Every server gets {flag} {size}")
+
     @contextmanager
-    def _running(self, variants: Sequence[Variant]) -> Iterator[_Servers]:
-        arguments = self._arguments()
+    def _started(self, variants: Sequence[Variant]) -> Iterator[_Servers]:
+        shared = self._arguments()
         with ExitStack() as stack:
-            servers = [
-                (variant, stack.enter_context(serve(self.model, arguments, variant.environment)))
-                for variant in variants
-            ]
+            servers = []
+            for variant in variants:
+                starting = serve(self.model, [*shared, *variant.arguments], variant.environment)
+                servers.append((variant, stack.enter_context(starting)))
             for _, server in servers:
                 stack.callback(server.process.terminate)  # so that they also stop side by side
 
@@ -114,28 +134,46 @@ class Comparison:
                     each.check_start()
 
             for variant, server in servers:
-                server.wait_until_ready(waiting)
+                try:
+                    server.wait_until_ready(waiting)
+                except UserError as error:
+                    raise serve_setup.explained(error, shared, self._traces()) from None
                 variant.check(server.paths())
-                counters = server.counters()
-                for workload in self.workloads:
-                    if self._is_due(workload, variant, _WARM_UP):
-                        self._warn(workload, variant, serve_results.foreseen(workload, counters))
+            yield servers
+
+    @contextmanager
+    def _running(self, variants: Sequence[Variant]) -> Iterator[_Servers]:
+        with self._started(variants) as servers:
+            self.workloads = [
+                each.tokenized(servers[0][1], self.show)
+                if isinstance(each, Replay) and each.has_text
+                else each
+                for each in self.workloads
+            ]
+            for variant, server in servers:
+                self._inspect(variant, server)
             self._round(servers, _WARM_UP)
             yield servers
 
+    def _inspect(self, variant: Variant, server: Server) -> None:
+        """Say what is already known to be wrong, before a long run."""
+        counters = server.counters()
+        self._capacities[variant.name] = serve_results.cache_capacity(counters)
+        for workload in self.workloads:
+            if not self._is_due(workload, variant, _WARM_UP):
+                continue
+            if isinstance(workload, Replay):
+                if server.max_model_len:
+                    workload.check_length(server.max_model_len)
+                self._warn(workload.name, workload.doubts())
+            doubts = serve_results.foreseen(workload, counters)
+            self._warn(f"{workload.name}, {variant.name}", doubts)
+
     def _arguments(self) -> list[str]:
         """Ours come first, so that the user's override them."""
-        ours = ["--max-model-len", str(max(workload.longest for workload in self.workloads))]
-        # Only a request's first and last token are timed, so the server need send no others.
-        ours += ["--stream-interval", str(max(each.output_tokens for each in self.workloads))]
+        ours = self._workload_arguments + self._cache_arguments
         if self.device == "cuda" and not self.restart:
-            import torch
-
-            # A cache of fixed size: vLLM's own sizing would count its neighbours' memory.
-            count = len(self.variants)
-            share = torch.cuda.get_device_properties(0).total_memory // count
-            ours += ["--gpu-memory-utilization", f"{0.8 / count:.3f}"]
-            ours += ["--kv-cache-memory-bytes", str(share // 3)]
+            ours += serve_setup.for_one_gpu(len(self.variants))
         return [*ours, *self.vllm_arguments]
 
     def _rounds(self, workload: Workload) -> int:
@@ -183,11 +221,11 @@ class Comparison:
         if number != _WARM_UP:
             self._runs[workload.name][variant.name].append(run)
             self.record(f"{label}: {serve_results.one_line(workload, run)}")
-            self._warn(workload, variant, serve_results.doubts(workload, run))
+            self._warn(f"{workload.name}, {variant.name}", serve_results.doubts(workload, run))
 
-    def _warn(self, workload: Workload, variant: Variant, doubts: Sequence[str]) -> None:
+    def _warn(self, subject: str, doubts: Sequence[str]) -> None:
         for doubt in doubts:
-            warning = f"{workload.name}, {variant.name}: {doubt}"
+            warning = f"{subject}: {doubt}"
             if warning not in self._warnings:
                 self._warnings.append(warning)
                 self.record(f"Warning: {warning}")
@@ -212,8 +250,11 @@ def _measure(server: Server, workload: Workload, prompts: Sequence[list[int]], n
             prompts,
             workload.outputs,
             workload.concurrency,
-            workload.samples,
+            workload.sample_counts,
             workload.arrivals(),
+            sessions=workload.sessions(),
+            salts=workload.salts(number),
+            sources=workload.sources(),
         )
     except RequestError as error:
         raise server.failure("a request to vllm serve failed", str(error)) from None

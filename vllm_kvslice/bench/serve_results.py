@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from operator import mul
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
@@ -34,12 +35,9 @@ class Run:
     @classmethod
     def of(cls, workload: Workload, timing: "Timing", counters: Counters) -> "Run":
         partial, outputs = set(workload.partial), workload.outputs
-        times = enumerate(zip(timing.to_first_token, timing.to_last_token, strict=True))
-        whole = [
-            (first, last, outputs[index // workload.samples])
-            for index, (first, last) in times
-            if index // workload.samples not in partial
-        ]
+        requests = (i for i, count in enumerate(workload.sample_counts) for _ in range(count))
+        times = zip(requests, timing.to_first_token, timing.to_last_token, strict=True)
+        whole = [(first, last, outputs[i]) for i, first, last in times if i not in partial]
         latencies = {
             "first token": [first for first, _, _ in whole],
             "per token": [(last - first) / (n - 1) for first, last, n in whole if n > 1],
@@ -106,15 +104,21 @@ def one_line(workload: Workload, run: Run) -> str:
     return line
 
 
+def cache_capacity(counters: Counters) -> int | None:
+    """In tokens."""
+    capacity = (counters.info("vllm:cache_config_info") or {}).get("kv_cache_size_tokens", "")
+    return int(capacity) if capacity.isdigit() else None
+
+
 def foreseen(workload: Workload, counters: Counters) -> list[str]:
     """What a server that has just started already shows to be wrong for this workload."""
     if counters.total(_PREEMPTIONS) is None:
         return ["vLLM's statistics are off, so preemptions and cache misses would go unnoticed"]
-    capacity = (counters.info("vllm:cache_config_info") or {}).get("kv_cache_size_tokens", "")
+    capacity = cache_capacity(counters)
     # At a given rate, how many requests run at once depends on the server's speed.
-    if capacity.isdigit() and not workload.arrival_rate and int(capacity) < workload.cache_tokens:
+    if capacity and not workload.arrivals() and capacity < workload.cache_tokens:
         return [
-            f"the KV cache holds {int(capacity):,} tokens, but the workload needs about "
+            f"the KV cache holds {capacity:,} tokens, but the workload needs about "
             f"{workload.cache_tokens:,}. Raise --kv-cache-memory-bytes, or use --restart"
         ]
     return []
@@ -165,7 +169,7 @@ def _service(workload: Workload, runs: Sequence[Run]) -> dict[str, Any]:
         if ms := sorted(value * 1e3 for run in runs for value in run.latencies[kind]):
             key = "request" if kind == "latency" else kind.replace(" ", "_")
             latencies[key] = {"median": median(ms), "p99": ms[math.ceil(0.99 * len(ms)) - 1]}
-    tokens = sum(workload.outputs) * workload.samples
+    tokens = sum(map(mul, workload.outputs, workload.sample_counts))
     return {
         "tokens_per_second": median(tokens / run.total for run in runs),
         "latency_ms": latencies,
@@ -176,11 +180,13 @@ def _evidence(counters: Counters) -> dict[str, Any]:
     """None stands for a count that the server does not keep."""
     hits = counters.total("vllm:prefix_cache_hits_total")
     queries = counters.total("vllm:prefix_cache_queries_total")
+    keys = counters.by(metrics.KV_TOKENS, "kind")
     return {
         "preemptions": counters.total(_PREEMPTIONS),
         "prefix_hit_rate": None if hits is None else hits / (queries or 1),
         "draft_tokens": counters.total("vllm:spec_decode_num_draft_tokens_total"),
         "accepted_tokens": counters.total("vllm:spec_decode_num_accepted_tokens_total"),
         "attention_tokens": counters.by(metrics.ATTENTION_TOKENS, "path"),
-        "kv_tokens": counters.by(metrics.KV_TOKENS, "kind"),
+        "kv_tokens": keys,
+        "attended_over_read": keys.get("attended", 0) / keys["read"] if "read" in keys else None,
     }

@@ -4,14 +4,14 @@ import heapq
 import math
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate
-from typing import Literal
+from typing import Any, Literal
 
 # Ids that every vocabulary has. What the tokens say does not change a dense model's time.
-_TOKEN_IDS = range(10, 250)
-_WARM_UP_PROMPT_TOKENS = 32768
-_WARM_UP_OUTPUT_TOKENS = 16
+TOKEN_IDS = range(10, 250)
+WARM_UP_PROMPT_TOKENS = 32768
+WARM_UP_OUTPUT_TOKENS = 16
 
 LONG, SHORT, OUTPUT = 32768, 256, 128
 
@@ -34,6 +34,10 @@ class Workload:
     @property
     def outputs(self) -> tuple[int, ...]:
         return self.output_lengths or (self.output_tokens,) * len(self.prompt_lengths)
+
+    @property
+    def sample_counts(self) -> tuple[int, ...]:
+        return (self.samples,) * len(self.prompt_lengths)
 
     @property
     def longest(self) -> int:
@@ -89,24 +93,41 @@ class Workload:
         gaps = (generator.expovariate(self.arrival_rate) for _ in self.prompt_lengths[1:])
         return list(accumulate(gaps, initial=0.0))
 
+    def sessions(self) -> list[list[int]] | None:
+        """The requests that wait for each other, if any do."""
+        return None
+
+    def salts(self, round_number: int) -> list[str] | None:
+        """Each request's `cache_salt`, if new tokens do not suffice to keep the rounds apart."""
+        return None
+
+    def sources(self) -> list[str] | None:
+        """Where each request comes from, if an error can point there."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        """Its entry in a report."""
+        entry = {field.name: getattr(self, field.name) for field in fields(Workload)}
+        return entry | {"cache_tokens": self.cache_tokens}
+
     def warm_up(self) -> "Workload":
         """A short version that takes the same paths: one full batch, with fewer tokens."""
         own = self.own_lengths[: self.concurrency]
-        scale = min(1, _WARM_UP_PROMPT_TOKENS / (sum(own) + sum(self.prefix_lengths)))
+        scale = min(1, WARM_UP_PROMPT_TOKENS / (sum(own) + sum(self.prefix_lengths)))
         prefixes = tuple(math.ceil(length * scale) for length in self.prefix_lengths)
         return replace(
             self,
             prompt_lengths=on_prefixes(prefixes, (math.ceil(length * scale) for length in own)),
             prefix_lengths=prefixes,
-            output_tokens=min(self.output_tokens, _WARM_UP_OUTPUT_TOKENS),
-            output_lengths=tuple(min(n, _WARM_UP_OUTPUT_TOKENS) for n in self.outputs[: len(own)]),
+            output_tokens=min(self.output_tokens, WARM_UP_OUTPUT_TOKENS),
+            output_lengths=tuple(min(n, WARM_UP_OUTPUT_TOKENS) for n in self.outputs[: len(own)]),
             arrival_rate=None,
             partial=(),
         )
 
 
 def workloads(long: int = LONG, short: int = SHORT, output: int = OUTPUT) -> dict[str, Workload]:
-    """The default workloads by name, for the given prompt and output lengths in tokens."""
+    """The light workloads by name, for the given prompt and output lengths in tokens."""
     brief = max(output // 8, 1)
     # Two long prompts and two of a middle length arrive while short ones are decoding.
     half, eighth = max(long // 2, 1), max(long // 8, 1)
@@ -123,7 +144,7 @@ def workloads(long: int = LONG, short: int = SHORT, output: int = OUTPUT) -> dic
 
 def _random_tokens(seed: str, lengths: Iterable[int]) -> list[list[int]]:
     generator = random.Random(seed)
-    return [generator.choices(_TOKEN_IDS, k=length) for length in lengths]
+    return [generator.choices(TOKEN_IDS, k=length) for length in lengths]
 
 
 def on_prefixes(prefixes: tuple[int, ...], own: Iterable[int]) -> tuple[int, ...]:

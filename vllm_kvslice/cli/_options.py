@@ -1,6 +1,7 @@
 """Options that several subcommands share."""
 
 import argparse
+import math
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -22,6 +23,19 @@ def whole_number(low: int, high: int | None = None) -> Callable[[str], int]:
             )
         if high is not None and value > high:
             raise argparse.ArgumentTypeError(f"{text!r} is above the limit of {high:,}")
+        return value
+
+    return parse
+
+
+def number(low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {low} to {high}")
         return value
 
     return parse

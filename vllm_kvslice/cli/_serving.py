@@ -1,6 +1,7 @@
 """What the commands that start a server share: arguments, progress and parts of reports."""
 
 import argparse
+import shlex
 import sys
 import time
 from collections.abc import Mapping
@@ -36,7 +37,10 @@ def describe(variant: Mapping[str, Any]) -> list[str]:
     """Lines that say what ran in a report's variant."""
     paths = Paths(**variant["paths"])
     first, *others = paths.lines()
-    return [f"{variant['name']}: {first}", *(f"  {line}" for line in others if paths.active)]
+    others = others if paths.active else []
+    if flags := variant["vllm_arguments"]:
+        others.insert(0, f"flags: {shlex.join(flags)}")
+    return [f"{variant['name']}: {first}", *(f"  {line}" for line in others)]
 
 
 class Status:

@@ -2,28 +2,26 @@
 
 import argparse
 import json
-import math
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
-from rich import box
-from rich.table import Table
-
+from vllm_kvslice.bench.replay import Replay
 from vllm_kvslice.bench.serve import Comparison
 from vllm_kvslice.bench.serve_plot import save_plot
-from vllm_kvslice.bench.traffic import MAX_CONCURRENCY, MAX_REQUESTS, Traffic
+from vllm_kvslice.bench.traffic import MAX_REQUESTS, Traffic
 from vllm_kvslice.bench.workloads import LONG, OUTPUT, SHORT, Workload, workloads
-from vllm_kvslice.cli import _plot
-from vllm_kvslice.cli._options import whole_number
-from vllm_kvslice.cli._serving import Status, add_vllm_arguments, describe, plain_console
+from vllm_kvslice.cli import _plot, _traces
+from vllm_kvslice.cli._options import number, whole_number
+from vllm_kvslice.cli._serve_report import print_report
+from vllm_kvslice.cli._serving import Status, add_vllm_arguments
+from vllm_kvslice.cli._traces import MAX_ROUNDS
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import variants
 
 _CUSTOM = "custom"
-_CUSTOM_OPTIONS = ("concurrency", "prefix_tokens", "prefixes", "arrival_rate", "requests")
+_CUSTOM_ONLY = ("prefix_tokens", "prefixes", "arrival_rate")
+_CUSTOM_OPTIONS = ("concurrency", "requests", *_CUSTOM_ONLY)
+_DEFAULT = (*workloads(), "system-prompt")
 _NAMES = (*workloads(), *Traffic().workloads(), _CUSTOM)
-_MAX_ROUNDS = 1000
 _MAX_TOKENS = 2**20
 _MAX_ROUND_TOKENS = 2**27  # all of a round's prompts are in memory before it starts
 _MIN_RATE = 0.01
@@ -36,10 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_workload,
         metavar="NAME[:ROUNDS]",
-        help=f"of {', '.join(_NAMES)} (default: the first {len(workloads())})",
+        help=f"of {', '.join(_NAMES)} (default without --trace: {', '.join(_DEFAULT)})",
     )
     for flag, default, low, high, meaning in (
-        ("--rounds", 5, 1, _MAX_ROUNDS, "timed runs of each workload on each server"),
+        ("--rounds", 5, 1, MAX_ROUNDS, "timed runs of each workload on each server"),
         ("--long-tokens", LONG, 16, _MAX_TOKENS, "scales the long prompts and the prefixes"),
         ("--short-tokens", SHORT, 16, _MAX_TOKENS, "scales the short prompts"),
         ("--output-tokens", OUTPUT, 2, _MAX_TOKENS, "scales the outputs"),
@@ -58,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         nargs="+",
         metavar=("NAME", "VARIABLE=VALUE"),
-        help="a set-up of the plugin to compare; repeatable (default: your environment)",
+        help="a set-up to compare, where vllm='FLAGS' adds flags of vllm serve; repeatable "
+        "(default: your environment)",
     )
     parser.add_argument(
         "--only",
@@ -74,17 +73,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run one server at a time, for a model that fills the device; always so on Gaudi",
     )
     _plot.add_argument(parser)
-    custom = parser.add_argument_group(f"your own traffic, as the workload '{_CUSTOM}'")
+    _traces.add_arguments(parser)
+    custom = parser.add_argument_group(
+        f"made-up traffic, as the workload '{_CUSTOM}'",
+        "It takes --concurrency and --requests too.",
+    )
     for flag, low, high, meaning in (
-        ("--concurrency", 1, MAX_CONCURRENCY, "requests in flight (default: 160)"),
         ("--prefix-tokens", 0, _MAX_TOKENS, "length of each shared prefix (default: 6K)"),
         ("--prefixes", 0, MAX_REQUESTS, "number of shared prefixes (default: 4)"),
-        ("--requests", 1, MAX_REQUESTS, "in a round (default: one batch, or 10 s of arrivals)"),
     ):
         custom.add_argument(flag, type=whole_number(low, high), metavar="N", help=meaning)
     custom.add_argument(
         "--arrival-rate",
-        type=_rate,
+        type=number(_MIN_RATE, MAX_REQUESTS),
         metavar="R",
         help="requests a second, with --concurrency as a cap (default: each when another ends)",
     )
@@ -95,23 +96,15 @@ def _workload(text: str) -> tuple[str, int | None]:
     name, colon, rounds = text.partition(":")
     if name not in _NAMES:
         raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(_NAMES)}")
-    return name, whole_number(1, _MAX_ROUNDS)(rounds) if colon else None
-
-
-def _rate(text: str) -> float:
-    try:
-        rate = float(text)
-    except ValueError:
-        rate = math.nan
-    if not _MIN_RATE <= rate <= MAX_REQUESTS:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a number from {_MIN_RATE} to {MAX_REQUESTS}"
-        )
-    return rate
+    return name, whole_number(1, MAX_ROUNDS)(rounds) if colon else None
 
 
 def run(args: argparse.Namespace) -> int:
-    work = _chosen_workloads(args)
+    traces = list(_traces.chosen(args))
+    replays = [Replay.of(each.name, each.trace) for each in traces]
+    work = [*replays, *_chosen_workloads(args)]
+    _check(work)
+    rounds = [*(args.workloads or []), *((each.name, each.rounds) for each in traces)]
     _plot.check(args.plot)
     device = variants.best_device()
     chosen = [variants.parse(device, words) for words in args.variant or [["plugin"]]]
@@ -131,12 +124,14 @@ def run(args: argparse.Namespace) -> int:
         vllm_arguments=args.vllm,
         show=status.show,
         record=status.say,
-        rounds_of={name: rounds for name, rounds in args.workloads or [] if rounds},
+        rounds_of={name: count for name, count in rounds if count},
         only=_restrictions(args.only, names[1:], [workload.name for workload in work]),
     )
     try:
         with status:
             status.say(f"Serving {args.model} on {device} as: {', '.join(names)}")
+            for replay in replays:  # by its timestamps, a trace may take days
+                status.say(f"{replay.name}: {replay.description}")
             comparison.run()
     finally:  # what was measured outlives a failure, Ctrl-C and `timeout`
         if comparison.has_results:
@@ -152,17 +147,30 @@ def run(args: argparse.Namespace) -> int:
 def _chosen_workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = args.long_tokens, args.short_tokens, args.output_tokens
     given = {name: value for name in _CUSTOM_OPTIONS if (value := getattr(args, name)) is not None}
-    names = [name for name, _ in args.workloads or []] + [_CUSTOM] * bool(given)
+    names = [name for name, _ in args.workloads or []]
+    if not args.trace:
+        names = names + [_CUSTOM] * bool(given) or list(_DEFAULT)
+    elif _CUSTOM not in names and given.keys() & _CUSTOM_ONLY:
+        raise UserError(
+            "--prefix-tokens, --prefixes and --arrival-rate do not apply to a trace. "
+            f"To run them beside it, add --workloads {_CUSTOM}"
+        )
     traffic = Traffic(*sizes)
     known = workloads(*sizes) | traffic.workloads() | {_CUSTOM: traffic.arrivals(_CUSTOM, **given)}
-    work = [known[name] for name in dict.fromkeys(names or workloads())]
+    work = [known[name] for name in dict.fromkeys(names)]
+    return [replace(each, warm=True) for each in work] if args.warm_prefixes else work
+
+
+def _check(work: list[Workload]) -> None:
+    names = [workload.name for workload in work]
     for workload in work:
+        if names.count(workload.name) > 1:
+            raise UserError(f"two workloads are called {workload.name}: add name=NAME to a --trace")
         if (tokens := sum(workload.prompt_lengths)) > _MAX_ROUND_TOKENS:
             raise UserError(
                 f"the prompts of {workload.name} come to {tokens:,} tokens a round, "
-                f"and the limit is {_MAX_ROUND_TOKENS:,}"
+                f"and the limit is {_MAX_ROUND_TOKENS:,}. Give fewer --requests"
             )
-    return [replace(each, warm=True) for each in work] if args.warm_prefixes else work
 
 
 def _restrictions(only: list[list[str]], names: list[str], work: list[str]) -> dict[str, list[str]]:
@@ -178,69 +186,3 @@ def _restrictions(only: list[list[str]], names: list[str], work: list[str]) -> d
         if not any(workload in restricted.get(name, work) for name in names):
             raise UserError(f"--only leaves no variant to run {workload}")
     return restricted
-
-
-def print_report(report: dict[str, Any]) -> None:
-    speed = _table("Rounds", "ms", "Speed-up", "Interval")
-    service = _table("Tokens/s", "First token", "Per token", "Request")
-    notes = []
-    for workload in report["workloads"]:
-        notes.append(f"{workload['name']}: {workload['description']}")
-        labels = [workload["name"], f"({workload['metric']})"]
-        for index, (name, result) in enumerate(workload["results"].items()):
-            cells = [str(len(result["ms"]["rounds"])), _ms(result["ms"]["median"])]
-            cells += _speedup(result["speedup"]) if index else []
-            speed.add_row(labels[index] if index < len(labels) else "", name, *cells)
-            service.add_row("" if index else workload["name"], name, *_service(result))
-            notes += (f"  {name}: {note}" for note in _notes(result))
-    for variant in report["variants"]:
-        notes += describe(variant)
-    notes += (f"Warning: {warning}" for warning in report["warnings"])
-    notes += (f"Failed: {failure}" for failure in report["failures"])
-
-    console = plain_console()
-    title = f"{report['model']} on {report['device']}, vLLM {report['versions']['vllm']}"
-    console.print(f"{title}: medians, and the speed-up's confidence interval", soft_wrap=True)
-    console.print(speed)
-    console.print("Output tokens a second, and latencies in ms as median / p99")
-    console.print(service)
-    console.print("\n".join(notes), soft_wrap=True)
-
-
-def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("Workload", "Variant", *headings):
-        table.add_column(
-            heading, justify="right" if heading in headings else "left", overflow="fold"
-        )
-    return table
-
-
-def _ms(value: float) -> str:
-    return f"{value:.{3 if value < 100 else 0}f}"
-
-
-def _speedup(speedup: Mapping[str, Any]) -> list[str]:
-    low, high, confidence = (speedup["interval"][key] for key in ("low", "high", "confidence"))
-    interval = f"{low:.3f}-{high:.3f} ({math.floor(confidence * 100)}%)" if confidence else ""
-    return [f"{speedup['median']:.3f}x", interval]
-
-
-def _service(result: Mapping[str, Any]) -> Iterator[str]:
-    yield f"{result['tokens_per_second']:.0f}"
-    for kind, digits in (("first_token", 0), ("per_token", 1), ("request", 0)):
-        ms = result["latency_ms"].get(kind)
-        yield f"{ms['median']:.{digits}f} / {ms['p99']:.{digits}f}" if ms else ""
-
-
-def _notes(result: Mapping[str, Any]) -> Iterator[str]:
-    for other, speedup in result["speedup_over"].items():
-        yield f"against {other}: {' '.join(_speedup(speedup))}"
-    counters = result["counters"]
-    if counters["preemptions"]:
-        yield f"{counters['preemptions']:,.0f} preemptions"
-    if drafted := counters["draft_tokens"]:
-        yield f"{counters['accepted_tokens']:,.0f} of {drafted:,.0f} draft tokens were accepted"
-    keys = counters["kv_tokens"]
-    if 0 < keys.get("read", 0) < keys.get("attended", 0):
-        yield f"decodes attended to {keys['attended'] / keys['read']:.1f}x the keys that they read"

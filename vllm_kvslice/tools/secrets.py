@@ -28,6 +28,19 @@ def public(environment: Mapping[str, str]) -> dict[str, str]:
     return {n: scrub(value) if is_public(n, value) else HIDDEN for n, value in environment.items()}
 
 
+def public_arguments(arguments: Sequence[str]) -> list[str]:
+    """The flags as a report may show them. JSON that names a secret is hidden whole."""
+    shown, flag = [], ""
+    for word in arguments:
+        start, value = "", word
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            start = flag + equals
+        is_secret = _SECRET_NAME.search(flag) or ("{" in value and _SECRET_NAME.search(value))
+        shown.append(start + (HIDDEN if value and is_secret else scrub(value)))
+    return shown
+
+
 def among(environment: Mapping[str, str], arguments: Sequence[str]) -> set[str]:
     """The values of the variables and flags whose names say that they are secret."""
     words = [part for word in arguments for part in word.split("=", 1)]

@@ -26,6 +26,7 @@ from vllm_kvslice.tools.server_arguments import HOST as HOST
 _POLL_SECONDS = 0.25
 _ANSWER_SECONDS = 5
 _STARTED = "Application startup complete"
+_REQUEST_FAILED = "a request to vllm serve failed"
 _POLLS_AFTER_START = 40
 _ENVIRONMENT = {
     "VLLM_API_KEY": "",  # the server is ours alone
@@ -38,6 +39,10 @@ _ENVIRONMENT = {
 }
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports_in_use: set[int] = set()  # a server that is still starting has not yet taken its own
+
+
+class Refused(Exception):
+    """The server answered with an error. Its reason may quote the request."""
 
 
 class Server:
@@ -54,6 +59,7 @@ class Server:
         self.url = f"http://{HOST}:{port}"
         self.log_file = log_file
         self.model_name = ""
+        self.max_model_len: int | None = None
         self._hidden = hidden
         self._start_up_lines = 0
 
@@ -65,7 +71,8 @@ class Server:
             lines = self.log_lines()
             try:
                 with _DIRECT.open(f"{self.url}/v1/models", timeout=_ANSWER_SECONDS) as response:
-                    self.model_name = json.load(response)["data"][0]["id"]
+                    model = json.load(response)["data"][0]
+                self.model_name, self.max_model_len = model["id"], model.get("max_model_len")
                 self._start_up_lines = len(lines)
                 return
             except (OSError, HTTPException) as error:
@@ -81,11 +88,17 @@ class Server:
             raise self.failure("vllm serve did not start")
 
     def post(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        with self._reporting_refusals():
+            return self.ask(path, body)
+
+    def ask(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        """As `post`, but raises `Refused`, for a body that no message may quote."""
         data = json.dumps({"model": self.model_name, **body}).encode()
         return json.loads(self._request(path, data))
 
     def counters(self) -> Counters:
-        return Counters.parse(self._request("/metrics").decode())
+        with self._reporting_refusals():
+            return Counters.parse(self._request("/metrics").decode())
 
     def paths(self) -> Paths:
         return Paths.from_counters(self.counters(), "\n".join(self.log_lines()))
@@ -126,10 +139,16 @@ class Server:
             with _DIRECT.open(request) as response:
                 return response.read()
         except urllib.error.HTTPError as error:
-            reason = refusal(error.read().decode(errors="replace")) or str(error)
+            raise Refused(refusal(error.read().decode(errors="replace")) or str(error)) from None
         except (OSError, HTTPException) as error:
-            reason = str(error)
-        raise self.failure("a request to vllm serve failed", reason)
+            raise self.failure(_REQUEST_FAILED, str(error)) from None
+
+    @contextmanager
+    def _reporting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except Refused as reason:
+            raise self.failure(_REQUEST_FAILED, str(reason)) from None
 
 
 def refusal(body: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,29 +24,40 @@ def check(model: str, arguments: Sequence[str]) -> int | None:
         raise UserError("vLLM is not installed in this environment")
     if not (_HUB_NAME.fullmatch(model) or "://" in model or os.path.exists(model)):
         raise UserError(f"there is no model folder '{model}', and it is not a name on the hub")
+    return check_flags(arguments, "--vllm")
+
+
+def check_flags(arguments: Sequence[str], source: str) -> int | None:
+    """As `check`, without the model. A message starts with `source`."""
     for flag in _OUT_OF_REACH:
-        if list(_values(arguments, flag)):
-            raise UserError(f"--vllm {flag} is refused: kvslice talks plain HTTP to its own server")
-    for host in _values(arguments, "--host"):
+        if values(arguments, flag):
+            raise UserError(
+                f"{source} {flag} is refused: kvslice talks plain HTTP to its own server"
+            )
+    for host in values(arguments, "--host"):
         if host not in _LOOPBACK:
-            raise UserError(f"--vllm --host {host} is refused: this server listens on {HOST} only")
-    for path in _values(arguments, "--config", whole=True):
+            raise UserError(
+                f"{source} --host {host} is refused: this server listens on {HOST} only"
+            )
+    for path in values(arguments, "--config", whole=True):
         _warn_of_an_address_in(Path(path))
     port = None
-    for text in _values(arguments, "--port"):
+    for text in values(arguments, "--port"):
         port = settings.parse_number(text)
         if port is None or not 0 <= port <= _MAX_PORT:
-            raise UserError(f"--vllm --port '{text}' is not a number from 0 to {_MAX_PORT}")
+            raise UserError(f"{source} --port '{text}' is not a number from 0 to {_MAX_PORT}")
     return port or None
 
 
-def _values(arguments: Sequence[str], flag: str, *, whole: bool = False) -> Iterator[str]:
+def values(arguments: Sequence[str], flag: str, *, whole: bool = False) -> list[str]:
     """What follows each use of `flag`, however vLLM lets it be spelled."""
+    found = []
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         name, equals, value = word.partition("=")
         shortest = len(flag) if whole else _SHORTEST_FLAG
         if len(name) >= shortest and flag.startswith(name.replace("_", "-")):
-            yield value if equals else following
+            found.append(value if equals else following)
+    return found
 
 
 def _warn_of_an_address_in(config: Path) -> None:

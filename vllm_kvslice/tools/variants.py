@@ -1,7 +1,8 @@
-"""The sets of variables that a comparison serves a model under."""
+"""The variables and flags that a comparison serves a model under."""
 
+import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,11 +11,14 @@ from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import secrets
 from vllm_kvslice.tools.paths import Paths
 
+_FLAGS = "vllm"
+
 
 @dataclass(frozen=True)
 class Variant:
     name: str
     environment: Mapping[str, str]
+    arguments: Sequence[str] = ()  # for `vllm serve`, after those that all variants get
 
     def check(self, paths: Paths) -> None:
         """Refuse to report on a server in which the plugin was meant to run and did not."""
@@ -25,8 +29,12 @@ class Variant:
 
     def describe(self, paths: Paths) -> dict[str, Any]:
         """Its entry in a report."""
-        environment = secrets.public(self.environment)
-        return {"name": self.name, "environment": environment, "paths": asdict(paths)}
+        return {
+            "name": self.name,
+            "environment": secrets.public(self.environment),
+            "vllm_arguments": secrets.public_arguments(self.arguments),
+            "paths": asdict(paths),
+        }
 
 
 def best_device() -> str:
@@ -62,15 +70,32 @@ def plugin(
 
 
 def parse(device: str, words: Sequence[str]) -> Variant:
-    """A variant from the command line: `NAME VARIABLE=VALUE ...`."""
+    """A variant from the command line: `NAME VARIABLE=VALUE ... vllm=FLAGS`."""
     name, *assignments = words
     if "=" in name or not name.strip():
         raise UserError("a variant starts with its name, and its variables follow")
-    variables = {}
+    variables, arguments = {}, []
     for number, assignment in enumerate(assignments, 1):
         variable, equals, value = assignment.partition("=")
         if not equals or not variable.isidentifier():
             # The word itself is left out, as it may be a token.
-            raise UserError(f"variant '{name}': word {number} after the name is not VARIABLE=VALUE")
-        variables[variable] = value
-    return plugin(device, name, variables)
+            raise UserError(
+                f"variant '{name}': word {number} after the name is not VARIABLE=VALUE "
+                f"or {_FLAGS}='FLAGS'"
+            )
+        if variable == _FLAGS:
+            arguments += _flags(name, value)
+        else:
+            variables[variable] = value
+    return replace(plugin(device, name, variables), arguments=tuple(arguments))
+
+
+def _flags(name: str, text: str) -> list[str]:
+    """Split as a shell would, though none runs."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise UserError(f"variant '{name}': cannot split {_FLAGS}=: {error}") from None
+    if not words or not words[0].startswith("-"):
+        raise UserError(f"variant '{name}': write its flags as {_FLAGS}='--kv-cache-dtype fp8'")
+    return words

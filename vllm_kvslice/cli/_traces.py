@@ -1,0 +1,97 @@
+"""The options that name traces and say what to take from them."""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_kvslice.bench.traffic import MAX_CONCURRENCY, MAX_REQUESTS
+from vllm_kvslice.cli._options import number, whole_number
+from vllm_kvslice.errors import UserError
+from vllm_kvslice.tools import trace
+from vllm_kvslice.tools.trace_lines import MAX_TOKENS, SECONDS
+
+MAX_ROUNDS = 1000
+
+
+def _time_unit(text: str) -> str:
+    if text not in SECONDS:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(SECONDS)}")
+    return text
+
+
+_COUNT, _TOKENS = whole_number(1, MAX_REQUESTS), whole_number(1, MAX_TOKENS)
+# Each is a flag for all traces, and a word `OPTION=VALUE` for one.
+_OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
+    "concurrency": (
+        whole_number(1, MAX_CONCURRENCY),
+        "N",
+        "requests or sessions in flight (default: a trace follows its timestamps; 160 for custom)",
+    ),
+    "requests": (_COUNT, "N", "the first N (default: all; for custom, one batch or 10 s)"),
+    "sessions": (_COUNT, "N", "the first N sessions"),
+    "turns": (_COUNT, "N", "the first N turns of each session"),
+    "max-output": (_TOKENS, "N", "cut each output at N tokens"),
+    "max-length": (_TOKENS, "N", "leave out requests of more than N tokens, with their output"),
+    "speed": (number(0.001, 10**6), "X", "follow the timestamps X times as fast"),
+    "time-unit": (_time_unit, "s|ms", "of timestamps that could be in either"),
+    "block-tokens": (_TOKENS, "N", "what one of Mooncake's hash_ids stands for (default: 512)"),
+}
+_OF_ONE_TRACE: dict[str, Callable[[str], Any]] = {
+    "name": str,
+    "rounds": whole_number(1, MAX_ROUNDS),
+}
+
+
+@dataclass(frozen=True)
+class Chosen:
+    name: str
+    rounds: int | None
+    trace: trace.Trace
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "recorded traffic",
+        "These flags apply to every trace. After a file, words such as concurrency=16 set them "
+        "for that trace alone, and name= and rounds= set its name and its rounds.",
+    )
+    group.add_argument(
+        "--trace",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar=("FILE", "OPTION=VALUE"),
+        help="replay JSON Lines, in Mooncake's format or of OpenAI-style requests; repeatable",
+    )
+    for name, (parse, metavar, meaning) in _OPTIONS.items():
+        group.add_argument(f"--{name}", type=parse, metavar=metavar, help=meaning)
+
+
+def chosen(args: argparse.Namespace) -> Iterator[Chosen]:
+    fields = (name.replace("-", "_") for name in _OPTIONS)
+    shared = {name: value for name in fields if (value := getattr(args, name)) is not None}
+    for name in shared:
+        if not args.trace and name not in ("concurrency", "requests"):  # which custom has too
+            raise UserError(f"--{name.replace('_', '-')} needs --trace")
+    for file, *words in args.trace:
+        path, options = Path(file), shared | dict(_own_options(file, words))
+        name, rounds = options.pop("name", "") or path.stem, options.pop("rounds", None)
+        yield Chosen(name, rounds, trace.load(path, trace.Options(**options)))
+
+
+def _own_options(file: str, words: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    parsers = {name: parse for name, (parse, _, _) in _OPTIONS.items()} | _OF_ONE_TRACE
+    for word in words:
+        name, equals, value = word.partition("=")
+        parse = parsers.get(name.replace("_", "-"))
+        if not equals or parse is None:
+            raise UserError(
+                f"--trace {file}: {word!r} is not OPTION=VALUE with one of {', '.join(parsers)}. "
+                "Each file needs a --trace of its own"
+            )
+        try:
+            yield name.replace("-", "_"), parse(value)
+        except argparse.ArgumentTypeError as error:
+            raise UserError(f"--trace {file}: {name}: {error}") from None

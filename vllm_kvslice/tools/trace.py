@@ -1,0 +1,174 @@
+"""Reads a file of recorded traffic, and picks the requests to replay."""
+
+import heapq
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vllm_kvslice.errors import UserError
+from vllm_kvslice.tools.trace_lines import LineError, Request, parse
+
+MAX_BYTES = 2**28
+MAX_LINES = 250_000
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to read a file and what to take from it. None sets no limit."""
+
+    concurrency: int | None = None  # sessions in flight; None follows the timestamps
+    requests: int | None = None
+    sessions: int | None = None
+    turns: int | None = None
+    max_output: int | None = None
+    max_length: int | None = None
+    speed: float | None = None
+    time_unit: str | None = None
+    block_tokens: int = 512
+
+
+@dataclass(frozen=True)
+class Trace:
+    path: Path
+    options: Options
+    requests: Sequence[Request]  # in the order of their timestamps, or else of their lines
+    too_long: int = 0  # how many were left out for `max_length`
+
+    def where(self, request: Request) -> str:
+        return f"{self.path}, line {request.line}"
+
+    def with_requests(self, requests: Sequence[Request]) -> "Trace":
+        """Without those over `max_length`. A text's length is known only once it is tokenized."""
+        limit = self.options.max_length
+        kept = [each for each in requests if limit is None or each.length <= limit]
+        if not kept:
+            raise UserError(f"{self.path}: every request is longer than --max-length {limit}")
+        return replace(self, requests=kept, too_long=self.too_long + len(requests) - len(kept))
+
+    def sessions(self) -> list[list[int]]:
+        """Each session's turns, as indices. A request without a session is one of its own."""
+        return _sessions(self.requests)
+
+    def arrivals(self) -> list[float] | None:
+        """When each request is due, in seconds from the first. None at a fixed concurrency."""
+        if self.options.concurrency:
+            return None
+        times = [each.time or 0.0 for each in self.requests]
+        return [(time - times[0]) / (self.options.speed or 1) for time in times]
+
+    def hit_rate(self) -> float:
+        """The share of the prompt tokens that a prefix cache without a limit would supply."""
+        distinct = {block for each in self.requests for block in each.blocks()}
+        every = sum(each.prompt_tokens * each.samples for each in self.requests)
+        return 1 - sum(tokens for _, tokens in distinct) / every
+
+    def cache_tokens(self, concurrency: int) -> int:
+        """About the most that the KV cache holds at once, if all requests decode at one pace."""
+        waiting = (iter(turns) for turns in self.sessions())
+        running: list[tuple[int, int, Iterator[int]]] = []  # last step, request, its later turns
+        users: Counter[tuple[int | str, int]] = Counter()
+        held = samples = peak = 0  # `held` is what they would hold at step 0
+
+        def account(request: Request, first_step: int, sign: int) -> None:
+            nonlocal held, samples
+            for block in request.blocks():
+                was_held = users[block] > 0
+                users[block] += sign
+                held += block[1] * ((users[block] > 0) - was_held)
+            held -= sign * first_step * request.samples
+            samples += sign * request.samples
+
+        def start(turns: Iterator[int], step: int) -> bool:
+            if (index := next(turns, None)) is not None:
+                heapq.heappush(running, (step + self.requests[index].output_tokens, index, turns))
+                account(self.requests[index], step, 1)
+            return index is not None
+
+        while len(running) < concurrency and start(next(waiting, iter(())), 0):
+            pass
+        while running:
+            step, index, turns = heapq.heappop(running)
+            peak = max(peak, held + step * samples)
+            account(self.requests[index], step - self.requests[index].output_tokens, -1)
+            if not start(turns, step):
+                start(next(waiting, iter(())), step)
+        return peak
+
+
+def load(path: Path, options: Options) -> Trace:
+    """Every line is checked, also those that the options leave out."""
+    if options.concurrency and options.speed:
+        raise UserError(f"{path}: --speed scales the timestamps, which --concurrency does not use")
+    requests = list(_read(path, options))
+    if not requests:
+        raise UserError(f"{path} holds no requests")
+    if options.sessions or options.turns:
+        ordered = _in_order(requests)
+        sessions = [[ordered[index] for index in turns] for turns in _sessions(ordered)]
+        sessions.sort(key=lambda turns: min(each.line for each in turns))
+        requests = [r for turns in sessions[: options.sessions] for r in turns[: options.turns]]
+        requests.sort(key=lambda each: each.line)
+    requests = requests[: options.requests]
+    untimed = next((each for each in requests if each.time is None), None)
+    if untimed and not options.concurrency:
+        raise UserError(
+            f"{path}, line {untimed.line}: 'timestamp' is missing, so the trace cannot be "
+            "replayed at its own pace. Give --concurrency N to keep N requests in flight"
+        )
+    if most := options.max_output:
+        requests = [replace(r, output_tokens=min(r.output_tokens, most)) for r in requests]
+    return Trace(path, options, ()).with_requests(_in_order(requests))
+
+
+def _read(path: Path, options: Options) -> Iterator[Request]:
+    # At a fixed concurrency the timestamps only give the order, which any unit keeps.
+    unit = options.time_unit or ("s" if options.concurrency else None)
+    for number, line in enumerate(_lines(path), 1):
+        try:
+            if text := line.decode("utf-8-sig").strip():
+                yield from parse(number, json.loads(text), options.block_tokens, unit)
+            continue
+        except UnicodeDecodeError:
+            cause = "it is not UTF-8 text. Unpack the file, or save it as UTF-8"
+        except json.JSONDecodeError as error:
+            cause = (
+                f"it is not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')}). "
+                "A trace has one whole object on each line"
+            )
+        except (ValueError, RecursionError):
+            cause = "its JSON is nested too deeply, or has a number that is too long"
+        except LineError as error:
+            cause = str(error)
+        raise UserError(f"{path}, line {number}: {cause}")
+
+
+def _lines(path: Path) -> list[bytes]:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            data = b"" if size > MAX_BYTES else file.read(size or MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read the trace {path}: {error.strerror}") from None
+    if max(size, len(data)) > MAX_BYTES or max(map(data.count, b"\r\n")) > MAX_LINES:
+        raise UserError(
+            f"{path} is over the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES:,} lines. "
+            "Replay a part of it, cut for example with head"
+        )
+    return data.splitlines()
+
+
+def _in_order(requests: Sequence[Request]) -> Sequence[Request]:
+    """A log is often written as requests end, not as they arrive."""
+    if any(each.time is None for each in requests):
+        return requests
+    return sorted(requests, key=lambda each: each.time or 0.0)
+
+
+def _sessions(requests: Iterable[Request]) -> list[list[int]]:
+    turns: dict[str | int, list[int]] = {}
+    for index, request in enumerate(requests):
+        turns.setdefault(index if request.session is None else request.session, []).append(index)
+    return list(turns.values())
