@@ -19,7 +19,7 @@ _MOONCAKE = ("hash_ids", "input_length", "output_length")
 # Where logs keep each part. A dot leads into an object, and "" is the line itself.
 _BODIES = ("", "body", "request", "request.body", "request_body")
 _USAGES = ("usage", "response.usage", "response.body.usage", "response_body.usage")
-_TIMES = ("timestamp", "created_at", "created", "time")
+_TIMES = ("timestamp", "created_at", "created")
 # Only these reach the server. Others could make it fetch a URL or run a template from the log.
 _MESSAGE_FIELDS = ("role", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content")
 _CHAT_FIELDS = {
@@ -190,9 +190,13 @@ def _message(message: Any, name: str) -> dict[str, Any]:
 
 def _text_part(part: Any, name: str) -> dict[str, str]:
     """A new part, since vLLM may take one for media by any of its keys."""
-    if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS:
+    if isinstance(part, dict) and part.get("type") in _TEXT_PARTS:
         part = part.get("text", part.get("refusal"))
-    if not isinstance(part, str):
+        if not isinstance(part, str):
+            raise LineError(_must_be(part, f"{name}.text", "a string"))
+    elif isinstance(part, dict) and "type" not in part:
+        raise LineError(f"'{name}.type' is missing")
+    elif not isinstance(part, str):
         raise LineError(
             f"'{name}' is not text. Images, audio and files are not replayed, "
             "because the server would fetch them: remove this part or this line"
