@@ -1,5 +1,5 @@
 # The plugin on vLLM's official image. This file has never been built: see docs/rollout.md.
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.35.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${VLLM_IMAGE}
 
 # Empty means every supported GPU. One compute capability, such as 9.0, builds several times faster.

@@ -68,6 +68,21 @@ def test_nothing_counts_outside_a_step_or_in_one_that_is_empty_or_fails(counted)
     assert not counted and not metrics.counts()
 
 
+def test_start_ups_findings_are_served_with_their_labels():
+    code = """
+from vllm_kvslice import metrics
+metrics.start("cuda", [])
+metrics.announce("CUDA", "the cache write")
+metrics.publish_layers("decode", {"": 3, "alibi": 1})
+metrics.publish_decode_times("8/2 heads", {"kvslice": 50.0})
+import json; print(json.dumps(metrics.read()))
+"""
+    found = json.loads(run_python(["-c", code], {}).splitlines()[-1])
+    assert found[metrics.ACTIVE] == [[{"device": "CUDA", "setup": "the cache write"}, 1]]
+    assert {labels["reason"]: n for labels, n in found[metrics.LAYERS]} == {"": 3, "alibi": 1}
+    assert found[metrics.DECODE_STEP] == [[{"kernel": "kvslice", "layers": "8/2 heads"}, 50e-6]]
+
+
 def work(tokens):
     metrics.start("cuda", ['a "quoted"\nword'])
     with metrics.step(tokens, "other"):
@@ -123,7 +138,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_metrics(tmp_path):
 @pytest.mark.vllm
 def test_start_up_says_that_the_rust_front_end_lacks_the_metrics_and_a_folder_has_them(tmp_path):
     code = (
-        "import os; from vllm_kvslice import backends, settings; "
+        "import os, sys; sys.stderr = sys.stdout; from vllm_kvslice import backends, settings; "
         "backends.install(settings.load()); print('then with Rust', flush=True); "
         "os.environ['VLLM_USE_RUST_FRONTEND'] = '1'; backends.install(settings.load())"
     )

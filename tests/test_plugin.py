@@ -66,8 +66,11 @@ LEVELS = [
     ["__init__", "__main__"],
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
-# The benchmarks time vLLM's own kernels, and `explain` has vLLM build a model.
-MAY_IMPORT_VLLM = ("backends.", "bench.peers", "explain.mocked", "explain.survey")
+# The benchmarks time vLLM's own kernels, and `check` and `explain` have vLLM build layers.
+MAY_IMPORT_VLLM = (
+    *("backends.", "bench.peers", "check.plain_layer"),
+    *("explain.mocked", "explain.survey", "tools.engine_config"),
+)
 
 
 def part_of(module):

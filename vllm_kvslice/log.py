@@ -4,8 +4,6 @@ import logging
 from functools import cache
 
 PREFIX = "kvslice: "
-ACTIVE = "active on "
-FIRST_SLICE = "first sliced prefill: "
 
 # A child of vLLM's logger shares its handlers, format and VLLM_LOGGING_LEVEL.
 _logger = logging.getLogger("vllm.kvslice")
@@ -22,14 +20,9 @@ def warning_once(message: str) -> None:
     _logger.warning("%s%s", PREFIX, message, stacklevel=2)
 
 
-def active(device: str, what_and_why: str) -> None:
-    """The one start-up line of a backend."""
-    info_once(f"{ACTIVE}{device}: {what_and_why}")
-
-
 def first_slice(description: str) -> None:
     """Mark the first sliced prefill of this process; later calls say nothing."""
     global _has_sliced
     if not _has_sliced:
         _has_sliced = True
-        info_once(FIRST_SLICE + description)
+        info_once(f"first sliced prefill: {description}")

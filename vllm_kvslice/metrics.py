@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -20,12 +20,18 @@ from typing import Any
 from vllm_kvslice import __version__, log, settings
 
 INFO = "kvslice_info"
+ACTIVE = "kvslice_active"
+LAYERS = "kvslice_layers"
+DECODE_STEP = "kvslice_decode_step_seconds"
 ATTENTION_TOKENS = "kvslice_attention_tokens_total"
 KV_TOKENS = "kvslice_kv_tokens_total"
 DECODE, SLICE, STOCK = "decode", "slice", "stock"
 
 _HELP = {
     INFO: "The plugin's version, its device, and the options that are switched on.",
+    ACTIVE: "Present once some of the plugin's code serves the model. It says which.",
+    LAYERS: "Attention layers on CUDA, by path and by why it is off there. No reason means on.",
+    DECODE_STEP: "One layer's time on a step that shares nothing, as measured at start-up.",
     ATTENTION_TOKENS: "Query tokens of real requests, by the path that attended for them.",
     KV_TOKENS: "Keys that our decode attention attended to, and keys that it read.",
 }
@@ -45,6 +51,22 @@ def start(device: str, options: Sequence[str]) -> None:
     if is_first:
         _serve_a_folder()
     _files(os.getpid())
+
+
+def announce(device: str, setup: str) -> None:
+    """Say that a backend of ours serves the model, in its one start-up line and in the metrics."""
+    log.info_once(f"active on {device}: {setup}")
+    _files(os.getpid()).set(ACTIVE, 1, device=device, setup=setup)
+
+
+def publish_layers(path: str, by_reason: Mapping[str, int]) -> None:
+    for reason, count in by_reason.items():
+        _files(os.getpid()).set(LAYERS, count, path=path, reason=reason)
+
+
+def publish_decode_times(layers: str, microseconds: Mapping[str, float]) -> None:
+    for kernel, time in microseconds.items():
+        _files(os.getpid()).set(DECODE_STEP, time / 1e6, layers=layers, kernel=kernel)
 
 
 def counts() -> bool:
@@ -168,20 +190,24 @@ class _Files:
 
     def __init__(self) -> None:
         self.totals: Counter[tuple[str, ...]] = Counter()
-        self.counters = None
+        self.gauges = self.counters = None
         if not _info or (folder := settings.metrics_folder()) is None:
             return
         try:
-            gauges, self.counters = _open(folder, "gauge_max"), _open(folder, "counter")
+            self.gauges, self.counters = _open(folder, "gauge_max"), _open(folder, "counter")
         except OSError as error:
             log.warning_once(f"the metrics are off, because {folder} cannot be written: {error}")
             return
-        gauges.write_value(_key(INFO, **_info), 1, 0)
-        gauges.close()
+        self.set(INFO, 1, **_info)
         for path in (DECODE, SLICE):
             self.add(ATTENTION_TOKENS, 0, path=path, reason="")
         for kind in ("attended", "read"):
             self.add(KV_TOKENS, 0, kind=kind)
+
+    def set(self, name: str, value: float, **labels: str) -> None:
+        """Where processes differ, a scrape gets the largest value."""
+        if self.gauges is not None:
+            self.gauges.write_value(_key(name, **labels), value, 0)
 
     def add(self, name: str, amount: int, **labels: str) -> None:
         if self.counters is not None:

@@ -16,6 +16,9 @@ FAST = "VLLM_KVSLICE_FAST"
 FUSE = "VLLM_KVSLICE_FUSE"
 DECODE = "VLLM_KVSLICE_DECODE"
 SHARE = "VLLM_KVSLICE_SHARE"
+PREFILL = "VLLM_KVSLICE_PREFILL"
+PREFILL_THRESHOLD = "VLLM_KVSLICE_PREFILL_THRESHOLD"
+PREFILL_CHUNK_SIZE = "VLLM_KVSLICE_PREFILL_CHUNK_SIZE"
 CAUSAL_TILES = "VLLM_KVSLICE_CAUSAL_TILES"
 FINE_DIAGONAL = "VLLM_KVSLICE_FINE_DIAGONAL"
 CPU = "VLLM_KVSLICE_CPU"
@@ -101,6 +104,9 @@ _KINDS = {
     FUSE: _FLAG,
     DECODE: _FLAG,
     SHARE: _FLAG,
+    PREFILL: _FLAG,
+    PREFILL_THRESHOLD: _integer(),
+    PREFILL_CHUNK_SIZE: _integer(1),
     CAUSAL_TILES: _FLAG,
     FINE_DIAGONAL: _FLAG,
     CPU: _FLAG,
@@ -175,6 +181,10 @@ class Settings:
     batch_buckets: BucketOverrides = field(default_factory=BucketOverrides)
     fast: bool = False  # `fuse`, `decode` and `share` already follow it; CUDA's slicing reads it
     share: bool = False
+    forces_decode: bool = False  # It is on by its own variable, so also where it is slower.
+    prefill: bool | None = None  # These three are CUDA's, and win over the slice variables there.
+    prefill_threshold: int | None = None
+    prefill_chunk_size: int | None = None
 
     def slicing(
         self,
@@ -237,6 +247,10 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
         decode=decode,
         fast=fast,
         share=flag(SHARE, decode),
+        forces_decode=flag(DECODE, False),
+        prefill=read(PREFILL, environ),
+        prefill_threshold=read(PREFILL_THRESHOLD, environ),
+        prefill_chunk_size=read(PREFILL_CHUNK_SIZE, environ),
         causal_tiles=bool(read(CAUSAL_TILES, environ)),
         cpu=bool(read(CPU, environ)),
         strategy=read(STRATEGY, environ),

@@ -49,6 +49,7 @@ def bench(monkeypatch, tmp_path, capsys):
             each = {"vllm:prefix_cache_hits_total": 1, "vllm:prefix_cache_queries_total": 4}
             if is_ours:
                 each[metrics.INFO + '{device="cuda",options=""}'] = 1
+                each[metrics.ACTIVE + '{device="CUDA",setup="the cache write"}'] = 1
                 each[metrics.KV_TOKENS + '{kind="attended"}'] = 3
                 each[metrics.KV_TOKENS + '{kind="read"}'] = 2
             return "".join(f"{name} {n * len(seen.bodies)}\n" for name, n in each.items())

@@ -14,7 +14,7 @@ from vllm_kvslice.bench.workloads import workloads
 from vllm_kvslice.cli import main
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools.counters import Counters
-from vllm_kvslice.tools.server import Paths
+from vllm_kvslice.tools.paths import Paths
 from vllm_kvslice.tools.variants import Variant
 
 VARIANTS = [Variant(name, {"NAME": name}) for name in "abc"]
@@ -43,7 +43,7 @@ def events(monkeypatch):
             process=SimpleNamespace(terminate=lambda: None),
             wait_until_ready=lambda show: show("loading") or happened.ready.append(name),
             check_start=lambda: check_start(name),
-            paths=lambda: Paths("it", None, ()),
+            paths=lambda: Paths("it"),
             counters=lambda: Counters.parse("vllm:num_preemptions_total 0\n"),
         )
         happened.append(f"-{name}")

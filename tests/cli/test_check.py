@@ -1,6 +1,6 @@
 import json
-import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,9 +8,13 @@ import torch
 from tests.habana_standin import bridge, ops
 from vllm_kvslice import ops as our_ops
 from vllm_kvslice import settings
-from vllm_kvslice.backends.cuda.batch import DEFAULT_CHUNK_SIZE
-from vllm_kvslice.check import attention, cuda, setup, writes
+from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
+from vllm_kvslice.backends.cuda.support.slicing import DEFAULT_CHUNK_SIZE
+from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
+from vllm_kvslice.backends.cuda.support.verdicts import Support
+from vllm_kvslice.check import attention, cuda, plain_layer, setup, writes
 from vllm_kvslice.check import report as reports
+from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.check.outcome import Finding
 from vllm_kvslice.cli import main
 from vllm_kvslice.slicing.kernels import TileKernel
@@ -40,6 +44,15 @@ def installed(monkeypatch):
     """A supported vLLM, vllm-gaudi and our kernels are there."""
     monkeypatch.setattr(attachment, "version", lambda package: "0.26.0")
     monkeypatch.setattr(our_ops, "extension_status", lambda: (True, ""))
+    monkeypatch.setattr(plain_layer, "build", lambda flags: (None, flags))
+    monkeypatch.setattr(plain_layer, "support_of", support_of)
+    monkeypatch.setattr(plain_layer, "_time", lambda *_: DecodeTimes("Theirs", 100, 104))
+
+
+def support_of(flags):
+    """tests/explain has vLLM build the real layer, on mocked GPUs."""
+    engine = Engine(flags.max_num_batched_tokens, flags.max_model_len)
+    return Support(settings.load(), engine, LayerKind(flags.heads, flags.kv_heads, flags.head_size))
 
 
 def failures(report):
@@ -102,12 +115,6 @@ def test_broken_ops_and_a_broken_merge_each_fail(check, monkeypatch):
             ["plugin", "cache write", "sliced prefill"],
             f"chunks of {DEFAULT_CHUNK_SIZE}",
         ),
-        (
-            "cuda",
-            {settings.FAST: "1", "VLLM_BATCH_INVARIANT": "1"},
-            ["plugin", "cache write"],
-            "does not support batch invariance",
-        ),
         ("cuda", PAGED_AND_SLICED, ["plugin", "cache write"], "needs the flash layout"),
         ("hpu", {settings.STRATEGY: "pad"}, ["plugin", "sliced prefill"], "chunks of 4096"),
         ("hpu", {settings.STRATEGY: "pad", "VLLM_MERGED_PREFILL": "1"}, ["plugin"], "merged"),
@@ -118,7 +125,7 @@ def test_which_paths_would_be_active_and_why(
 ):
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
-    paths = setup.paths(settings.load(environ), device, setup.Engine(128, 8192, 32768))
+    paths = setup.paths(settings.load(environ), device, Flags(128, 8192, 32768))
     assert [path.name for path in paths if path.active and path.key != "share"] == active
     assert any(words in path.why for path in paths)
 
@@ -131,7 +138,7 @@ def test_nothing_is_active_where_a_server_stands_aside(
 ):
     monkeypatch.setattr(setup.backends, "vllm_release", lambda: release)
     monkeypatch.setattr(our_ops, "extension_status", lambda: (kernels, "broken"))
-    (plugin,) = setup.paths(settings.load({settings.FAST: "1"}), "cuda", setup.Engine(16, 512, 512))
+    (plugin,) = setup.paths(settings.load({settings.FAST: "1"}), "cuda", Flags(16, 512, 512))
     assert not plugin.active and words in plugin.why
 
 
@@ -139,22 +146,22 @@ def test_nothing_is_active_where_a_server_stands_aside(
 def test_an_untested_vllm_gaudi_is_named(installed, monkeypatch, release, warns):
     monkeypatch.setattr(setup.known.metadata, "version", lambda package: release)
     monkeypatch.setattr(setup.backends, "vllm_release", lambda: (0, 26, 0))
-    plugin, *_ = setup.paths(settings.load({}), "hpu", setup.Engine(128, 8192, 32768))
+    plugin, *_ = setup.paths(settings.load({}), "hpu", Flags(128, 8192, 32768))
     assert plugin.active and (f"vllm-gaudi {release} is outside" in plugin.why) == warns
 
 
 def test_the_decode_reference_takes_one_thread_and_gives_the_rest_back(monkeypatch):
     before, during = torch.get_num_threads(), []
     monkeypatch.setattr(
-        cuda.selfcheck, "error", lambda *_: during.append(torch.get_num_threads()) or 0
+        cuda.selfcheck, "decode_error", lambda *_: during.append(torch.get_num_threads()) or 0
     )
-    assert cuda._decode(cuda.Layer(8, 2, 128), share=True).passed
+    assert cuda._decode(cuda.LayerKind(8, 2, 128), share=True).passed
     assert during == [1] and torch.get_num_threads() == before
 
 
 def test_nothing_is_active_in_a_vllm_that_lacks_a_hook(installed, monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm_kvslice.backends.cuda.flash", None)
-    (plugin,) = setup.paths(settings.load({}), "cuda", setup.Engine(16, 512, 512))
+    monkeypatch.setattr(plain_layer, "build", Mock(side_effect=ImportError))
+    (plugin,) = setup.paths(settings.load({}), "cuda", Flags(16, 512, 512))
     assert not plugin.active and "lacks a hook" in plugin.why
 
 
@@ -187,6 +194,34 @@ def test_a_path_that_is_required_must_be_active(
     assert list(report["unmet"]) == unmet and report["passed"] == (not unmet)
 
 
+@pytest.mark.parametrize(
+    ("ours", "environ", "flags", "is_active"),
+    [
+        (104, {settings.FAST: "1"}, "", True),
+        (106, {settings.FAST: "1"}, "", False),
+        (106, {settings.FAST: "1", settings.DECODE: "1"}, "", True),
+        (106, {settings.FAST: "1"}, "--no-timing", True),
+        (50, {}, "", False),
+    ],
+)
+def test_decodes_are_timed_as_a_server_would(
+    check, installed, no_proofs, monkeypatch, ours, environ, flags, is_active
+):
+    monkeypatch.setattr(reports.devices, "pick", lambda wanted: "cuda")
+    monkeypatch.setattr(reports.devices, "name", str)
+    monkeypatch.setattr(plain_layer, "_time", lambda *_: DecodeTimes("Theirs", ours, 100))
+    text = check(f"--require decode {flags}", status=int(not is_active), as_json=False, **environ)
+    assert (f"{100 / ours:.2f}x as fast as Theirs" in " ".join(text.split())) == (not flags)
+
+
+def test_a_layer_that_vllm_refuses_has_no_path(installed, monkeypatch):
+    monkeypatch.setattr(plain_layer, "build", Mock(side_effect=ValueError("no such\nheads")))
+    _, *paths = setup.paths(settings.load({}), "cuda", Flags(16, 512, 512))
+    assert {(p.active, p.why) for p in paths} == {
+        (False, "vLLM refuses such a layer: no such heads")
+    }
+
+
 def test_without_a_gpu_the_report_tells_whether_the_kernels_load(check, no_proofs, monkeypatch):
     monkeypatch.setattr(our_ops, "extension_status", lambda: (False, "no binary"))
     text = check("--device cpu --require kernels", status=1, as_json=False)
@@ -197,7 +232,8 @@ def test_without_a_gpu_the_report_tells_whether_the_kernels_load(check, no_proof
 def test_cuda_has_no_check_of_tiles_that_no_server_runs(no_proofs, monkeypatch):
     monkeypatch.setattr(attention, "checks", lambda device: {"tiles": None})
     monkeypatch.setattr(reports.devices, "name", str)
-    report = reports.build("cuda", setup.Engine(16, 512, 512), None)
+    monkeypatch.setattr(reports.setup, "paths", lambda *_: [])
+    report = reports.build("cuda", Flags(16, 512, 512), None)
     assert [each["name"] for each in report["checks"]] == ["a proof"]
 
 

@@ -30,7 +30,7 @@ def servers(monkeypatch, tmp_path):
             metrics = (
                 f'kvslice_info{{device="cpu",options="{"slice" * is_plugin}"}} 1\n'
                 f'kvslice_attention_tokens_total{{path="slice",reason=""}} {sliced * is_plugin}\n'
-            )
+            ) + 'kvslice_active{device="cpu",setup="as scripted"} 1\n'
 
             def reply(body):
                 bodies.append(body)

@@ -31,7 +31,9 @@ def test_demo():
     assert done.returncode == 0, done.stderr
     assert "[3/3] Stopping the server" in done.stderr
     assert "(right; " in done.stdout
-    assert "active on cpu" in done.stdout and "sliced: query 1024, context 1024" in done.stdout
+    assert (
+        "active on cpu" in done.stdout and "sliced prefill: query 1024, context 1024" in done.stdout
+    )
     assert "query tokens by path: slice " in done.stdout
 
 
@@ -65,8 +67,8 @@ def test_bench_serve_on_a_model_that_is_only_a_config(tiny, tmp_path, capsys):
     report = json.loads(run_python(command, SERVED | {"HF_HUB_OFFLINE": "1"}))
 
     unsliced, sliced = (variant["paths"] for variant in report["variants"])
-    assert unsliced["first_slice"] is None
-    assert sliced["first_slice"].endswith("0 masked")
+    assert not unsliced["ran"]
+    assert sliced["ran"] == ["slice"] and any(n.endswith("0 masked") for n in sliced["notes"])
     assert list(unsliced["tokens"]) == ["stock"] and sliced["ran"] == ["slice"]
     rounds = {"turns": 2, "ttft": 2, "decode32": 2, "rollouts": 1, "custom": 2}
     hit_rates = {"turns": 0.63, "ttft": 0, "decode32": 0, "rollouts": 0.87, "custom": 0.95}
@@ -87,7 +89,7 @@ def test_eval(tiny, tmp_path, capsys):
     command += ["--tasks", "manyshot", "retrieval", "--limit", 2, "--context-tokens", 300]
     report = json.loads(run_python([*command, "--vllm", *SMALL_STEPS], SERVED))
 
-    assert report["slicing_ran"] and report["variants"][0]["paths"]["first_slice"] is None
+    assert report["slicing_ran"] and not report["variants"][0]["paths"]["ran"]
     assert report["precision"] == "float32"
     assert report["verdict"]["result"] == "rounding" and report["verdict"]["covers"] == ["slice"]
     assert [task["different_texts"] for task in report["tasks"].values()] == [[], []]

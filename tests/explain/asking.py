@@ -11,6 +11,7 @@ from tests.explain.families import save
 from tests.processes import run_python
 from vllm_kvslice import settings
 from vllm_kvslice.check import setup
+from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain import mocked, probe
 from vllm_kvslice.explain.gpus import GPUS
@@ -35,7 +36,7 @@ def _answer(folder, config, gpu, flags, environment):
     with mock.patch.dict(os.environ, environment):
         if config is None:
             mocked.install(*GPUS[gpu])
-            paths = setup.paths(settings.load(), "cuda", setup.Engine(16, 8192, 32768))
+            paths = setup.paths(settings.load(), "cuda", Flags(16, 8192, 32768))
             return {path.key: [path.active, path.why] for path in paths}
         model = save(config, folder)
         try:

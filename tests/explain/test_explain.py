@@ -120,7 +120,7 @@ def test_vllms_flags_decide(answers):
         ("hybrid", "fusion", "breakable CUDA graphs" if IS_NEWEST else "--enforce-eager"),
         ("windows", "slice", "a sliding window"),
         ("alibi", "decode", "ALiBi"),
-        ("blackwell", "write", "FLASHINFER"),
+        ("blackwell", "slice", "FlashInfer"),
     ],
 )
 def test_a_path_that_would_not_run_says_why(answers, name, path, words):
@@ -214,7 +214,7 @@ def test_it_ends_with_the_variables_to_export(explain, monkeypatch):
             "mla",
             {},
             "H100",
-            "does nothing for this model here, because the backend is FLASH_ATTN_MLA",
+            "does nothing for this model here, because the plugin has no adapter",
         ),
         ("fast", {settings.ENABLED: "0"}, "H100", "because VLLM_KVSLICE_ENABLED is off"),
         ("fast", {"VLLM_PLUGINS": "other"}, "H100", "because VLLM_PLUGINS does not name"),

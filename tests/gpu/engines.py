@@ -17,7 +17,7 @@ import torch
 
 from tests.gpu import models
 from tests.gpu.generate import NEW_TOKENS
-from tests.gpu.runs import DECODING, ENGINE, EXPLAINED, FIRST, RUNS, SECOND
+from tests.gpu.runs import ENGINE, EXPLAINED, RUNS, SECOND
 from tests.processes import ROOT
 from vllm_kvslice import metrics
 
@@ -32,7 +32,8 @@ class Engines:
         needed = dict.fromkeys(RUNS[name][0] for name in self.names)
         self.models = {name: models.save(name, folder / name) for name in needed}
         self.pool = ThreadPoolExecutor(1)
-        self.waves = [self.pool.submit(self.run_all, wave) for wave in (FIRST | DECODING, SECOND)]
+        first = [name for name in RUNS if name not in SECOND]
+        self.waves = [self.pool.submit(self.run_all, wave) for wave in (first, SECOND)]
 
     def close(self):
         self.is_closing = True
@@ -76,6 +77,7 @@ class Engines:
         environment = os.environ | variables | {
             "VLLM_CACHE_ROOT": str(self.folder / "cache"),
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that every run forms the same batches
+            "VLLM_HAS_FLASHINFER_CUBIN": "1",  # or vLLM would ask NVIDIA's server for them
             "OMP_NUM_THREADS": "1",
         }  # fmt: skip
         start = time.monotonic()
@@ -116,6 +118,10 @@ class Engines:
         """The keys that its decode attention `attended` to or `read`."""
         return self._total(name, "metrics", metrics.KV_TOKENS, {"kind": kind})
 
+    def layers(self, name, path):
+        """In how many layers start-up left that path on."""
+        return self._total(name, "metrics at start", metrics.LAYERS, {"path": path, "reason": ""})
+
     def _total(self, name, when, metric, labels):
         samples = self.result(name)[when][metric]
         return sum(value for own, value in samples if labels.items() <= own.items())
@@ -126,12 +132,14 @@ class Engines:
         result = self.result(name)
         self.waves[-1].result()  # This takes GPU memory, which would disturb a profiling run.
         model = self.models[RUNS[name][0]].to("cuda" if torch.cuda.is_available() else "cpu")
+        by_lora = {False: model, True: models.with_lora(model)}
+        requests = zip(result["prompts"], result["tokens"], result["has_lora"], strict=True)
         with torch.no_grad():
             logits = [
-                model(torch.tensor([prompt + tokens[:-1]], device=model.device))
+                by_lora[lora](torch.tensor([prompt + tokens[:-1]], device=model.device))
                 .logits[0, -NEW_TOKENS:]
                 .clone()
-                for prompt, tokens in zip(result["prompts"], result["tokens"], strict=True)
+                for prompt, tokens, lora in requests
             ]
         exact = torch.stack(logits).log_softmax(-1).cpu()
         return (result["logprobs"].view_as(exact) - exact).square().mean((1, 2)).sqrt()

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -40,6 +41,38 @@ def add_sinks():
     Attention.__init__ = with_sinks
 
 
+def add_an_image():
+    """A real one would need a processor, which needs a tokenizer."""
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    build = CommonAttentionMetadata.__init__
+
+    def with_an_image(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        self.mm_req_doc_ranges = {row: [models.IMAGE] for row in range(self.num_reqs)}
+
+    CommonAttentionMetadata.__init__ = with_an_image
+
+
+def record_decoding_layers():
+    from vllm_kvslice.backends.cuda.decode import DecodeCall
+
+    seen, attend = set(), DecodeCall.attend
+
+    def recorded(self, layer, *tensors):
+        seen.add(layer)
+        attend(self, layer, *tensors)
+
+    DecodeCall.attend = recorded
+    return seen
+
+
+def flash_4_kernels():
+    """How many FlashAttention 4 has compiled so far."""
+    interface = sys.modules.get("vllm.vllm_flash_attn.cute.interface")
+    return len(interface._flash_attn_fwd.compile_cache.cache) if interface else 0
+
+
 def drop_the_last_head():
     """The fault that the comparisons must be able to see."""
     from vllm_kvslice import ops
@@ -70,27 +103,35 @@ def describe_step(step):
 
 def main(spec, result_file):
     from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
     from vllm.model_executor.models import registry
     from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.sample.ops import topk_topp_sampler
 
     if spec.pop("broken", False):
         drop_the_last_head()
-    if spec.pop("sinks", False):
+    kind = Path(spec["model"]).name
+    if "sinks" in kind:
         add_sinks()
     if spec.get("speculative_config", {}).get("method") == "draft_model":
         spec["speculative_config"]["model"] = spec["model"]
     if spec.pop("splits_mixed_steps", False):  # These models have too few keys to earn it.
-        from vllm_kvslice.backends.cuda.paths import decode
+        from vllm_kvslice.backends.cuda import dispatch
 
-        decode._MIN_MIXED_BYTES = 1
+        dispatch._MIN_MIXED_BYTES = 1
     is_crowd = spec.pop("traffic", None) == "crowd"
     preemptions = record_calls(Scheduler, "_preempt_request")
     evictions = record_calls(BlockPool, "_maybe_evict_cached_block")
     scheduled = record_calls(Scheduler, "schedule", describe_step)
     registry._run_in_subprocess = lambda work: work()  # It would import vLLM a second time.
+    topk_topp_sampler.HAS_TRITON = False  # No run uses that kernel, which compiles for minutes.
+    decoding_layers = record_decoding_layers()
     llm = LLM(**spec)
-    at_start = metrics.read()
+    at_start, compiled_at_start = metrics.read(), flash_4_kernels()
+    if "image" in kind:
+        add_an_image()
+    lora = LoRARequest("lora", 1, f"{spec['model']}/lora") if spec.get("enable_lora") else None
     print("the engine has started", flush=True)
     params = SamplingParams(
         **{"n": 16, "seed": 0} if is_crowd else {"temperature": 0},
@@ -99,22 +140,29 @@ def main(spec, result_file):
         logprobs=VOCABULARY,
         detokenize=False,
     )
-    outputs = []
+    outputs, has_lora = [], []
     activity = ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity]) as profile:
         for batch in CROWD if is_crowd else BATCHES:
-            outputs += llm.generate(
-                [{"prompt_token_ids": p} for p in batch], params, use_tqdm=False
-            )
+            prompts = [{"prompt_token_ids": prompt} for prompt in batch]
+            # The long prompt comes back once with the LoRA that it had, and once without.
+            loras = [lora if index % 2 else None for index in range(len(batch))]
+            outputs += llm.generate(prompts, params, lora_request=loras, use_tqdm=False)
+            has_lora += [each is not None for each in loras for _ in range(params.n)]
+            if "kv_offloading_size" in spec:  # So a later hit can only be a reload.
+                assert llm.reset_prefix_cache()
     samples = [sample for output in outputs for sample in output.outputs]
     steps = [step for sample in samples for step in sample.logprobs]
     query_lens = [tokens for step, _ in scheduled for tokens in step]
     config = llm.llm_engine.vllm_config
     result = {
         "prompts": [list(output.prompt_token_ids) for output in outputs for _ in output.outputs],
+        "has_lora": has_lora,
         "tokens": [list(sample.token_ids) for sample in samples],
         "logprobs": torch.tensor([[step[t].logprob for t in range(VOCABULARY)] for step in steps]),
         "kernels": sorted({event.key for event in profile.key_averages()}),
+        "decoding_layers": len(decoding_layers),
+        "flash_4_kernels": (compiled_at_start, flash_4_kernels()),
         "cached_tokens": sum(output.num_cached_tokens or 0 for output in outputs),
         "preemptions": len(preemptions),
         "evictions": sum(evictions),

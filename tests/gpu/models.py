@@ -1,6 +1,11 @@
 """Small random models with sharp attention, so that every cached key shows in the output."""
 
+import json
+from copy import deepcopy
+from functools import partial
+
 import torch
+from safetensors.torch import save_file
 
 from tests.tiny_model import VOCABULARY
 
@@ -46,16 +51,71 @@ MODELS = {
         },
     ),
     "sinks": ("qwen3", {"head_dim": 64, "num_attention_heads": 16}),
+    "window sinks": ("mistral", {"head_dim": 64, "num_attention_heads": 16, "sliding_window": 700}),
+    "image": (
+        "gemma3_text",
+        {
+            "head_dim": 256,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 4,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+            "sliding_window": 700,
+            "tie_word_embeddings": True,
+            "is_mm_prefix_lm": True,
+        },
+    ),
 }
+IMAGE = 1, 5  # These tokens of every prompt, ends included, see each other as an image's do.
+LORA_RANK, LORA_TARGETS = 8, ("q_proj", "k_proj", "v_proj")
 SINKS = torch.arange(16) / 2 + 4
 
 
-def attention_with_sinks(module, query, key, value, mask, scaling, **_):
+def attention(name, module, query, key, value, mask, scaling, sliding_window=None, **_):
+    """What Transformers' models lack: sinks, and an image in a text model."""
     key, value = (x.repeat_interleave(module.num_key_value_groups, 1) for x in (key, value))
-    scores = query @ key.mT * scaling
-    scores += torch.full_like(scores[0, 0], -torch.inf).triu(1)
-    total = torch.logaddexp(scores.logsumexp(-1), SINKS.to(query.device)[:, None])
+    position = torch.arange(key.shape[2], device=key.device)
+    behind = position[:, None] - position
+    is_seen = (behind >= 0) & (behind < (sliding_window or len(position)))
+    if "image" in name:
+        is_seen[IMAGE[0] : IMAGE[1] + 1, IMAGE[0] : IMAGE[1] + 1] = True
+    scores = (query @ key.mT * scaling).masked_fill_(~is_seen, -torch.inf)
+    total = scores.logsumexp(-1)
+    if "sinks" in name:
+        total = torch.logaddexp(total, SINKS.to(query.device)[:, None])
     return ((scores - total[..., None]).exp() @ value).transpose(1, 2), None
+
+
+def lora_weights(model):
+    """For each projection's name, its two low-rank factors."""
+    generator = torch.Generator().manual_seed(0)
+
+    def factor(*shape):
+        return (torch.randn(shape, generator=generator) * 0.12).bfloat16().float()
+
+    return {
+        name: (factor(LORA_RANK, module.in_features), factor(module.out_features, LORA_RANK))
+        for name, module in model.named_modules()
+        if name.endswith(LORA_TARGETS)
+    }
+
+
+def with_lora(model):
+    merged = deepcopy(model)
+    for name, (a, b) in lora_weights(model).items():
+        merged.get_submodule(name).weight.data += (b @ a).to(model.device)
+    return merged
+
+
+def save_lora(model, folder):
+    folder.mkdir()
+    weights = {
+        f"base_model.model.{name}.lora_{letter}.weight": factor
+        for name, factors in lora_weights(model).items()
+        for letter, factor in zip("AB", factors, strict=True)
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": LORA_RANK, "lora_alpha": LORA_RANK, "target_modules": LORA_TARGETS}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
 def save(name, folder):
@@ -70,7 +130,10 @@ def save(name, folder):
             parameter.data.uniform_(1, 2)
         parameter.data = parameter.data.bfloat16().float()
     model.save_pretrained(folder)
-    AttentionInterface.register("sinks", attention_with_sinks)
-    if kind := {"sinks": "sinks", "gemma": "eager"}.get(name):  # SDPA would drop the soft cap.
-        model.config._attn_implementation = kind
+    save_lora(model, folder / "lora")
+    if "sinks" in name or "image" in name:
+        AttentionInterface.register(name, partial(attention, name))
+        model.config._attn_implementation = name
+    elif name == "gemma":  # SDPA would drop the soft cap.
+        model.config._attn_implementation = "eager"
     return model.eval()

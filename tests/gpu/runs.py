@@ -4,8 +4,12 @@ from vllm_kvslice import backends
 
 STOCK = {"VLLM_KVSLICE_ENABLED": "0"}
 PAGED = {"VLLM_KVSLICE_LAYOUT": "paged"}
-UNMERGED = {"VLLM_KVSLICE_FAST": "1", "VLLM_HPU_FSDPA_SLICE_SEQ_LEN_THLD": "1024"}
-FAST = UNMERGED | {"VLLM_HPU_FSDPA_SLICE_CHUNK_SIZE": "2048"}
+UNMERGED = {
+    "VLLM_KVSLICE_FAST": "1",
+    "VLLM_KVSLICE_DECODE": "1",  # Start-up's speed check means little on a GPU that many share.
+    "VLLM_KVSLICE_PREFILL_THRESHOLD": "1024",
+}
+FAST = UNMERGED | {"VLLM_KVSLICE_PREFILL_CHUNK_SIZE": "2048"}
 FP8 = {"kv_cache_dtype": "fp8"}
 ENGINE = {
     "dtype": "bfloat16",
@@ -44,7 +48,8 @@ FIRST = {
     "qwen3-fp8 stock": ("qwen3", STOCK, FP8 | {"attention_backend": "CUSTOM"}),
     "qwen3-fp8 flash": ("qwen3", {}, FP8 | {"attention_backend": "CUSTOM"}),
     "qwen3-fp8 paged": ("qwen3", PAGED, FP8),
-    "qwen3-fp8 fast": ("qwen3", FAST, FP8),
+    "qwen3-fp8 fast": ("qwen3", FAST, FP8 | {"attention_config": {"flash_attn_version": 3}}),
+    "qwen3-fp8 divided": ("qwen3", FAST, FP8 | {"splits_mixed_steps": True}),
     "llama stock": ("llama", STOCK, {}),
     "llama fast": ("llama", FAST, SMALL_CACHE),
     "llama unmerged": ("llama", UNMERGED, {}),
@@ -76,7 +81,6 @@ GRAPHS = {
     }
 }
 EAGER = {"enforce_eager": True}
-SINKS = GRAPHS | {"sinks": True}
 NGRAM = {
     "method": "ngram",
     "num_speculative_tokens": 3,
@@ -84,6 +88,7 @@ NGRAM = {
     "prompt_lookup_max": 3,
 }
 DRAFT = {"method": "draft_model", "num_speculative_tokens": 3}  # The model drafts for itself.
+LORA = {"enable_lora": True, "max_lora_rank": 8}
 CROWD = {
     "traffic": "crowd",
     "max_num_seqs": 256,
@@ -96,11 +101,14 @@ DECODING = {
     "gemma ours": ("gemma", UNMERGED, GRAPHS),
     "glm stock": ("glm", STOCK, EAGER),
     "glm ours": ("glm", UNMERGED, EAGER),
-    "sinks stock": ("sinks", STOCK, SINKS),
-    "sinks ours": ("sinks", UNMERGED, SINKS),
+    "sinks stock": ("sinks", STOCK, GRAPHS),
+    "sinks ours": ("sinks", UNMERGED, GRAPHS),
     "plain stock": ("qwen3", STOCK, EAGER),
     "plain ngram": ("qwen3", UNMERGED, GRAPHS | {"speculative_config": NGRAM}),
     "plain draft": ("qwen3", UNMERGED, GRAPHS | {"speculative_config": DRAFT}),
+    "plain offloading": ("qwen3", UNMERGED, GRAPHS | {"kv_offloading_size": 0.25}),
+    "lora stock": ("qwen3", STOCK, EAGER | LORA),
+    "lora ours": ("qwen3", UNMERGED, LORA),
     "crowd stock": ("qwen3", STOCK, CROWD),
     "crowd ours": ("qwen3", UNMERGED, CROWD),
     "crowd unshared": ("qwen3", UNMERGED | {"VLLM_KVSLICE_SHARE": "0"}, CROWD),
@@ -112,9 +120,30 @@ if backends.vllm_release() >= (0, 34, 0):  # With breakable graphs; 0.26 has no 
         "qwen3.5 stock": ("qwen3.5", STOCK, HYBRID),
         "qwen3.5 ours": ("qwen3.5", UNMERGED, HYBRID),
     } | DECODING
-for name, (model, variables, arguments) in DECODING.items():
-    if variables is not STOCK:
-        DECODING[name] = model, variables, arguments | {"splits_mixed_steps": True}
-RUNS = FIRST | SECOND | DECODING
+
+
+def on_backend(name, backend, in_16_bits, in_fp8):
+    """A window, sinks and speculation in 16 bits; a crowd that shares prefixes in fp8."""
+    chosen = {"attention_backend": backend}
+    crowd = chosen | CROWD | FP8
+    return {
+        f"{name} stock": (in_16_bits, STOCK, chosen | EAGER),
+        f"{name} ours": (in_16_bits, UNMERGED, chosen | GRAPHS),
+        f"{name} ngram": (in_16_bits, UNMERGED, chosen | GRAPHS | {"speculative_config": NGRAM}),
+        f"{name}-fp8 stock": (in_fp8, STOCK, crowd | EAGER),
+        f"{name}-fp8 crowd": (in_fp8, UNMERGED, crowd),
+    }
+
+
+# For test_adapters_engine.py.
+ADAPTERS = on_backend("triton", "TRITON_ATTN", "window sinks", "qwen3")
+if backends.vllm_release() >= (0, 36, 0):  # For FlashInfer's sinks on Hopper, and the composite.
+    ADAPTERS |= on_backend("flashinfer", "FLASHINFER", "window sinks", "qwen3")
+    ADAPTERS |= on_backend("composite", "TRITON_FLASH_ATTN", "image", "image")  # no sinks
+for group in (DECODING, ADAPTERS):
+    for name, (model, variables, arguments) in group.items():
+        if variables is not STOCK:
+            group[name] = model, variables, arguments | {"splits_mixed_steps": True}
+RUNS = ADAPTERS | FIRST | SECOND | DECODING
 # `kvslice explain` is asked about these too, with the same flags.
 EXPLAINED = ["qwen3-fp8 fast", "window fast", "wide sliced"]

@@ -38,6 +38,24 @@ def test_a_draft_that_is_the_model_itself_is_mostly_accepted(engines):
     assert result["drafted_tokens"] < 1.2 * len(result["tokens"]) * NEW_TOKENS
 
 
+def test_the_draft_models_layers_are_ours_too(engines):
+    assert engines.result("plain draft")["decoding_layers"] == 6
+    assert engines.layers("plain draft", "write") == engines.layers("plain draft", "decode") == 6
+
+
+def test_requests_with_and_without_lora_meet_in_fused_layers(engines):
+    result = engines.result("lora ours")
+    assert set(result["has_lora"]) == {False, True} and result["cached_tokens"] > 0
+    assert engines.ran("lora ours", "lora") and engines.ran("lora ours", "rope_write")
+    # Without its LoRA a request would be far off, for stock too.
+    assert engines.error("lora stock").max() < 4 * engines.error("plain stock").max()
+
+
+def test_blocks_that_a_connector_reloads_are_attended_to(engines):
+    assert engines.result("plain offloading")["cached_tokens"] > 3000
+    assert engines.tokens("plain offloading", path="slice") > 0
+
+
 def test_200_requests_at_once_read_their_prefixes_once(engines):
     assert engines.result("crowd ours")["most_requests"] >= 200
     assert engines.keys("crowd ours", "read") < engines.keys("crowd ours", "attended") / 4

@@ -88,6 +88,16 @@ def test_explain_agrees_with_the_engine(engines, name):
         assert any(layer["paths"][path]["active"] is not False for layer in layers) == has_run
 
 
+def test_flash_attention_4_compiles_no_more_in_traffic_than_for_stock(engines):
+    def in_traffic(name):
+        at_start, at_end = engines.result(name)["flash_4_kernels"]
+        print(name, at_start, at_end)
+        assert (at_end > 0) == (backends.vllm_release() >= (0, 36, 0))
+        return at_end - at_start
+
+    assert in_traffic("qwen3-fp8 divided") <= in_traffic("qwen3-fp8 stock")
+
+
 def test_the_default_chunk_size_merges_nothing(engines):
     assert engines.ran("llama unmerged", "gather_tokens")
     assert not engines.ran("llama unmerged", "merge_rows")
@@ -96,7 +106,7 @@ def test_the_default_chunk_size_merges_nothing(engines):
 def test_graphs_that_serve_prefills_too_hold_vllms_attention(engines):
     assert not engines.ran("llama in full graphs", "attend_paged")
     assert engines.tokens("llama in full graphs", path="decode") == 0
-    assert "full CUDA graphs for steps with prefills" in engines.log("llama in full graphs")
+    assert "vLLM attends in every step of up to 64 tokens" in engines.log("llama in full graphs")
 
 
 def test_vllms_memory_profiling_counts_the_workspace(engines):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vllm_kvslice.backends.cuda.batch import Part, Slicing
+from vllm_kvslice.backends.cuda.support.slicing import Slicing
 
 pytestmark = pytest.mark.gpu
 HEADS, KV_HEADS, SIZE, BLOCK = 8, 2, 128, 16
@@ -14,7 +14,7 @@ HEADS, KV_HEADS, SIZE, BLOCK = 8, 2, 128, 16
 def test_error_and_memory(dtype, query_len, context):
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
-    from vllm_kvslice.backends.cuda import sliced
+    from vllm_kvslice.backends.cuda import prefill
 
     torch.manual_seed(0)
     length, scale, fp8 = query_len + context, SIZE**-0.5, dtype.itemsize == 1
@@ -48,9 +48,7 @@ def test_error_and_memory(dtype, query_len, context):
         },
     )
     slicing = Slicing(threshold=1, min_query=2, chunk_size=1024, longest_slice=1500, may_merge=True)
-    prefill = sliced.Prefill(
-        Part(slice(0, 1), slice(0, query_len), query_len, length), slicing, table
-    )
+    call = prefill.PrefillCall(slice(0, query_len), length, table[0], slicing)
     ours = torch.empty_like(stock)
 
     def peak(work):
@@ -60,16 +58,14 @@ def test_error_and_memory(dtype, query_len, context):
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     used = peak(
-        lambda: prefill.attend(query, *caches, ours, scale=scale, descales=scales if fp8 else None)
+        lambda: call.launch(query, *caches, ours, scale=scale, descales=scales if fp8 else None)
     )
-    assert used <= peak(lambda: sliced.claim_memory(slicing, query, ours, KV_HEADS))
+    assert used <= peak(lambda: prefill.claim_memory(slicing, query, ours, KV_HEADS))
 
     def error(result):
         return (result - exact).norm(dim=(0, 2)) / exact.norm(dim=(0, 2))
 
-    print(
-        f"{len(prefill.plan.tiles)} tiles: {error(ours).max():.5f}, paged {error(stock).max():.5f}"
-    )
+    print(f"{len(call.plan.tiles)} tiles: {error(ours).max():.5f}, paged {error(stock).max():.5f}")
     # FlashAttention rounds each tile's result, so a merge makes three roundings of two.
-    allowed = 1.02 if len(prefill.plan.tiles) == 1 else 1.4
+    allowed = 1.02 if len(call.plan.tiles) == 1 else 1.4
     assert (error(ours) <= allowed * error(stock)).all()

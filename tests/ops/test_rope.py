@@ -5,8 +5,8 @@ import torch
 
 from tests.ops.writes import DEVICES, same_bytes, sentinel
 from vllm_kvslice import ops
-from vllm_kvslice.ops import reference
 from vllm_kvslice.limits import rope_fits
+from vllm_kvslice.ops import reference
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 TOKENS, WRITTEN, EPSILON = 37, 33, 1e-6

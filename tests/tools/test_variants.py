@@ -3,7 +3,7 @@ import pytest
 from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import variants
-from vllm_kvslice.tools.server import Paths
+from vllm_kvslice.tools.paths import Paths
 
 
 @pytest.fixture(autouse=True)
@@ -62,14 +62,14 @@ def test_a_variants_flags_stay_text_and_their_secrets_are_hidden():
     flags = """vllm=-O0 --a '$(b) c' --hf_token=x --c '{"password": 1}' --d http://me:pw@host"""
     variant = variants.parse("cuda", ["a", flags, "vllm=--kv-cache-dtype int8_per_token_head"])
     assert variant.arguments[:4] == ("-O0", "--a", "$(b) c", "--hf_token=x")
-    assert " ".join(variant.describe(Paths(None, None, ()))["vllm_arguments"]) == (
+    assert " ".join(variant.describe(Paths(None))["vllm_arguments"]) == (
         "-O0 --a $(b) c --hf_token=(hidden) --c (hidden) --d http://(hidden)@host "
         "--kv-cache-dtype int8_per_token_head"
     )
 
 
 def test_a_plugin_that_stood_aside_is_never_reported_as_measured():
-    aside = Paths(None, None, ("inactive: vLLM chose FLASHINFER",))
+    aside = Paths(None, ("inactive: vLLM chose FLASHINFER",))
     variants.baseline("cuda").check(aside)
     with pytest.raises(UserError, match="not active in 'plugin': inactive: vLLM chose FLASHINFER"):
         variants.plugin("cuda").check(aside)
@@ -79,7 +79,7 @@ def test_no_secret_is_in_a_variants_description_or_its_errors():
     secret = ["HF_TOKEN=x", "VLLM_API_KEY=1", "AWS_SECRET_ACCESS_KEY=s", "DB_PASS=1234", "MINE=abc"]
     plain = ["VLLM_KVSLICE_FAST=1", "VLLM_MAX_TOKENS_PER_EXPERT=8K", "HF_HUB_OFFLINE=1"]
     variant = variants.parse("cuda", ["a", *secret, *plain, "VLLM_URL=http://me:pw@host/a?sig=b"])
-    shown = variant.describe(Paths(None, None, ()))["environment"]
+    shown = variant.describe(Paths(None))["environment"]
     assert {shown[each.partition("=")[0]] for each in secret} == {"(hidden)"}
     assert {f"{name}={value}" for name, value in shown.items()} > set(plain)
     assert shown["VLLM_URL"] == "http://(hidden)@host/a?(hidden)"

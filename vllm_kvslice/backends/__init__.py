@@ -36,12 +36,13 @@ def install(chosen: settings.Settings) -> None:
     """Attach the backend for vLLM's platform.
 
     A backend's `install` looks up every hook before it changes the first, so an ImportError or
-    AttributeError from it means that vLLM is still as it was.
+    AttributeError from it means that vLLM is still as it was. From 0.36 this runs before vLLM has
+    set up its logging, so only warnings are seen.
     """
     from vllm import envs
     from vllm.platforms import current_platform
 
-    from vllm_kvslice.backends import steps
+    from vllm_kvslice.backends import metrics_hook
 
     # A declared name draws no "unknown variable" warning, reaches Ray workers, and is part of
     # vLLM's compile-cache key.
@@ -55,7 +56,7 @@ def install(chosen: settings.Settings) -> None:
 
     device = "cuda" if current_platform.is_cuda() else current_platform.device_name
     if not chosen.cpu and device not in ("cuda", "hpu"):
-        log.info_once(
+        log.warning_once(
             f"inactive: there is no backend for {device or 'this machine'}; "
             f"{settings.CPU}=1 serves on the CPU"
         )
@@ -72,7 +73,7 @@ def install(chosen: settings.Settings) -> None:
         log.warning_once(f"inactive: this vLLM lacks a hook that the plugin needs ({error})")
         return
     try:
-        steps.count("other_backend" if device == "cuda" else "not_sliced")
+        metrics_hook.count("other_backend" if device == "cuda" else "not_sliced")
         metrics.start(device, _options(chosen, device))
     except (ImportError, AttributeError) as error:
         if supported:

@@ -14,7 +14,6 @@ from vllm_kvslice.slicing.reference import BF16_LIMIT, TOLERANCE
 from vllm_kvslice.slicing.runner import rows, run_plan, unpadded_source
 from vllm_kvslice.slicing.unsliced import full_mask, unsliced_attention
 from vllm_kvslice.tools import device as devices
-from vllm_kvslice.tools.padded import Case as Case
 from vllm_kvslice.tools.padded import PaddedRequest
 
 ONE_CALL = "one call, full mask"

@@ -1,4 +1,4 @@
-"""One layer's attention from the paged cache: ours beside FlashAttention 3, on Hopper."""
+"""One layer's attention from the paged cache: ours beside the FlashAttention that vLLM picks."""
 
 import random
 from collections.abc import Callable
@@ -8,18 +8,17 @@ from functools import cache, partial
 import torch
 
 from vllm_kvslice import ops
-from vllm_kvslice.backends.cuda.batch import Part, Slicing
-from vllm_kvslice.backends.cuda.paths.slice import Prefill
+from vllm_kvslice.backends.cuda.support.features import Engine
+from vllm_kvslice.backends.cuda.support.slicing import Slicing
+from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench import peers
-from vllm_kvslice.bench.graphs import replay_in_turns
-from vllm_kvslice.bench.layer_steps import Shape as Shape
-from vllm_kvslice.bench.layer_steps import Step as Step
+from vllm_kvslice.bench.layer_steps import Batch, Shape
 from vllm_kvslice.ops import attention_reference
 from vllm_kvslice.ops.plan import own_item
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, worst_head_error
 
-STOCK, OURS = "FlashAttention 3", "kvslice"
+OURS = "kvslice"
 TENSOR_FLOPS = 650e12  # about what FlashAttention 3 reaches on a long prefill
 # The calls of one replay read this much, many times any L2 cache, so that each reads from memory.
 _CACHE_BYTES = 2**30
@@ -34,10 +33,10 @@ class Figure:
     microseconds: float | None  # None for a wrong result, which is no rival
 
 
-class Layer:
+class Inputs:
     """A step's inputs. Each call that is timed has blocks of its own, in random order."""
 
-    def __init__(self, shape: Shape, step: Step) -> None:
+    def __init__(self, shape: Shape, step: Batch) -> None:
         generator = random.Random(0)
         self.shape, self.step = shape, step
         own = [generator.randint(step.shortest, step.longest) for _ in range(step.requests)]
@@ -45,6 +44,7 @@ class Layer:
         dtype = torch.float8_e4m3fn if shape.fp8 else torch.bfloat16
         block = shape.block_size, shape.kv_heads, 2 * shape.head_size
         self.key_bytes = shape.kv_heads * 2 * shape.head_size * dtype.itemsize
+        self.flash_version = peers.flash_attention_version(shape.head_size, shape.fp8)
         torch.manual_seed(0)
         with torch.device("cuda"):
             self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32)
@@ -93,18 +93,18 @@ class Layer:
 
     def stock(self, table: torch.Tensor) -> Callable[[], object]:
         inputs = self.out, self.query, *self.caches, table, self.seq_lens
-        return peers.paged_attention(*inputs, self.shape.window)
+        return peers.paged_attention(*inputs, self.shape.window, self.flash_version)
 
     def ours(self, table: torch.Tensor, chunk_size: int | None = None) -> Callable[[], object]:
         scale, query_len, length = self.query.shape[2] ** -0.5, self.step.query_len, self.lengths[0]
         if self.step.is_decode:
             inputs = self.out, self.query, *self.caches, self.plan(table)
             return partial(ops.paged_attention, *inputs, scale=scale)
-        chosen = Settings(slice_enabled=True, slice_chunk_size=chunk_size)
-        slicing = Slicing.of(chosen, query_len, length)
-        assert slicing is not None
-        prefill = Prefill(Part(slice(0, 1), slice(0, query_len), query_len, length), slicing, table)
-        return partial(prefill.attend, self.query, *self.caches, self.out, scale=scale)
+        from vllm_kvslice.backends.cuda.prefill import PrefillCall  # It imports vLLM.
+
+        slicing = Slicing.of(Settings(prefill_chunk_size=chunk_size), Engine(query_len, length))
+        prefill = PrefillCall(slice(0, query_len), length, table[0], slicing)
+        return partial(prefill.launch, self.query, *self.caches, self.out, scale=scale)
 
     def errors(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
         """Of calls on the first table, over a sample of the requests and of their tokens."""
@@ -156,7 +156,7 @@ class Layer:
     def figures(self, chunk_sizes: list[int]) -> dict[str, Figure]:
         """Check each against float64, then time the right ones in turns."""
         makers: dict[str, Callable[..., Callable[[], object]]] = {
-            STOCK: self.stock,
+            f"FlashAttention {self.flash_version}": self.stock,
             OURS: self.ours,
         }
         for size in () if self.step.is_decode else chunk_sizes:
@@ -192,5 +192,5 @@ def copy_rate() -> float:
 
 
 @torch.inference_mode()
-def measure(shape: Shape, step: Step, chunk_sizes: list[int]) -> dict[str, Figure]:
-    return Layer(shape, step).figures(chunk_sizes)
+def measure(shape: Shape, step: Batch, chunk_sizes: list[int]) -> dict[str, Figure]:
+    return Inputs(shape, step).figures(chunk_sizes)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from vllm_kvslice.limits import MAX_QUERY_LEN
+
 # Each line is query heads, KV heads, head size, window, and the steps in that shape.
 SURVEY = (
     (32, 8, 128, None, "1x320 1x2K 1x8K:4 32x320 32x4K 16x1-16K 256x1-2K 512x1-1K 2Kx1-512"),
@@ -31,7 +33,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Step:
+class Batch:
     """Requests of one query length. Each has one of the prefixes, and then keys of its own, whose
     number is drawn evenly from a range."""
 
@@ -44,6 +46,4 @@ class Step:
 
     @property
     def is_decode(self) -> bool:
-        from vllm_kvslice.limits import MAX_QUERY_LEN  # Importing `ops` loads torch.
-
         return self.query_len <= MAX_QUERY_LEN

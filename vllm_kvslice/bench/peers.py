@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 import torch
@@ -54,6 +55,14 @@ def _flashinfer_append(
     )
 
 
+def flash_attention_version(head_size: int, is_fp8: bool) -> int:
+    """The one that vLLM picks on this GPU. Before 0.36, the cache's type had no say."""
+    from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
+
+    asks = "fp8_kv_cache" in signature(get_flash_attn_version).parameters
+    return get_flash_attn_version(head_size=head_size, **({"fp8_kv_cache": is_fp8} if asks else {}))
+
+
 def paged_attention(
     out: torch.Tensor,
     query: torch.Tensor,
@@ -62,20 +71,22 @@ def paged_attention(
     block_table: torch.Tensor,
     seq_lens: torch.Tensor,
     window: int | None = None,
+    version: int = 3,
 ) -> Callable[[], object]:
-    """FlashAttention 3 as vLLM calls it, for requests with queries of one length."""
+    """FlashAttention as vLLM calls it, for requests with queries of one length."""
     from vllm.config import AttentionConfig
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
     query_len, longest = len(query) // len(seq_lens), int(seq_lens.max())
     starts = torch.arange(0, len(query) + 1, query_len, dtype=torch.int32, device=query.device)
-    # vLLM runs decodes from CUDA graphs, where the splits have a bound.
-    in_graph = query_len <= MAX_QUERY_LEN
+    # vLLM runs decodes from CUDA graphs, where version 3's splits have a bound.
+    in_graph = query_len <= MAX_QUERY_LEN and version == 3
     splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph if in_graph else 0
     shared = {"cu_seqlens_q": starts, "max_seqlen_q": query_len, "max_seqlen_k": longest}
     shared |= {"causal": True, "num_splits": splits}
     shared |= {"window_size": (window - 1, 0) if window else (-1, -1)}
-    schedule = get_scheduler_metadata(
+    schedule = partial(
+        get_scheduler_metadata,
         batch_size=len(seq_lens),
         num_heads_q=query.shape[1],
         num_heads_kv=key_cache.shape[2],
@@ -93,7 +104,7 @@ def paged_attention(
         out=out,
         seqused_k=seq_lens,
         block_table=block_table,
-        scheduler_metadata=schedule,
-        fa_version=3,
+        scheduler_metadata=schedule() if version == 3 else None,
+        fa_version=version,
         **shared,
     )

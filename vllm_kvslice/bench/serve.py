@@ -14,7 +14,8 @@ from vllm_kvslice.bench.serve_results import Run
 from vllm_kvslice.bench.workloads import Workload
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import secrets
-from vllm_kvslice.tools.server import Paths, Server, serve
+from vllm_kvslice.tools.paths import Paths
+from vllm_kvslice.tools.server import Server, serve
 from vllm_kvslice.tools.server_arguments import values
 from vllm_kvslice.tools.variants import Variant
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from vllm_kvslice import ops
-from vllm_kvslice.bench.graphs import replay_in_turns
+from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench.write_cases import CACHE_BYTES, Case
 from vllm_kvslice.ops import reference
 

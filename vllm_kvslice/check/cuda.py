@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 from vllm_kvslice import ops
-from vllm_kvslice.backends.cuda import route, selfcheck
-from vllm_kvslice.backends.cuda.batch import Part, Slicing
-from vllm_kvslice.backends.cuda.paths.slice import Prefill
-from vllm_kvslice.backends.cuda.route import Layer
+from vllm_kvslice.backends.cuda import selfcheck
+from vllm_kvslice.backends.cuda.support import features
+from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
+from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.check.attention import CONTEXT, QUERY, Case
 from vllm_kvslice.check.outcome import Check, Finding, within
 from vllm_kvslice.settings import Settings
@@ -17,11 +17,11 @@ from vllm_kvslice.tools.device import has_flash_attention_3
 
 _BLOCK = 16
 _LAYERS = {
-    "bfloat16": Layer(8, 2, 128),
-    "float16, capped logits": Layer(8, 2, 128, dtype="float16", features=(route.SOFT_CAP,)),
-    "fp8, heads of 128": Layer(8, 2, 128, features=(route.FP8_CACHE,)),
-    "fp8, heads of 256": Layer(8, 2, 256, features=(route.FP8_CACHE,)),
-    "window and sinks": Layer(16, 2, 64, window=128, features=(route.SINKS,)),
+    "bfloat16": LayerKind(8, 2, 128),
+    "float16, capped logits": LayerKind(8, 2, 128, dtype="float16", features=(features.SOFT_CAP,)),
+    "fp8, heads of 128": LayerKind(8, 2, 128, features=(features.FP8_CACHE,)),
+    "fp8, heads of 256": LayerKind(8, 2, 256, features=(features.FP8_CACHE,)),
+    "window and sinks": LayerKind(16, 2, 64, window=128, features=(features.SINKS,)),
 }
 
 
@@ -39,31 +39,31 @@ def checks() -> dict[str, Check]:
     return found
 
 
-def _decode(layer: Layer, share: bool) -> Finding:
+def _decode(layer: LayerKind, share: bool) -> Finding:
     # The reference is many tiny operations. On a busy host, threads would only wait for each other.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        error = selfcheck.error(layer, torch.device("cuda"), share)
+        error = selfcheck.decode_error(layer, torch.device("cuda"), share)
     finally:
         torch.set_num_threads(threads)
-    return within(error, TOLERANCE[getattr(torch, layer.dtype)])
+    return within(error, selfcheck.tolerance(layer))
 
 
 def _prefill(cache_dtype: torch.dtype) -> Finding:
     """One sequence in shuffled blocks, in several slices."""
+    from vllm_kvslice.backends.cuda.prefill import PrefillCall  # It imports vLLM.
+
     case, length = Case(heads=4, head_size=128), CONTEXT + QUERY
     query, key, value = (x.to(cache_dtype) for x in case.inputs())
     order = torch.randperm(length // _BLOCK, generator=torch.Generator().manual_seed(0))
     key_cache, value_cache = (
         x[0].transpose(0, 1).unflatten(0, (-1, _BLOCK))[order].cuda() for x in (key, value)
     )
-    slicing = Slicing.of(Settings(slice_enabled=True, slice_chunk_size=1024), QUERY, length)
-    assert slicing is not None
-    request = Part(slice(0, 1), slice(0, QUERY), QUERY, length)
+    slicing = Slicing.of(Settings(prefill_chunk_size=1024), Engine(QUERY, length))
     tokens = query[0].transpose(0, 1).cuda()
     out = torch.empty_like(tokens, dtype=torch.bfloat16)
-    prefill = Prefill(request, slicing, order.argsort()[None].int().cuda())
-    prefill.attend(tokens, key_cache, value_cache, out, scale=case.head_size**-0.5)
+    prefill = PrefillCall(slice(0, QUERY), length, order.argsort().int().cuda(), slicing)
+    prefill.launch(tokens, key_cache, value_cache, out, scale=case.head_size**-0.5)
     expected = reference_attention(query.float(), key.float(), value.float())
     return within(worst_head_error(out.transpose(0, 1)[None], expected), TOLERANCE[torch.bfloat16])

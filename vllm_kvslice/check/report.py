@@ -9,6 +9,7 @@ import torch
 
 from vllm_kvslice import settings
 from vllm_kvslice.check import attention, cuda, gaudi, setup, tuning, writes
+from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.check.outcome import Finding, attempt
 from vllm_kvslice.tools import device as devices
 from vllm_kvslice.tools.padded import Case
@@ -19,20 +20,20 @@ _TIMING = "chunk sizes at full size"
 @torch.inference_mode()
 def build(
     device: str,
-    engine: setup.Engine,
+    flags: Flags,
     timed: Case | None,
     progress: Callable[[list[str]], Iterable[str]] = iter,
     required: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """`timed` is the request on which Gaudi's chunk sizes are compared; None skips that."""
+    """`timed` is the request on which Gaudi's chunk sizes are compared; None skips all timing."""
     chosen = settings.load()
     report: dict[str, Any] = {
         "versions": setup.versions(),
         "device": {"type": device, "name": devices.name(device)},
         "kernels": setup.kernels(),
-        "engine": asdict(engine),
-        "settings": setup.setting_rows(chosen, device, engine),
-        "paths": [asdict(path) for path in setup.paths(chosen, device, engine)],
+        "engine": asdict(flags),
+        "settings": setup.setting_rows(chosen, device, flags),
+        "paths": [asdict(path) for path in setup.paths(chosen, device, flags, bool(timed))],
     }
     timings: list[tuning.Timing] = []
 

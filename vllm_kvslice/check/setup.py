@@ -2,12 +2,14 @@
 
 import platform
 from dataclasses import asdict, dataclass, replace
-from importlib import import_module
 from typing import Any
 
 from vllm_kvslice import __version__, backends, ops, settings
-from vllm_kvslice.backends.cuda import batch
+from vllm_kvslice.backends.cuda.support import slicing as cuda_slicing
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, TITLES, Verdict
 from vllm_kvslice.backends.hpu import known
+from vllm_kvslice.check import plain_layer
+from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.check.outcome import without_home
 from vllm_kvslice.settings import Settings, SliceSettings
 from vllm_kvslice.slicing.buckets import pad_ladder
@@ -18,23 +20,12 @@ _PACKAGES = ("torch", "vllm", "vllm-gaudi", "habana-torch-plugin", "neural-compr
 
 
 @dataclass(frozen=True)
-class Engine:
-    """The limits that defaults depend on, as given to `vllm serve`, and one rank's heads."""
-
-    block_size: int
-    max_num_batched_tokens: int
-    max_model_len: int
-    heads: int = 32
-    kv_heads: int = 8
-    head_size: int = 128
-
-
-@dataclass(frozen=True)
 class Path:
     name: str
     active: bool
     why: str
     key: str = ""  # its name for `--require`, and in `kvslice explain`
+    microseconds: dict[str, Any] | None = None  # decode attention's `DecodeTimes`
 
 
 def versions() -> dict[str, str | None]:
@@ -42,12 +33,10 @@ def versions() -> dict[str, str | None]:
     return found | {package: attachment.version(package) for package in _PACKAGES}
 
 
-def setting_rows(chosen: Settings, device: str, engine: Engine) -> list[dict[str, Any]]:
+def setting_rows(chosen: Settings, device: str, flags: Flags) -> list[dict[str, Any]]:
     """Each variable's value in effect and its source. No other variable is ever reported."""
-    slicing, _ = _slicing(chosen, device, engine)
-    ladder = pad_ladder(
-        chosen, engine.block_size, engine.max_num_batched_tokens, engine.max_model_len
-    )
+    slicing, _ = _slicing(chosen, device, flags)
+    ladder = pad_ladder(chosen, flags.block_size, flags.max_num_batched_tokens, flags.max_model_len)
     values = {
         settings.ENABLED: chosen.enabled,
         settings.LAYOUT: chosen.layout,
@@ -55,6 +44,9 @@ def setting_rows(chosen: Settings, device: str, engine: Engine) -> list[dict[str
         settings.FUSE: chosen.fuse,
         settings.DECODE: chosen.decode,
         settings.SHARE: chosen.share,
+        settings.PREFILL: chosen.prefill,
+        settings.PREFILL_THRESHOLD: chosen.prefill_threshold,
+        settings.PREFILL_CHUNK_SIZE: chosen.prefill_chunk_size,
         settings.CAUSAL_TILES: chosen.causal_tiles,
         settings.FINE_DIAGONAL: chosen.fine_diagonal,
         settings.CPU: chosen.cpu,
@@ -90,7 +82,7 @@ def kernels() -> dict[str, Any]:
     }
 
 
-def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
+def paths(chosen: Settings, device: str, flags: Flags, is_timed: bool = False) -> list[Path]:
     if obstacle := attachment.obstacle(chosen, device):
         return [Path("plugin", False, without_home(obstacle), "plugin")]
     where = "inside" if backends.is_supported() else "OUTSIDE"
@@ -103,42 +95,39 @@ def paths(chosen: Settings, device: str, engine: Engine) -> list[Path]:
         found.append(Path("CPU platform", True, f"{settings.CPU} is on"))
     elif device == "cuda":
         try:
-            return found + _cuda_paths(chosen, engine)
+            return found + _cuda_paths(chosen, flags, is_timed)
         except (ImportError, AttributeError) as error:  # as a server finds in an untested release
             why = without_home(f"this vLLM lacks a hook that the plugin needs ({error})")
             return [Path("plugin", False, why, "plugin")]
     else:
         found.append(Path("cache write", False, "on Gaudi, vllm-gaudi writes the cache", "write"))
-    slicing, reason_off = _slicing(chosen, device, engine)
+    slicing, reason_off = _slicing(chosen, device, flags)
     why = f"from {slicing.threshold} tokens, in chunks of {slicing.chunk_size}"
     return [*found, Path("sliced prefill", slicing.enabled, reason_off or why, "slice")]
 
 
-def _cuda_paths(chosen: Settings, engine: Engine) -> list[Path]:
-    """The routing table's verdicts on a plain layer. What only a start can tell counts as on."""
-    from vllm_kvslice.backends.cuda import facts, route
-    from vllm_kvslice.backends.cuda import paths as table
-
-    import_module(f"vllm_kvslice.backends.cuda.{chosen.layout}")
-    limits = engine.max_num_batched_tokens, engine.max_model_len
-    layer = facts.of_this_gpu(engine.heads, engine.kv_heads, engine.head_size)
-    if isinstance(layer, str):
-        refused = route.Verdict(False, f"on this GPU, vLLM picks its {layer} backend")
-        verdicts = {path.name: refused for path in table.TABLE}
-    else:
-        server = route.Engine(*limits, features=facts.of_environment())
-        verdicts = table.route(chosen, server, layer).verdicts
+def _cuda_paths(chosen: Settings, flags: Flags, is_timed: bool) -> list[Path]:
+    """A server's verdicts on a plain layer. What only a start can tell counts as on."""
+    try:
+        verdicts, times = plain_layer.judge(chosen, flags, is_timed)
+    except ValueError as error:
+        refused = Verdict(False, f"vLLM refuses such a layer: {' '.join(str(error).split())}")
+        verdicts, times = dict.fromkeys(TITLES, refused), None
     return [
         Path(
-            path.title.removeprefix("the "), verdict.active is not False, verdict.reason, path.name
+            TITLES[name].removeprefix("the "),
+            verdict.active is not False,
+            without_home(verdict.reason),
+            name,
+            times._asdict() if times and name == DECODE else None,
         )
-        for path, verdict in zip(table.TABLE, verdicts.values(), strict=True)
+        for name, verdict in verdicts.items()
     ]
 
 
-def _slicing(chosen: Settings, device: str, engine: Engine) -> tuple[SliceSettings, str | None]:
+def _slicing(chosen: Settings, device: str, flags: Flags) -> tuple[SliceSettings, str | None]:
     if device == "cuda" and not chosen.cpu:
-        slicing = batch.resolve(chosen, engine.max_num_batched_tokens)
+        slicing = cuda_slicing.resolve(chosen, flags.max_num_batched_tokens)
         return replace(slicing, enabled=slicing.enabled and chosen.layout == "flash"), None
     mode = settings.gaudi_mode() if device == "hpu" else settings.GaudiMode()
-    return resolve(chosen, mode, engine.max_num_batched_tokens)
+    return resolve(chosen, mode, flags.max_num_batched_tokens)

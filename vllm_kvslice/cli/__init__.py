@@ -24,7 +24,7 @@ _COMMANDS = {
 _BENCHMARKS = {
     "write": "the KV-cache write beside vLLM's ops and a plain copy",
     "attention": "sliced attention beside the unsliced call",
-    "layer": "prefill and decode from the paged cache beside FlashAttention 3",
+    "layer": "prefill and decode from the paged cache beside vLLM's FlashAttention",
     "serve": "vllm serve with and without the plugin",
 }
 _INTERRUPTED = 130

@@ -97,9 +97,10 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
 
     from vllm_kvslice.bench import attention
     from vllm_kvslice.tools import device as devices
+    from vllm_kvslice.tools.padded import Case
 
     chosen, device = settings.load(), devices.pick(args.device)
-    case = attention.Case(
+    case = Case(
         dtype=args.dtype,
         **{
             field: getattr(args, field) or (on_cpu if device == "cpu" else usual)

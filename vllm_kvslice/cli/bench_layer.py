@@ -1,4 +1,4 @@
-"""`kvslice bench layer`: decode attention and sliced prefill beside FlashAttention 3."""
+"""`kvslice bench layer`: decode attention and sliced prefill beside vLLM's FlashAttention."""
 
 import argparse
 import json
@@ -8,7 +8,8 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
-from vllm_kvslice.bench.layer_steps import SURVEY, Shape, Step
+from vllm_kvslice import limits
+from vllm_kvslice.bench.layer_steps import SURVEY, Batch, Shape
 from vllm_kvslice.cli._figures import as_json
 from vllm_kvslice.cli._options import check_heads, require_torch, whole_number
 from vllm_kvslice.errors import UserError
@@ -24,11 +25,11 @@ _DECODES = re.compile(
     rf"{_NUMBER}x{_NUMBER}(?:-{_NUMBER})?(?:@(?:{_NUMBER}x)?{_NUMBER})?(?::(\d))?"
 )
 
-_Case = tuple[str, Shape, Step]
+_Case = tuple[str, Shape, Batch]
 
 
 def _step(text: str) -> tuple[str, tuple[int, ...]]:
-    """The text, and the fields of a `Step`."""
+    """The text, and the fields of a `Batch`."""
     positive = whole_number(1, _MAX_KEYS)
     if match := re.fullmatch(rf"{_NUMBER}\+{_NUMBER}", text):
         query = whole_number(2, _MAX_KEYS)(match[1])
@@ -102,17 +103,14 @@ def _shape(args: argparse.Namespace) -> Shape:
 
 def _cases(args: argparse.Namespace) -> list[_Case]:
     steps = dict(args.steps or map(_step, () if args.survey else _STEPS.split()))
-    cases = [(name, _shape(args), Step(*fields)) for name, fields in steps.items()]
+    cases = [(name, _shape(args), Batch(*fields)) for name, fields in steps.items()]
     for heads, kv_heads, size, window, names in SURVEY if args.survey else ():
         shape = Shape(heads, kv_heads, size, args.block_size, args.fp8, window)
-        cases += [(name, shape, Step(*fields)) for name, fields in map(_step, names.split())]
+        cases += [(name, shape, Batch(*fields)) for name, fields in map(_step, names.split())]
     return cases
 
 
-def _check(name: str, shape: Shape, step: Step) -> None:
-    from vllm_kvslice import limits
-    from vllm_kvslice.limits import decode_fits
-
+def _check(name: str, shape: Shape, step: Batch) -> None:
     check_heads(shape.heads, shape.kv_heads)
     for option, value in (("--block-size", shape.block_size), ("--head-size", shape.head_size)):
         if value % limits.BLOCK_MULTIPLE:
@@ -121,7 +119,7 @@ def _check(name: str, shape: Shape, step: Step) -> None:
         raise UserError(f"FlashAttention 3 takes a --head-size of at most {_MAX_HEAD_SIZE}")
     if shape.heads > _MAX_HEADS:
         raise UserError(f"--heads {shape.heads} is above the limit of {_MAX_HEADS}")
-    if step.is_decode and not decode_fits(shape.head_size, shape.heads // shape.kv_heads):
+    if step.is_decode and not limits.decode_fits(shape.head_size, shape.heads // shape.kv_heads):
         raise UserError(
             f"decode attention takes a --head-size in {limits.HEAD_SIZES}, and at most "
             f"{limits.MAX_GROUP} heads for each KV head; name prefill steps only"
@@ -151,9 +149,9 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         raise UserError("FlashAttention 3 needs vLLM and a Hopper GPU")
 
     @torch.inference_mode()
-    def result(name: str, shape: Shape, step: Step) -> dict[str, Any]:
+    def result(name: str, shape: Shape, step: Batch) -> dict[str, Any]:
         try:
-            inputs = layer.Layer(shape, step)
+            inputs = layer.Inputs(shape, step)
             figures = inputs.figures(args.chunk_size)
         except torch.OutOfMemoryError:
             raise UserError(f"the step {name} does not fit in the GPU's memory") from None

@@ -12,6 +12,8 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
+from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.cli._options import (
     add_device,
     add_engine_limits,
@@ -38,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"exit with 1 unless each of these is active: {', '.join(_REQUIREMENTS)}",
     )
     parser.add_argument(
-        "--no-timing", action="store_true", help="on Gaudi, skip the chunk-size timing"
+        "--no-timing",
+        action="store_true",
+        help="time neither decodes on CUDA nor chunk sizes on Gaudi",
     )
     for option, default in _MODEL_OPTIONS.items():
         note = f"of the model, on one device (default: {default})"
@@ -50,7 +54,6 @@ def run(args: argparse.Namespace) -> int:
     require_torch()
     check_heads(args.heads, args.kv_heads)
     from vllm_kvslice.check import report as reports
-    from vllm_kvslice.check.setup import Engine
     from vllm_kvslice.tools import device as devices
     from vllm_kvslice.tools.padded import Case
 
@@ -62,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout, which is for the report.
         report = reports.build(
             devices.pick(args.device),
-            Engine(*limits, args.heads, args.kv_heads, args.head_size),
+            Flags(*limits, args.heads, args.kv_heads, args.head_size),
             None if args.no_timing else timed,
             partial(track, description="Checking", console=Console(stderr=True), transient=True),
             args.require,
@@ -97,6 +100,8 @@ def _print(console: Console, report: dict[str, Any]) -> None:
     section(
         "Paths", [(path["name"], _word(path["active"]), path["why"]) for path in report["paths"]]
     )
+    for times in filter(None, (path["microseconds"] for path in report["paths"])):
+        section("Speed", [(str(DecodeTimes(**times)),)])
     verdicts = {True: Text("ok", "green"), False: Text("FAILED", "bold red")}
     section("Checks", [(c["name"], verdicts[c["passed"]], c["detail"]) for c in report["checks"]])
     if report.get("timings"):

@@ -12,6 +12,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from vllm_kvslice import metrics
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, describe, plain_console
 from vllm_kvslice.errors import UserError
@@ -124,7 +125,7 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
         "model": secrets.scrub(args.model),
         "device": device,
         "precision": precision,
-        "slicing_ran": paths.first_slice is not None,
+        "slicing_ran": metrics.SLICE in paths.ran,
         "variants": [baseline.describe(baseline_paths), plugin.describe(paths)],
         "tasks": judged,
         "verdict": verdict.overall(judged, paths),

@@ -5,19 +5,31 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from vllm_kvslice.backends.cuda import paths
-from vllm_kvslice.backends.cuda.route import Engine, Layer, Verdict
+from vllm_kvslice.backends.cuda.adapters import support_of
+from vllm_kvslice.backends.cuda.support.verdicts import TITLES, Support, Verdict
 from vllm_kvslice.explain import survey
 from vllm_kvslice.settings import Settings
 
 
 def describe(config: Any, chosen: Settings) -> list[dict[str, Any]]:
-    kinds = Counter(json.dumps(_entry(layer, chosen)) for layer in survey.attention_layers(config))
+    layers = survey.attention_layers(config)
+    mixed_graphs = _mixed_graphs(config, layers)
+    kinds = Counter(json.dumps(_entry(layer, chosen, mixed_graphs)) for layer in layers)
     return [{"count": count, **json.loads(kind)} for kind, count in kinds.items()]
 
 
-def _entry(layer: Any, chosen: Settings) -> dict[str, Any]:
-    from vllm_kvslice.backends.cuda import flash, paged  # Only once vLLM's platform is settled.
+def _mixed_graphs(config: Any, layers: list[Any]) -> str | None:
+    """Why steps with prefills would run from full CUDA graphs. Every layer must allow that."""
+    from vllm_kvslice.backends.cuda import facts, private  # Only once vLLM's platform is settled.
+
+    impls = (impl for layer in layers for impl in private.impls(layer))
+    can_capture = all(getattr(impl, "captures_prefills", bool)() for impl in impls)
+    has_only_these = len(layers) == len(survey.layers_with_a_backend(config))
+    return facts.mixed_graphs(config.compilation_config) if can_capture and has_only_these else None
+
+
+def _entry(layer: Any, chosen: Settings, mixed_graphs: str | None) -> dict[str, Any]:
+    from vllm_kvslice.backends.cuda import private
 
     backend, impl = layer.get_attn_backend().get_name(), getattr(layer, "impl", None)
     entry = {  # Some models' own layers give the heads of all ranks, and their impl one rank's.
@@ -28,23 +40,26 @@ def _entry(layer: Any, chosen: Settings) -> dict[str, Any]:
         "backend": backend,
         "draft": survey.is_draft(layer),
     }
-    if route := flash.route_of(layer):
-        engine, facts = route.engine, route.layer
-        entry["flash_attention"] = layer.impl.vllm_flash_attn_version
-    elif isinstance(impl, paged.KVSlicePagedImpl):
-        engine, facts = Engine(1, 1), Layer(layer.num_heads, layer.num_kv_heads, layer.head_size)
+    if (support := support_of(layer)) is None:
+        refused = Verdict(False, f"the plugin has no adapter for the {backend} backend")
+        return entry | {"paths": dict.fromkeys(TITLES, verdict(refused, refused))}
+    if chosen.layout == "paged":
         entry["backend"] = "FLASH_ATTN"  # vLLM's choice, for which the paged layout stands in
-    else:
-        refused = Verdict(False, f"the backend is {backend}, and the plugin needs FLASH_ATTN")
-        return entry | {"paths": {path.name: verdict(refused, refused) for path in paths.TABLE}}
+    elif version := getattr(private.impls(layer)[-1], "vllm_flash_attn_version", None):
+        entry["flash_attention"] = version
 
-    all_on = replace(chosen, fuse=True, decode=True, share=True, slice_enabled=True)
-    now, best = (paths.route(each, engine, facts).verdicts for each in (chosen, all_on))
-    return entry | {"paths": {name: verdict(now[name], best[name]) for name in now}}
+    all_on = replace(chosen, fuse=True, decode=True, share=True, prefill=True)
+    now, best = (Support(each, support.engine, support.kind) for each in (chosen, all_on))
+    for each in (now, best) if mixed_graphs else ():
+        each.meet_mixed_graphs(str(mixed_graphs))
+    paths = {name: verdict(now.verdicts[name], best.verdicts[name]) for name in TITLES}
+    return entry | {"paths": paths}
 
 
 def verdict(now: Verdict, switched_on: Verdict) -> dict[str, Any]:
     """`available` is what `active` would be with every option on."""
     # A variable is not worth naming where setting it would change nothing.
     reason = switched_on.reason if switched_on.active is False else now.reason
+    if caveat := now.caveat or switched_on.caveat:
+        reason += f"; {caveat}"
     return {"active": now.active, "reason": reason, "available": switched_on.active}

@@ -13,6 +13,7 @@ from vllm_kvslice import plugin, settings
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain import failures, layers, mocked, survey
 from vllm_kvslice.explain.gpus import Gpu
+from vllm_kvslice.tools.engine_config import configure
 
 
 def ask(
@@ -23,7 +24,7 @@ def ask(
         if gpu:
             mocked.install(*gpu)
         plugin.register()
-        config = survey.configure(model, flags)
+        config = configure(model, flags)
         target = survey.build(config)
         if gpu:
             survey.require_kernels(config)

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from vllm_kvslice import backends, ops, settings
-from vllm_kvslice.backends.cuda import paths
-from vllm_kvslice.backends.cuda.route import Verdict
+from vllm_kvslice.backends.cuda.support.verdicts import SLICE, TITLES, VARIABLES, WRITE, Verdict
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain import failures, mocked
 from vllm_kvslice.explain.gpus import GPUS, Gpu
@@ -98,8 +97,8 @@ def _without_cuda(layers: Layers, chosen: Settings, device: str) -> None:
         return Verdict(True, "it is on for long prefills that have a context")
 
     no_cuda = Verdict(False, "it needs CUDA")
-    found = {path.name: verdict(no_cuda, no_cuda) for path in paths.TABLE}
-    found["slice"] = verdict(slicing(chosen), slicing(replace(chosen, slice_enabled=True)))
+    found = dict.fromkeys(TITLES, verdict(no_cuda, no_cuda))
+    found[SLICE] = verdict(slicing(chosen), slicing(replace(chosen, slice_enabled=True)))
     for layer in layers:
         layer.pop("flash_attention", None)
         layer["paths"] = found
@@ -109,33 +108,35 @@ def _without_cuda(layers: Layers, chosen: Settings, device: str) -> None:
 
 def _titles(layers: Layers, key: str) -> list[str]:
     return [
-        path.title
-        for path in paths.TABLE
-        if any(layer["paths"][path.name][key] is not False for layer in layers)
+        title
+        for name, title in TITLES.items()
+        if any(layer["paths"][name][key] is not False for layer in layers)
     ]
 
 
 def summary(layers: Layers, obstacle: str | None = None) -> str:
     active, available = _titles(layers, "active"), _titles(layers, "available")
     if not available:
-        reasons = dict.fromkeys(layer["paths"]["slice"]["reason"] for layer in layers)
+        reasons = dict.fromkeys(layer["paths"][SLICE]["reason"] for layer in layers)
         cause = obstacle or " and ".join(reasons) or "it has no attention layer"
         return f"The plugin does nothing for this model here, because {cause}."
     text = f"In this environment the plugin would use: {', '.join(active) or 'nothing'}."
     if more := [title for title in available if title not in active]:
         return f"{text} The variables below add: {', '.join(more)}."
-    if available == [paths.WRITE.title]:
+    if available == [TITLES[WRITE]]:
         return f"{text} None of its options applies, so expect no gain in speed."
     return text
 
 
 def exports(layers: Layers, device: str) -> dict[str, str]:
     """The variables that switch on every path that this model can use."""
-    usable = [path for path in paths.OPTIONS if path.title in _titles(layers, "available")]
+    usable = [name for name in VARIABLES if TITLES[name] in _titles(layers, "available")]
     if device != "cuda":
         buckets = {settings.STRATEGY: "pad"} if device == "hpu" else {}
         return buckets | {settings.SLICE_ENABLED: "1"} if usable else {}
-    overridden = (path.variable for path in usable if settings.read(path.variable) is False)
+    overridden = [VARIABLES[name] for name in usable if settings.read(VARIABLES[name]) is False]
+    if SLICE in usable and settings.read(settings.SLICE_ENABLED) is False:
+        overridden.append(settings.PREFILL)
     return dict.fromkeys((settings.FAST, *overridden), "1") if usable else {}
 
 

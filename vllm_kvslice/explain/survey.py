@@ -1,11 +1,10 @@
 """Builds a model's layers as an engine would, but with no weights, no device and no other rank."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from inspect import signature
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 from unittest import mock
 from weakref import WeakSet
 
@@ -16,50 +15,6 @@ from torch.overrides import TorchFunctionMode
 from vllm_kvslice.errors import UserError
 
 _draft_layers: WeakSet[Any] = WeakSet()
-
-
-@cache
-def _parser() -> Any:
-    from vllm.entrypoints.cli.serve import make_arg_parser
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    def refuse(message: str) -> NoReturn:
-        raise UserError(f"vllm serve would refuse these flags: {message}")
-
-    parser = FlexibleArgumentParser(prog="vllm")
-    serve = make_arg_parser(parser.add_subparsers().add_parser("serve"))
-    parser.error = serve.error = refuse
-    return parser
-
-
-def configure(model: str, flags: Sequence[str]) -> Any:
-    """The VllmConfig of `vllm serve MODEL FLAGS`."""
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.model_executor.models import registry
-    from vllm.usage.usage_lib import UsageContext
-
-    registry._run_in_subprocess = lambda work: work()  # A child would not have our platform.
-    _do_without_a_tokenizer()
-    arguments = _parser().parse_args(["serve", model, *flags])
-    arguments.model = model
-    engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
-    return engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
-
-
-def _do_without_a_tokenizer() -> None:
-    """vLLM takes a multimodal model whose tokenizer does not load for a text-only one.
-
-    A server has the tokenizer. Which modalities are on depends only on the config and the flags, so
-    vLLM may go on without one, as under `--skip-tokenizer-init`.
-    """
-    from vllm.multimodal import registry
-    from vllm.tokenizers import cached_tokenizer_from_config
-
-    def if_there_is_one(model_config: Any) -> Any:
-        with suppress(Exception):  # Each kind of tokenizer misses its files in its own way.
-            return cached_tokenizer_from_config(model_config)
-
-    registry.cached_tokenizer_from_config = if_there_is_one
 
 
 def build(config: Any) -> Any:
@@ -141,17 +96,19 @@ def _load(vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
     return model.eval()
 
 
-def attention_layers(config: Any) -> list[Any]:
-    """Those of a model that is built. Mamba and linear attention are not among them."""
+def layers_with_a_backend(config: Any) -> list[Any]:
+    """Those of a model that is built."""
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-    from vllm.model_executor.layers.mamba.abstract import MambaBase
 
     layers = config.compilation_config.static_forward_context.values()
-    with_backend = [
-        layer
-        for layer in layers
-        if isinstance(layer, AttentionLayerBase) and not isinstance(layer, MambaBase)
-    ]
+    return [layer for layer in layers if isinstance(layer, AttentionLayerBase)]
+
+
+def attention_layers(config: Any) -> list[Any]:
+    """Mamba and linear attention are not among them."""
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+    with_backend = [x for x in layers_with_a_backend(config) if not isinstance(x, MambaBase)]
     # One with no `impl` is a helper such as an indexer, unless the model brings all its own layers.
     return [layer for layer in with_backend if hasattr(layer, "impl")] or with_backend
 

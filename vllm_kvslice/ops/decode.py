@@ -1,11 +1,13 @@
 """Attention for a step in which every request has one new token."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from vllm_kvslice.limits import MAX_REQUESTS
 from vllm_kvslice.ops import _checks
 from vllm_kvslice.ops.attention import paged_attention, plan_attention
-from vllm_kvslice.limits import MAX_REQUESTS
 
 
 def decode_attention(
@@ -26,7 +28,7 @@ def decode_attention(
 
     This is `plan_attention` without sharing, then `paged_attention`, for any number of requests.
     """
-    scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+    scales: dict[str, Any] = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
     _checks.check_layer(out, query, key_cache, value_cache, scales)
     _checks.require_shape("block_table", block_table, "[requests, blocks]", len(query), None)
     _checks.check_step(block_table, seq_lens, window)

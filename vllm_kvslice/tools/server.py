@@ -18,10 +18,9 @@ from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import secrets, server_arguments, server_log
 from vllm_kvslice.tools.counters import Counters
-from vllm_kvslice.tools.paths import Paths as Paths
-from vllm_kvslice.tools.process import child as child
-from vllm_kvslice.tools.process import keep
-from vllm_kvslice.tools.server_arguments import HOST as HOST
+from vllm_kvslice.tools.paths import Paths
+from vllm_kvslice.tools.process import child, keep
+from vllm_kvslice.tools.server_arguments import HOST
 
 _POLL_SECONDS = 0.25
 _ANSWER_SECONDS = 5

@@ -7,7 +7,8 @@ from pathlib import Path
 from tests.processes import CPU, run_python
 from vllm_kvslice import metrics
 from vllm_kvslice.explain import probe
-from vllm_kvslice.tools.server import Paths
+from vllm_kvslice.tools.counters import Counters
+from vllm_kvslice.tools.paths import Paths
 
 
 def generate(folder, engine, batches, environment, explain=False):
@@ -15,7 +16,8 @@ def generate(folder, engine, batches, environment, explain=False):
     job = folder / "job.pickle"
     job.write_bytes(pickle.dumps({"engine": engine, "batches": batches, "explain": explain}))
     output = run_python(["-m", __name__, job], CPU | environment)
-    return pickle.loads(job.read_bytes()), Paths.from_log(output)
+    replies = pickle.loads(job.read_bytes())
+    return replies, Paths.from_counters(Counters.parse(replies["metrics"]), output)
 
 
 def _reply(output):

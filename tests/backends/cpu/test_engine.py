@@ -76,7 +76,7 @@ def test_agrees_with_transformers(tiny, run, batch):
 
 def test_the_batches_met_slicing_the_prefix_cache_and_preemption(run):
     assert "Gaudi's padded shapes" in run.paths.active
-    assert run.paths.first_slice
+    assert "slice" in run.paths.ran
     assert run.replies["cached"][0]["cached"] == len(LONG) // 128 * 128
     assert run.replies["preemptions"] > 0
 
@@ -134,7 +134,7 @@ def test_two_workers(tiny, tmp_path, parallel, environment):
     batches = {name: BATCHES[name] for name in ("chunked", "mixed")}
     engine = ENGINE | {"model": tiny.folder, parallel: 2}
     replies, paths = generate(tmp_path, engine, batches, environment)
-    assert paths.first_slice
+    assert "slice" in paths.ran
     for name, requests in batches.items():
         assert_batch_agrees(tiny.model, requests, replies[name])
 

@@ -3,7 +3,7 @@ import torch
 
 from tests.slicing.cases import random_qkv
 from vllm_kvslice import settings
-from vllm_kvslice.backends.cpu.request import Planner, attend
+from vllm_kvslice.backends.cpu.request import Tiling, attend
 from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
 
 PAD = {"VLLM_BUCKETING_STRATEGY": "pad"}
@@ -17,8 +17,8 @@ SET_UPS = {
 }
 
 
-def planner(environment):
-    return Planner.create(settings.load(environment), 128, 1024, 8192)
+def tiling(environment):
+    return Tiling.create(settings.load(environment), 128, 1024, 8192)
 
 
 @pytest.mark.parametrize("set_up", SET_UPS)
@@ -31,24 +31,24 @@ def test_agrees_with_float64(set_up, query_len, context_len, dtype, window, with
     tensors = random_qkv(query_len, context_len, dtype=dtype)
     sinks = torch.tensor([-2.0, 0.0, 3.0, 6.0]) if with_sinks else None
     options = {"scale": 0.3, "window": window, "sinks": sinks}
-    actual = attend(*tensors, planner(SET_UPS[set_up]), **options)
+    actual = attend(*tensors, tiling(SET_UPS[set_up]), **options)
     assert actual.dtype == dtype
     assert worst_head_error(actual, reference_attention(*tensors, **options)) < TOLERANCE[dtype]
 
 
 def test_only_long_prefills_with_a_context_are_sliced():
-    sliced = planner(SET_UPS["true lengths"])
+    sliced = tiling(SET_UPS["true lengths"])
     assert sliced.plan(24, 1000, None)
     assert not sliced.plan(23, 1000, None)
     assert not sliced.plan(1, 5000, None)
     assert not sliced.plan(1024, 0, None)
-    assert not planner({}).plan(1000, 5000, None)
-    assert not planner(PAD | {"VLLM_HPU_FSDPA_SLICE_ENABLED": "0"}).plan(1000, 5000, None)
+    assert not tiling({}).plan(1000, 5000, None)
+    assert not tiling(PAD | {"VLLM_HPU_FSDPA_SLICE_ENABLED": "0"}).plan(1000, 5000, None)
 
 
 def test_pad_plans_on_buckets_and_otherwise_nothing_is_masked():
-    padded = planner(PAD).plan(70, 2177, None)
+    padded = tiling(PAD).plan(70, 2177, None)
     assert padded.query_len == 128 and padded.min_context <= 2177 < padded.context_len
-    exact = planner(SET_UPS["true lengths"]).plan(70, 2177, None)
+    exact = tiling(SET_UPS["true lengths"]).plan(70, 2177, None)
     assert (exact.query_len, exact.context_len) == (70, 2177)
     assert not any(tile.masked for tile in exact.tiles)

@@ -24,14 +24,14 @@ def test_a_long_prompt_gives_transformers_tokens_and_logprobs():
         prompt = AutoTokenizer.from_pretrained(MODEL).encode(f"{book.text} {book.answer_start}")
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         server.wait_until_ready()
-        assert server.paths().first_slice is None
+        assert not server.paths().ran
         request = {"prompt": prompt, "max_tokens": 16, "temperature": 0, "return_token_ids": True}
         reply = server.post("/v1/completions", request | {"logprobs": 0, "prompt_logprobs": 0})
         paths = server.paths()
 
     assert len(prompt) > 2500
     assert "Gaudi's padded shapes" in paths.active
-    assert paths.first_slice.startswith("query 1280, context 1280, 7 tiles")
+    assert any("prefill: query 1280, context 1280, 7 tiles" in note for note in paths.notes)
     (choice,) = reply["choices"]
     rows = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
     prompt_logprobs = [row[str(token)]["logprob"] for token, row in rows]

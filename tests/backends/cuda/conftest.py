@@ -5,7 +5,7 @@ from vllm_kvslice import metrics
 
 @pytest.fixture
 def any_keys_are_enough(monkeypatch):
-    monkeypatch.setattr("vllm_kvslice.backends.cuda.paths.decode._MIN_MIXED_BYTES", 1)
+    monkeypatch.setattr("vllm_kvslice.backends.cuda.dispatch._MIN_MIXED_BYTES", 1)
 
 
 @pytest.fixture

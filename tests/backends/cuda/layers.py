@@ -15,7 +15,8 @@ from vllm.config import (
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends import flash_attn
 
-from vllm_kvslice.backends.cuda.flash import KVSliceFlashBackend
+from vllm_kvslice.backends.cuda.adapters import impl
+from vllm_kvslice.backends.cuda.adapters.flash import KVSliceFlashBackend
 
 HEADS, KV_HEADS, SIZE, NAME = 4, 2, 64, "layers.0.attn"
 
@@ -26,6 +27,7 @@ def building(flash_version=3):
         device_config=DeviceConfig("cpu"), compilation_config=CompilationConfig(custom_ops=["none"])
     )
     config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+    impl.shared_support.cache_clear()  # Start-up changes verdicts, and each engine has its own.
     torch.set_default_dtype(torch.bfloat16)
     try:
         with (

@@ -1,4 +1,4 @@
-"""Steps through our builder and vLLM's layers on the CPU. Only FlashAttention is a stand-in."""
+"""Steps through our builders and vLLM's layers on the CPU. Their kernels are stand-ins."""
 
 import os
 from collections import Counter
@@ -9,15 +9,19 @@ from unittest import mock
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.attention.backends import fa_utils, flash_attn
+from vllm.v1.attention.backends import fa_utils, flash_attn, triton_attn
 
 from tests.backends.cuda.layers import KV_HEADS, attention, building
 from vllm_kvslice import log, metrics, settings
-from vllm_kvslice.backends.cuda.flash import KVSliceFlashBuilder
-from vllm_kvslice.backends.cuda.private import scales
+from vllm_kvslice.backends.cuda import private, speedcheck, startup
+from vllm_kvslice.backends.cuda.adapters import support_of
+from vllm_kvslice.backends.cuda.adapters.flash import KVSliceFlashBackend
+from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep, Rest
+from vllm_kvslice.backends.cuda.decode import DecodeCall
+from vllm_kvslice.backends.cuda.prefill import PrefillCall
 
 BLOCK, BLOCKS_A_ROW = 16, 72
-FAST = {settings.FAST: "1", settings.SLICE_THRESHOLD: "64", settings.SLICE_CHUNK_SIZE: "1024"}
+FAST = {settings.FAST: "1", settings.PREFILL_THRESHOLD: "64", settings.PREFILL_CHUNK_SIZE: "1024"}
 # Query lengths and sequence lengths.
 MIXED = [1, 60, 12, 40], [150, 1055, 90, 70]  # a decode, then long, short and long prefills
 DECODES = [1, 1, 1, 0], [150, 1, 90, 0]  # The last pads the batch for a CUDA graph.
@@ -37,7 +41,7 @@ def exact(q, k, v, scale, causal=True, window=None, softcap=0):
 
 def flash_attention(q, k, v, out, softmax_scale, causal, softcap, block_table=None, **more):
     q, k, v = (
-        x.float() * (1 if (scale := more.get(f"{n}_descale")) is None else scale[0, 0])
+        x.float() * (1 if (scale := more.get(f"{n}_descale")) is None else scale.max())
         for n, x in zip("qkv", (q, k, v), strict=True)
     )
     if block_table is None:
@@ -45,7 +49,7 @@ def flash_attention(q, k, v, out, softmax_scale, causal, softcap, block_table=No
         return result.bfloat16() if out is None else out.copy_(result), lse
     starts, lengths = more["cu_seqlens_q"].tolist(), more["seqused_k"].tolist()
     window = more["window_size"][0] + 1
-    if (made_for := more["scheduler_metadata"]) is not None:
+    if (made_for := more.get("scheduler_metadata")) is not None:
         assert made_for.tolist() == [window, *lengths]
     for row, length in enumerate(lengths):
         rows = slice(starts[row], starts[row + 1])
@@ -60,37 +64,100 @@ def schedule(cache_seqlens, window_size, **_):
 
 
 @contextmanager
-def engine(*layers, environ=FAST, change=None, builder=KVSliceFlashBuilder, flash_version=3):
-    """One cache group with a layer for each set of options. `change` may alter any of it."""
-    said = []
+def engine(
+    *layers,
+    environ=FAST,
+    change=None,
+    backend=KVSliceFlashBackend,
+    builder=None,
+    flash_version=3,
+    times=(10.0, 10.0),
+    other_ranks=lambda own: [],
+):
+    """One cache group with a layer for each set of options, after its warm-up.
+
+    `change` may alter any of it. `times` are the speed check's, ours first.
+    """
+    said, gauges = [], {}
+
+    def publish(name, value, **labels):
+        gauges[(name, *labels.values())] = value
+
     with (
         mock.patch.dict(os.environ, environ),
         mock.patch.multiple(
             log, info_once=said.append, warning_once=said.append, _has_sliced=False
         ),
         mock.patch.object(fa_utils, "flash_attn_varlen_func", flash_attention, create=True),
+        mock.patch.object(triton_attn, "unified_attention", flash_attention),
         mock.patch.multiple(
             flash_attn,
             create=True,
+            PIN_MEMORY=False,
             flash_attn_varlen_func=flash_attention,
             get_scheduler_metadata=(schedules := mock.Mock(side_effect=schedule)),
         ),
         building(flash_version) as config,
     ):
-        built = [attention(name=f"layers.{i}", **each) for i, each in enumerate(layers or [{}])]
-        config.model_config = mock.MagicMock(
-            max_model_len=BLOCK * BLOCKS_A_ROW, is_mm_prefix_lm=False, rswa_window=None
-        )
-        config.scheduler_config.max_num_batched_tokens = 128
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
-        config.compilation_config.max_cudagraph_capture_size = 512
-        config.kernel_config.enable_jit_warmup = False
+        built = [
+            attention(name=f"layers.{i}", **{"backend": backend} | each)
+            for i, each in enumerate(layers or [{}])
+        ]
+        _configure(config)
         if change:
             change(config, built[0])
         window = max(layer.sliding_window or 0 for layer in built) or None
         spec = mock.MagicMock(dcp_sharded=False, sliding_window=window, block_size=BLOCK)
-        made = builder(spec, [layer.layer_name for layer in built], config, torch.device("cpu"))
-        yield SimpleNamespace(builder=made, layers=built, said=said, schedules=schedules)
+        spec.num_kv_heads, spec.head_size = KV_HEADS, built[0].head_size
+        names = [layer.layer_name for layer in built]
+        made = (builder or backend.get_builder_cls())(spec, names, config, torch.device("cpu"))
+        with (
+            mock.patch.object(metrics, "_files", lambda pid: SimpleNamespace(set=publish)),
+            mock.patch.object(speedcheck, "measure", lambda *_: _measured(times)),
+            mock.patch.object(
+                private, "gather_from_all_ranks", lambda _, own: [own, *other_ranks(own)]
+            ),
+            startup.warm_up(config),
+        ):
+            pass
+        yield SimpleNamespace(
+            builder=made, layers=built, said=said, gauges=gauges, schedules=schedules, config=config
+        )
+
+
+def _configure(config):
+    config.model_config = mock.MagicMock(
+        max_model_len=BLOCK * BLOCKS_A_ROW, is_mm_prefix_lm=False, rswa_window=None
+    )
+    config.scheduler_config.max_num_batched_tokens = 128
+    config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    config.compilation_config.cudagraph_capture_sizes = [1, 512]
+    config.compilation_config.max_cudagraph_capture_size = 512
+    config.kernel_config.enable_jit_warmup = False
+
+
+def _measured(times):
+    if isinstance(times, Exception):
+        raise times
+    return dict(zip(("ours", "stock"), times, strict=True))
+
+
+def setting(path, value):
+    """A `change` that sets `config.some.field` or `layer.some.field`."""
+
+    def change(config, layer):
+        first, *middle, last = path.split(".")
+        target = {"config": config, "layer": layer}[first]
+        for name in middle:
+            target = getattr(target, name)
+        setattr(target, last, value)
+
+    return change
+
+
+def speculating(drafts, **more):
+    drafting = SimpleNamespace(num_speculative_tokens=drafts, **more)
+    return setting("config.speculative_config", drafting)
 
 
 def batch(queries, lengths, padding=0, **more):
@@ -126,19 +193,23 @@ def build(running, common, prefix=0):
     return metadata, dict(counted)
 
 
+def calls_of(metadata, layer):
+    return metadata.calls[support_of(layer)]
+
+
 def paths_of(metadata, layer):
-    """The planner's name for each of a layer's segments."""
-    segments = getattr(metadata, "segments", {}).get(layer.impl.route(layer), [(None, 0, 0)])
-    return [
-        type(p).__name__.removesuffix("Planner").lower() if p else "stock" for p, *_ in segments
-    ]
+    """Who makes each of a layer's calls."""
+    if not isinstance(metadata, DividedStep):
+        return ["stock"]
+    names = {DecodeCall: "decode", PrefillCall: "slice", Rest: "stock"}
+    return [names[type(call)] for call in calls_of(metadata, layer)]
 
 
 def assert_attends_rightly(layer, metadata, common):
-    impl, fp8 = layer.impl, layer.impl.kv_cache_dtype == "fp8"
+    impl, fp8 = private.impls(layer)[0], layer.kv_cache_dtype == "fp8"
     dtype = torch.float8_e4m3fn if fp8 else torch.bfloat16
     q, k, v = (0.5, 3, 0.25) if fp8 else (1, 1, 1)
-    for tensor, value in zip(scales(layer), (q, k, v), strict=True):
+    for tensor, value in zip(private.scales(layer), (q, k, v), strict=True):
         tensor.fill_(value)
     layer._q_scale_float, layer._k_scale_float, layer._v_scale_float = q, k, v
     table, starts = common.block_table_tensor, common.query_start_loc.tolist()
@@ -146,7 +217,8 @@ def assert_attends_rightly(layer, metadata, common):
     query = (torch.randn(starts[-1] + 4, impl.head_size, impl.num_heads) * 2).to(dtype).mT
     cache = torch.randn(table.numel(), KV_HEADS, BLOCK, 2 * impl.head_size).to(dtype)
     out = torch.zeros(query.shape, dtype=torch.bfloat16)
-    impl.forward(layer, query, None, None, cache.view(torch.uint8) if fp8 else cache, metadata, out)
+    stored = cache.view(torch.uint8) if fp8 else cache
+    layer.impl.forward(layer, query, None, None, stored, metadata, out)
     expected = torch.zeros(query.shape, dtype=torch.float32)
     for row, length in enumerate(common.seq_lens.tolist()):
         rows = slice(starts[row], starts[row + 1])

@@ -18,12 +18,12 @@ from tests.backends.cuda.steps import (
     build,
     engine,
     paths_of,
+    speculating,
 )
 from vllm_kvslice import metrics, ops, settings
-from vllm_kvslice.backends.cuda import paths, selfcheck
-from vllm_kvslice.backends.cuda.paths import decode
-from vllm_kvslice.backends.cuda.paths import slice as sliced
-from vllm_kvslice.backends.cuda.route import FP8_CACHE, SINKS, Layer, Reason
+from vllm_kvslice.backends.cuda import decode, dispatch, prefill
+from vllm_kvslice.backends.cuda.adapters import support_of
+from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep, Rest
 
 pytestmark = pytest.mark.vllm
 WINDOW, FP8, CAPPED = (
@@ -54,7 +54,7 @@ def test_decodes_see_their_own_keys_and_padding_is_not_counted(options):
 
 
 @pytest.mark.parametrize("environ", [{}, FAST])
-def test_each_layer_of_a_cache_group_has_its_own_route_and_window(environ):
+def test_each_layer_of_a_cache_group_has_its_own_verdicts_and_window(environ):
     with engine(WINDOW, {}, CAPPED, environ=environ) as running:
         for step in (MIXED, DECODES):
             metadata, counted = build(running, common := batch(*step))
@@ -68,8 +68,8 @@ def test_each_layer_of_a_cache_group_has_its_own_route_and_window(environ):
 
 @pytest.mark.parametrize("fewest_bytes", [1, 30_000])
 def test_random_steps_are_right_and_count_each_token_once(monkeypatch, fewest_bytes):
-    monkeypatch.setattr(decode, "_MIN_MIXED_BYTES", fewest_bytes)
-    monkeypatch.setattr(decode, "_MAX_JOINING_TOKENS", 32)
+    monkeypatch.setattr(dispatch, "_MIN_MIXED_BYTES", fewest_bytes)
+    monkeypatch.setattr(dispatch, "_MAX_JOINING_TOKENS", 32)
     rng = random.Random(0)
     with engine({}, WINDOW) as running:
         for _ in range(25):
@@ -107,9 +107,9 @@ def test_a_first_step_of_ours_leaves_later_schedules_their_window():
 def test_the_default_set_up_hands_vllm_its_own_metadata_and_says_why():
     with engine(environ={}) as running:
         metadata, counted = build(running, batch(*MIXED))
-        assert not hasattr(metadata, "segments") and running.schedules.call_count == 1
+        assert not isinstance(metadata, DividedStep) and running.schedules.call_count == 1
         assert running.builder.supports_update_block_table
-        assert counted == {"off": 113} and running.said == []
+        assert counted == {"off": 113} and running.said == ["active on CUDA: the cache write"]
 
 
 def test_another_groups_metadata_is_never_reused_with_stale_tables():
@@ -127,7 +127,7 @@ def test_start_up_is_neither_counted_nor_logged_as_traffic():
     with engine() as running, mock.patch.object(metrics, "_files") as files:
         running.said.clear()
         for step in (MIXED, DECODES):
-            assert hasattr(running.builder.build(0, batch(*step)), "segments")
+            assert isinstance(running.builder.build(0, batch(*step)), DividedStep)
         assert running.said == [] and not files.called
         for step in (MIXED, DECODES):
             build(running, batch(*step))
@@ -135,12 +135,10 @@ def test_start_up_is_neither_counted_nor_logged_as_traffic():
         assert any(line.startswith("first sliced prefill") for line in running.said)
 
 
-def test_a_sequence_past_the_default_chunk_says_so(monkeypatch):
+def test_a_sequence_past_the_default_chunk_says_so():
     with engine() as running:
-        (planner,) = (
-            p for p in running.builder.routers[0].planners.values() if hasattr(p, "slicing")
-        )
-        planner.slicing = replace(planner.slicing, may_merge=False)
+        support = support_of(running.layers[0])
+        support.slicing = replace(support.slicing, may_merge=False)
         assert build(running, batch([60, 40], [1055, 70]))[1] == {"slice": 40, "long_sequence": 60}
         unknown = batch([60], [90], seq_lens_cpu_upper_bound=None)
         assert build(running, unknown)[1] == {"no_lengths": 60}
@@ -148,41 +146,28 @@ def test_a_sequence_past_the_default_chunk_says_so(monkeypatch):
 
 def test_a_profiling_run_claims_the_workspace_only_where_it_is_used():
     query = torch.zeros(9, 4, 64, dtype=torch.bfloat16)
-    with engine({}, WINDOW) as running, mock.patch.object(sliced, "claim_memory") as claim:
+    with engine({}, WINDOW) as running, mock.patch.object(prefill, "claim_memory") as claim:
         for layer in running.layers:
-            layer.impl.forward(layer, query, None, None, None, None, query.clone())
-    claim.assert_called_once()
-
-
-def test_a_failed_self_check_switches_the_path_off(monkeypatch):
-    monkeypatch.setattr(decode.DecodePlanner, "self_check", lambda _: Reason("failed", "it erred"))
-    with engine() as running:
-        assert build(running, batch(*DECODES))[1] == {"failed": 3}
-        assert "decode attention is inactive in some layers because it erred" in running.said
+            layer.impl.forward(layer, query, None, None, torch.empty(0), None, query.clone())
+        claim.assert_called_once()
+        idle_rank = running.layers[0]  # It has no metadata either, in every step.
+        idle_rank.impl.forward(idle_rank, query, None, None, torch.ones(1), None, query.clone())
+        claim.assert_called_once()
 
 
 def test_a_draft_step_refreshes_our_plans_and_vllms_schedules():
     with engine({}, {"size": 72}) as running:
-        if not hasattr(type(running.builder).__base__, "update_draft_decode_metadata"):
+        if not hasattr(running.builder.stock, "update_draft_decode_metadata"):
             pytest.skip("this vLLM builds each draft step anew")
         metadata, _ = build(running, common := batch([1, 1], [150, 90]))
+        assert_attends_rightly(running.layers[0], metadata, common)
         common.seq_lens += 1
-        for segments in metadata.segments.values():
-            if not segments[0].planner:
-                segments[0].plan.max_seq_len += 1
+        for (call,) in metadata.calls.values():
+            if isinstance(call, Rest):
+                call.metadata.max_seq_len += 1
         running.builder.update_draft_decode_metadata(metadata)
         for layer in running.layers:
             assert_attends_rightly(layer, metadata, common)
-
-
-def test_the_log_counts_the_layers_of_each_verdict():
-    with engine({}, WINDOW, WINDOW) as running:
-        assert "decode attention is active in 3 of 3 layers" in running.said
-        assert "sliced prefill is active in 1 of 3 layers" in running.said
-        reason = "it does not support a sliding window"
-        assert f"sliced prefill is inactive in 2 of 3 layers because {reason}" in running.said
-        assert any(line.startswith("the write is fused in 0 of 3") for line in running.said)
-    assert [path.name for path in paths.TABLE] == ["write", "fusion", "decode", "share", "slice"]
 
 
 SHORT_MIXED = [1, 8, 3, 12, 1], [150, 40, 3, 90, 70]
@@ -209,7 +194,7 @@ def test_short_prefills_join_the_decodes(options, any_keys_are_enough):
 
 @pytest.mark.parametrize("limit", ["_MAX_JOINING_TOKENS", "_MAX_JOINING_FLOPS", "MAX_REQUESTS"])
 def test_larger_prefills_do_not_join(limit, monkeypatch, any_keys_are_enough):
-    monkeypatch.setattr(decode, limit, 5)
+    monkeypatch.setattr(dispatch, limit, 5)
     with engine() as running:
         metadata, _ = build(running, batch(*SHORT_MIXED))
         assert paths_of(metadata, running.layers[0]) == ["decode", "stock"]
@@ -230,32 +215,27 @@ def test_decodes_with_few_keys_stay_in_the_prefills_call():
 
 
 def test_under_speculation_only_the_targets_prompts_are_sliced():
-    def speculate(config, layer):
-        config.speculative_config = SimpleNamespace(num_speculative_tokens=2)
-
-    with engine(change=speculate) as running:
+    with engine(change=speculating(2)) as running:
         common = batch([60, 40], [900, 90], is_prefilling=torch.tensor([False, True]))
         assert build(running, common)[1] == {"no_lengths": 60, "slice": 40}
         assert build(running, batch([60], [900]))[1] == {"no_lengths": 60}
-        assert not hasattr(running.builder.build(0, common, fast_build=True), "segments")
+        assert not isinstance(running.builder.build(0, common, fast_build=True), DividedStep)
 
 
 @pytest.mark.parametrize(("drafts", "threshold", "decode"), [(15, 64, 1), (8, 32, 1), (3, 16, 0)])
 def test_a_prefill_that_may_replay_the_decodes_graph_is_not_sliced(drafts, threshold, decode):
     """vLLM pads a prompt's last token to the length of a verification, to use that graph."""
 
-    def speculate(config, layer):
-        config.speculative_config = SimpleNamespace(num_speculative_tokens=drafts)
-
     def counted(last):
         prefilling = torch.tensor([False, False, True])
         common = batch([drafts + 1] * 2 + [last], [300, 500, 700], is_prefilling=prefilling)
         return build(running, common)[1]
 
-    environ = FAST | {settings.SLICE_THRESHOLD: str(threshold), settings.DECODE: str(decode)}
-    with engine(environ=environ, change=speculate) as running:
-        assert "slice" not in counted(drafts + 1)
-        assert counted(drafts + 2)["slice"] == drafts + 2
+    environ = FAST | {settings.PREFILL_THRESHOLD: str(threshold), settings.DECODE: str(decode)}
+    with engine(environ=environ, change=speculating(drafts)) as running:
+        longest = max(drafts + 1, 8)
+        assert "slice" not in counted(longest)
+        assert counted(longest + 1)["slice"] == longest + 1
 
 
 def test_each_forward_pass_plans_once_for_all_its_layers():
@@ -265,6 +245,7 @@ def test_each_forward_pass_plans_once_for_all_its_layers():
     ):
         metadata, _ = build(running, common := batch([1, 1], [150, 90]))
         first, second, draft = running.layers
+        planner.reset_mock()
 
         def plans_after(*layers):
             for layer in layers:
@@ -279,13 +260,14 @@ def test_each_forward_pass_plans_once_for_all_its_layers():
             assert plans_after(draft) == 3
 
 
-def test_a_profiling_run_holds_the_largest_decode_workspace():
-    query = torch.zeros(100, 4, 64, dtype=torch.bfloat16)
-    with engine() as running, mock.patch.object(ops, "paged_attention") as attend:
-        (layer,) = running.layers
-        layer.impl.forward(layer, query, None, None, None, None, query.clone())
-    plan = attend.call_args.args[4]
-    assert (plan.tokens, plan.max_query_len, plan.share) == (100, 8, True)
+def test_all_layers_use_one_workspace_which_is_reserved_for_the_largest_step(monkeypatch):
+    monkeypatch.setattr(decode, "_workspaces", {})
+    with engine({}, WINDOW) as running:
+        (reserved,) = decode._workspaces.values()
+        metadata, _ = build(running, common := batch(*DECODES))
+        for layer in running.layers:
+            assert_attends_rightly(layer, metadata, common)
+    assert all(call.plan.workspace is reserved for (call,) in metadata.calls.values())
 
 
 @pytest.mark.parametrize(("share", "read"), [("1", 64 + 2 * 6), ("0", 2 * 70)])
@@ -312,50 +294,11 @@ def test_vllms_tensors_may_be_longer_than_the_batch():
         assert_attends_rightly(running.layers[0], running.builder.build(0, longer), common)
 
 
-def test_a_profiling_run_outlasts_only_a_kernel_that_the_self_check_will_switch_off(monkeypatch):
-    monkeypatch.setattr(selfcheck, "failure", selfcheck.failure.__wrapped__)
-    right, query = ops.plan_attention, torch.zeros(8, 4, 64, dtype=torch.bfloat16)
-
-    def profile(*errors):
-        left = list(errors)
-
-        def plan(*args, **sizes):
-            if left:
-                raise left.pop()
-            return right(*args, **sizes)
-
-        with engine({"size": 64}) as running, mock.patch.object(ops, "plan_attention", plan):
-            (layer,) = running.layers
-            layer.impl.forward(layer, query, None, None, None, None, torch.empty_like(query))
-        return left
-
-    assert not profile(RuntimeError("no kernel image"), RuntimeError("no kernel image"))
-    with pytest.raises(torch.OutOfMemoryError):
-        profile(torch.OutOfMemoryError())
-
-
-def test_the_self_check_sees_a_wrong_kernel_and_one_that_cannot_run(monkeypatch):
-    right, cpu = ops.paged_attention, torch.device("cpu")
-    layer = Layer(4, 2, 64, window=128, features=(FP8_CACHE, SINKS))
-    failure = selfcheck.failure.__wrapped__
-    assert failure(layer, cpu) is None
-
-    def without_sinks(*args, sinks, **options):
-        right(*args, sinks=None if args[4].share else sinks, **options)
-
-    monkeypatch.setattr(ops, "paged_attention", without_sinks)
-    assert "its error was" in failure(layer, cpu)
-    monkeypatch.setattr(
-        ops, "paged_attention", mock.Mock(side_effect=RuntimeError("no image\n..."))
-    )
-    assert failure(layer, cpu) == "no image"
-
-
 @pytest.mark.parametrize(("size", "bytes_each"), [(64, 1), (128, 2)])
 def test_an_fp8_prefill_is_widened_where_that_is_faster(size, bytes_each):
     with (
         engine(FP8 | {"size": size}) as running,
-        mock.patch.object(sliced, "gather_cache", wraps=sliced.gather_cache) as gather,
+        mock.patch.object(prefill, "gather_cache", wraps=prefill.gather_cache) as gather,
     ):
         metadata, _ = build(running, common := batch([60], [900]))
         assert_attends_rightly(running.layers[0], metadata, common)

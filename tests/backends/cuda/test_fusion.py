@@ -14,7 +14,8 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend, FlashAt
 
 from tests.backends.cuda.layers import HEADS, KV_HEADS, NAME, SIZE, attention, building
 from vllm_kvslice import backends, settings
-from vllm_kvslice.backends.cuda import flash, fusion, private
+from vllm_kvslice.backends.cuda import fusion, private
+from vllm_kvslice.backends.cuda.adapters import flash
 
 pytestmark = pytest.mark.vllm
 TOKENS = 9

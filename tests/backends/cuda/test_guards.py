@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,30 +10,30 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.model_executor.layers.attention.chunked_local_attention import (
     create_chunked_local_attention_backend,
 )
-from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backends import fa_utils, flash_attn
 
 from tests.backends.cuda import steps
-from tests.backends.cuda.steps import DECODES, FAST, batch, build, engine, paths_of
+from tests.backends.cuda.steps import (
+    DECODES,
+    FAST,
+    batch,
+    build,
+    engine,
+    paths_of,
+    setting,
+    speculating,
+)
 from vllm_kvslice import settings
-from vllm_kvslice.backends.cuda import flash
-from vllm_kvslice.backends.cuda.paths.decode import MAX_REQUESTS
+from vllm_kvslice.backends.cuda.adapters import flash, support_of
+from vllm_kvslice.limits import MAX_REQUESTS
 
 pytestmark = pytest.mark.vllm
 PREFILL = [60], [900]
 ATTENTION = {"decode", "slice"}
 
 
-def setting(path, value):
-    """A `change` that sets `config.some.field` or `layer.some.field`."""
-
-    def change(config, layer):
-        first, *middle, last = path.split(".")
-        target = {"config": config, "layer": layer}[first]
-        for name in middle:
-            target = getattr(target, name)
-        setattr(target, last, value)
-
-    return {"change": change}
+def changing(path, value):
+    return {"change": setting(path, value)}
 
 
 def layer_with(**options):
@@ -48,36 +48,32 @@ CHUNKED = create_chunked_local_attention_backend(flash.KVSliceFlashBackend, 32)
 # What is set up, the paths that must stand aside, and the label that they give.
 GUARDS = {
     "nothing": ({}, set(), ""),
-    "speculation": (
-        setting("config.speculative_config", SimpleNamespace(num_speculative_tokens=2)),
-        set(),
-        "",
-    ),
+    "speculation": ({"change": speculating(7)}, set(), ""),
+    "15 drafts": ({"change": speculating(15)}, {"decode"}, "long_drafts"),
+    "a draft model's layer": (changing("layer.is_draft_layer", True), {"slice"}, "draft_model"),
+    "pooling": (changing("config.model_config.runner_type", "pooling"), {"decode"}, "pooling"),
     "adaptive verification": (
-        setting(
-            "config.speculative_config",
-            SimpleNamespace(num_speculative_tokens=2, enable_adaptive_verification=True),
-        ),
+        {"change": speculating(2, enable_adaptive_verification=True)},
         ATTENTION,
         "adaptive_verification",
     ),
     "decode context parallelism": (
-        setting("config.parallel_config.decode_context_parallel_size", 2),
+        changing("config.parallel_config.decode_context_parallel_size", 2),
         {"fusion", *ATTENTION},
         "context_parallelism",
     ),
     "prefill context parallelism": (
-        setting("config.parallel_config.prefill_context_parallel_size", 2),
+        changing("config.parallel_config.prefill_context_parallel_size", 2),
         {"fusion", *ATTENTION},
         "context_parallelism",
     ),
     "a layer's context parallelism": (
-        setting("layer.impl.dcp_world_size", 2),
+        changing("layer.impl.dcp_world_size", 2),
         {"fusion", *ATTENTION},
         "context_parallelism",
     ),
     "micro-batching": (
-        setting("config.parallel_config.enable_dbo", True),
+        changing("config.parallel_config.enable_dbo", True),
         ATTENTION,
         "micro_batching",
     ),
@@ -86,12 +82,7 @@ GUARDS = {
         {"fusion", *ATTENTION},
         "batch_invariance",
     ),
-    "a multimodal mask": (
-        {"change": lambda config, _: multimodal(config)},
-        ATTENTION,
-        "own_mask",
-    ),
-    "a reference window": (setting("config.model_config.rswa_window", 8), ATTENTION, "own_mask"),
+    "a reference window": (changing("config.model_config.rswa_window", 8), ATTENTION, "own_mask"),
     "a window": (layer_with(per_layer_sliding_window=20), {"slice"}, "sliding_window"),
     "sinks": (layer_with(sinks=torch.zeros(4)), {"slice"}, "sinks"),
     "a soft cap": (layer_with(logits_soft_cap=30.0), set(), ""),
@@ -103,7 +94,7 @@ GUARDS = {
         "cross_attention",
     ),
     "a shared cache": (
-        setting("layer.impl.kv_sharing_target_layer_name", "other"),
+        changing("layer.impl.kv_sharing_target_layer_name", "other"),
         {"write", "fusion"},
         "",
     ),
@@ -124,27 +115,27 @@ GUARDS = {
     ),
     "a derived backend": (layer_with(backend=CHUNKED), ATTENTION, "derived_builder"),
     "a derived impl": (
-        setting("layer.impl.__class__", OwnImpl),
+        changing("layer.impl.__class__", OwnImpl),
         {"fusion", *ATTENTION},
         "derived_impl",
     ),
     "a new option of the impl": (
-        setting("layer.impl.block_mask", torch.ones(3)),
+        changing("layer.impl.block_mask", torch.ones(3)),
         {"write", "fusion", *ATTENTION},
         "unknown_feature",
     ),
     "a new option of the layer": (
-        setting("layer.lookahead", 2),
+        changing("layer.lookahead", 2),
         {"write", "fusion", *ATTENTION},
         "unknown_feature",
     ),
-    "a new option that is unset": (setting("layer.impl.block_mask", None), set(), ""),
-    "eager mode": (setting("config.compilation_config.mode", CompilationMode.NONE), {"fusion"}, ""),
+    "a new option that is unset": (changing("layer.impl.block_mask", None), set(), ""),
+    "eager mode": (
+        changing("config.compilation_config.mode", CompilationMode.NONE),
+        {"fusion"},
+        "",
+    ),
 }
-
-
-def multimodal(config):
-    config.model_config.is_mm_prefix_lm = True
 
 
 @pytest.mark.parametrize("name", GUARDS)
@@ -154,20 +145,40 @@ def test_a_feature_sends_the_work_to_vllm_by_name(name, monkeypatch):
     arguments = {key: value for key, value in set_up.items() if key != "layer"}
     with engine(set_up.get("layer", {}), **arguments) as running:
         (layer,) = running.layers
-        route = layer.impl.route(layer)
-        assert {path for path in route.verdicts if not route.allows(path)} - {"share"} == refusing
+        support = support_of(layer)
+        assert {path for path in support.verdicts if not support.allows(path)} - {
+            "share"
+        } == refusing
         for path, step in (("decode", DECODES), ("slice", PREFILL)):
             prompts = torch.tensor([path == "slice"] * len(step[0]))
             metadata, counted = build(running, batch(*step, is_prefilling=prompts))
             assert paths_of(metadata, layer) == ["stock" if path in refusing else path]
             assert counted[label if path in refusing else path] == sum(step[0])
             if path in refusing:
-                assert any(route.verdicts[path].reason in line for line in running.said)
-        assert route.allows("decode") or not route.allows("share")
+                assert any(support.verdicts[path].reason in line for line in running.said)
+        assert support.allows("decode") or not support.allows("share")
+
+
+@pytest.mark.parametrize(
+    ("size", "has_flash_3", "reason"),
+    [
+        (128, True, "FlashAttention 4 is faster on heads of 128"),
+        (256, True, "it is on from"),
+        (256, False, "does not support FlashAttention 4"),
+    ],
+)
+def test_beside_flash_attention_4_only_large_fp8_heads_are_sliced(size, has_flash_3, reason):
+    with (
+        mock.patch.object(fa_utils, "is_fa_version_supported", lambda _: has_flash_3),
+        engine(
+            {"size": size}, flash_version=4, **changing("layer.impl.kv_cache_dtype", "fp8")
+        ) as e,
+    ):
+        assert reason in support_of(e.layers[0]).verdicts["slice"].reason
 
 
 def test_an_unknown_option_is_named():
-    with engine(**setting("layer.impl.block_mask", 3)) as running:
+    with engine(**changing("layer.impl.block_mask", 3)) as running:
         assert any("does not support the layer option `block_mask`" in s for s in running.said)
 
 
@@ -179,7 +190,7 @@ def test_a_builder_that_vllm_derives_later_keeps_vllms_attention():
 
 def test_a_draft_layer_obeys_its_builders_engine():
     def change(config, layer):
-        layer.impl.route(layer)
+        layer.impl.bind(layer, torch.device("cpu"))
         config.parallel_config.enable_dbo = True
 
     with engine(change=change) as running:
@@ -192,7 +203,7 @@ def test_a_step_that_is_not_causal_or_that_any_step_may_replay_is_vllms(step):
     with engine() as running:
         metadata, counted = build(running, batch(*step, causal=False))
         assert counted == {"not_causal": tokens} and metadata.scheduler_metadata is not None
-        running.builder.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
+        running.config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL
         assert build(running, batch(*step))[1] == {"mixed_graph": tokens}
         assert "full CUDA graphs for steps with prefills" in running.said[-1]
 
@@ -237,7 +248,7 @@ def test_a_metadata_field_of_a_later_vllm_counts_when_it_is_set(
 
 def test_a_batch_past_the_decode_limit_is_vllms():
     ones = [1] * (MAX_REQUESTS + 1)
-    with engine(**setting("config.scheduler_config.max_num_seqs", len(ones))) as running:
+    with engine(**changing("config.scheduler_config.max_num_seqs", len(ones))) as running:
         assert build(running, batch(ones, ones))[1] == {"large_batch": len(ones)}
         assert f"more than {MAX_REQUESTS} requests" in running.said[-1]
 
@@ -248,11 +259,11 @@ def test_a_block_size_that_the_kernel_lacks_is_vllms(monkeypatch):
         assert build(running, batch(*DECODES))[1] == {"block_size": 3}
 
 
-def test_an_output_scale_is_left_to_vllm():
+def test_an_output_scale_that_no_config_foretold_is_an_error():
     with engine() as running, pytest.raises(NotImplementedError, match="output quantization"):
         (layer,) = running.layers
         metadata, _ = build(running, batch(*DECODES))
-        layer.impl.forward(layer, *[None] * 4, metadata, None, torch.ones(()))
+        layer.impl.forward(layer, *[torch.ones(1)] * 4, metadata, None, torch.ones(()))
 
 
 @pytest.mark.parametrize(
@@ -276,7 +287,7 @@ def test_fusion_blames_a_flag_only_where_dropping_it_helps(eager, breakable, wor
 
 
 def test_each_option_needs_its_variable():
-    for name, variable in (("decode", settings.DECODE), ("slice", settings.SLICE_ENABLED)):
+    for name, variable in (("decode", settings.DECODE), ("slice", settings.PREFILL)):
         with engine(environ=FAST | {variable: "0"}) as running:
             (layer,) = running.layers
-            assert layer.impl.route(layer).verdicts[name] == (False, f"{variable} is off", "off")
+            assert support_of(layer).verdicts[name][:3] == (False, f"{variable} is off", "off")

@@ -16,9 +16,11 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.worker import startup_plan
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from vllm_kvslice import backends, log, metrics, ops, plugin, settings
-from vllm_kvslice.backends.cuda import flash, paged, private
+from vllm_kvslice.backends.cuda import private
+from vllm_kvslice.backends.cuda.adapters import flash, paged, triton
 
 pytestmark = pytest.mark.vllm
 CONFIG = VllmConfig(device_config=DeviceConfig("cpu"))
@@ -43,6 +45,7 @@ def platform(monkeypatch):
     monkeypatch.setattr(compilation, "split_graph", compilation.split_graph)
     monkeypatch.setattr(RotaryEmbedding, "forward_native", RotaryEmbedding.forward_native)
     monkeypatch.setattr(startup_plan, "compute_plan_fingerprint", private.compute_plan_fingerprint)
+    monkeypatch.setattr(WorkerWrapperBase, "compile_or_warm_up_model", None, raising=False)
     monkeypatch.setattr(metrics, "start", lambda *info: setattr(cuda, "info", info))
     for level in ("info_once", "warning_once"):
         monkeypatch.setattr(log, level, cuda.said.append)
@@ -54,7 +57,7 @@ def platform(monkeypatch):
 def chosen_class(platform, selected=None, head_size=128):
     config = AttentionSelectorConfig(head_size, torch.bfloat16, "auto", 16)
     path = platform.get_attn_backend_cls(selected, attn_selector_config=config, num_heads=8)
-    return path if selected == Backend.TRITON_ATTN else resolve_obj_by_qualname(path)
+    return path if selected == Backend.FLEX_ATTENTION else resolve_obj_by_qualname(path)
 
 
 @pytest.mark.parametrize("selected", [None, Backend.FLASH_ATTN, Backend.CUSTOM])
@@ -65,14 +68,38 @@ def test_ours_stands_in_for_flash_attention(platform, selected, layout, ours):
     backends.install(settings.Settings(layout=layout))
     assert chosen_class(platform, selected) is ours
     assert ours.get_name() in Backend.__members__
-    assert len(platform.said) == (1 if layout == "flash" else 2)
-    assert platform.said[-1].startswith(f"active on CUDA: our cache write in the {layout} layout; ")
+    assert not any("active" in line for line in platform.said)  # Only the warm-up can tell.
+
+
+def test_each_adapter_keeps_its_backends_name(platform):
+    backends.install(settings.Settings())
+    assert chosen_class(platform, Backend.TRITON_ATTN) is triton.KVSliceTritonBackend
+    for name in {"TRITON_ATTN", "TRITON_FLASH_ATTN"} & set(Backend.__members__):
+        ours, stock = chosen_class(platform, Backend[name]), Backend[name].get_class()
+        assert ours is not stock and issubclass(ours, stock) and ours.get_name() == name
+
+
+def test_a_gpu_that_the_kernels_do_not_run_on_keeps_vllms_backend(platform):
+    platform.get_device_capability = lambda: DeviceCapability(7, 5)
+    backends.install(settings.Settings())
+    assert chosen_class(platform, Backend.TRITON_ATTN) is Backend.TRITON_ATTN.get_class()
+    assert "compute capability 8.0" in platform.said[-1]
+
+
+def test_each_worker_warms_up_within_our_start_up(platform, monkeypatch):
+    around = mock.MagicMock()
+    monkeypatch.setattr("vllm_kvslice.backends.cuda.startup.warm_up", around)
+    backends.install(settings.Settings())
+    wrapper = object.__new__(WorkerWrapperBase)
+    wrapper.worker = mock.Mock(vllm_config=CONFIG, compile_or_warm_up_model=around.inside)
+    assert wrapper.compile_or_warm_up_model() is around.inside.return_value
+    assert [call[0] for call in around.mock_calls] == ["", "().__enter__", "inside", "().__exit__"]
 
 
 def test_another_choice_wins(platform):
     backends.install(settings.Settings())
-    assert chosen_class(platform, Backend.TRITON_ATTN) == Backend.TRITON_ATTN.value
-    assert platform.said == ["inactive for layers on TritonAttentionBackend, which you chose"]
+    assert chosen_class(platform, Backend.FLEX_ATTENTION) == Backend.FLEX_ATTENTION.value
+    assert platform.said == ["inactive for layers on FLEX_ATTENTION, which you chose"]
 
 
 def test_paged_names_what_it_cannot_serve(platform):

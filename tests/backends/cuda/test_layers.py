@@ -9,9 +9,8 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
 from tests.backends.cuda.layers import KV_HEADS, SIZE, attention, building
 from vllm_kvslice import backends, ops, settings
-from vllm_kvslice.backends.cuda import batch, obstacles, private
-from vllm_kvslice.backends.cuda.paged import KVSlicePagedBackend, KVSlicePagedBuilder
-from vllm_kvslice.backends.cuda.paths import decode
+from vllm_kvslice.backends.cuda import private
+from vllm_kvslice.backends.cuda.adapters.paged import KVSlicePagedBackend, KVSlicePagedBuilder
 
 pytestmark = pytest.mark.vllm
 
@@ -93,18 +92,5 @@ def test_a_paged_step_reports_an_earlier_fault(monkeypatch):
 def test_a_layer_with_an_unknown_option_keeps_vllms_write(change):
     with building(), mock.patch.object(FlashAttentionImpl, "do_kv_cache_update") as stock:
         change(layer := attention())
-        layer.impl.do_kv_cache_update(layer, "key", "value", "cache", "slots")
-    stock.assert_called_once_with(layer, "key", "value", "cache", "slots")
-
-
-def test_the_released_obstacles_answer_from_the_table():
-    with building() as config:
-        windowed, plain = attention(per_layer_sliding_window=9), attention(name="plain")
-        odd = attention(name="odd", size=72)
-        assert obstacles.in_engine(config) is None
-        config.parallel_config.decode_context_parallel_size = 2
-        assert obstacles.in_engine(config) == "context parallelism"
-    assert obstacles.to_slicing(windowed.impl) == "a sliding window"
-    assert obstacles.to_decode(odd.impl) == "heads of size 72 in groups of 2"
-    assert obstacles.to_slicing(plain.impl) is obstacles.to_decode(windowed.impl) is None
-    assert batch.MAX_DECODES == decode.MAX_REQUESTS
+        layer.impl.do_kv_cache_update(layer, key := torch.ones(1), "value", "cache", "slots")
+    stock.assert_called_once_with(layer.impl, layer, key, "value", "cache", "slots")

@@ -7,9 +7,9 @@ import torch
 from vllm.v1.attention.backends import fa_utils, flash_attn
 
 from tests.backends.cuda.layers import HEADS, KV_HEADS, SIZE
-from tests.backends.cuda.steps import BLOCK, FAST, batch, build, engine, paths_of
+from tests.backends.cuda.steps import BLOCK, FAST, batch, build, calls_of, engine, paths_of
 from vllm_kvslice import settings
-from vllm_kvslice.backends.cuda import remainder
+from vllm_kvslice.backends.cuda.adapters import flash
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("any_keys_are_enough")]
 UNJOINED = FAST | {settings.SHARE: "0"}
@@ -56,7 +56,7 @@ def test_the_call_has_vllms_own_arguments(options):
         (layer,) = running.layers
         query, cache, out = tensors(layer, common)
         layer.impl.forward(layer, query, None, None, cache, metadata, out)
-        _, (_, tokens, rest) = metadata.segments[layer.impl.route(layer)]
+        _, (tokens, rest) = calls_of(metadata, layer)
         flash_attn.FlashAttentionImpl.forward(
             layer.impl, layer, query[tokens], None, None, cache, rest, out[tokens]
         )
@@ -67,18 +67,18 @@ def test_the_call_has_vllms_own_arguments(options):
 
 
 @pytest.mark.parametrize(
-    ("step", "options", "flash_version", "paths"),
+    ("step", "options", "set_up", "paths"),
     [
-        (PREFILLS, {}, 3, ["stock"]),
-        (DIVIDED, {"alibi_slopes": [1.0] * HEADS}, 3, ["stock"]),
-        (DIVIDED, {}, 2, ["decode", "stock"]),
+        (PREFILLS, {}, {"environ": {}}, ["stock"]),
+        (DIVIDED, {"alibi_slopes": [1.0] * HEADS}, {}, ["stock"]),
+        (DIVIDED, {}, {"flash_version": 2}, ["decode", "stock"]),
     ],
-    ids=["a step that is all vLLM's", "a layer that no path accepts", "another FlashAttention"],
+    ids=["no option", "a layer that no path accepts", "another FlashAttention"],
 )
-def test_anything_else_goes_through_vllm(step, options, flash_version, paths):
+def test_anything_else_goes_through_vllm(step, options, set_up, paths):
     with (
-        engine(options, {}, environ=UNJOINED, flash_version=flash_version) as running,
-        mock.patch.object(remainder, "attend") as direct,
+        engine(options, {}, **{"environ": UNJOINED} | set_up) as running,
+        mock.patch.object(flash, "_call_flash_3") as direct,
         mock.patch.object(flash_attn.FlashAttentionImpl, "forward") as vllms,
     ):
         metadata, _ = build(running, common := batch(*step))

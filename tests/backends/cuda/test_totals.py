@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from vllm_kvslice import metrics
-from vllm_kvslice.backends import steps
+from vllm_kvslice.backends import metrics_hook
 from vllm_kvslice.backends.cuda import totals
 
 pytestmark = pytest.mark.vllm
@@ -33,7 +33,7 @@ def step(monkeypatch, published, device):
                 totals.on_device(device).add_(keys)
 
     monkeypatch.setattr("vllm.v1.worker.worker_base.WorkerWrapperBase", Wrapper)
-    steps.count("")
+    metrics_hook.count("")
     return lambda tokens, finished=(): Wrapper().execute_model(
         SimpleNamespace(total_num_scheduled_tokens=tokens, finished_req_ids=set(finished))
     )

@@ -14,9 +14,9 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from vllm_kvslice import log, metrics, ops, settings
+from vllm_kvslice import metrics, ops, settings
 from vllm_kvslice.backends.cpu.limits import refuse
-from vllm_kvslice.backends.cpu.request import Planner, attend
+from vllm_kvslice.backends.cpu.request import Tiling, attend
 
 _NO_SCALE = torch.ones(())
 
@@ -36,7 +36,7 @@ class Request:
 @dataclass
 class Metadata:
     requests: list[Request]
-    planner: Planner
+    tiling: Tiling
 
 
 class KVSliceCpuBackend(AttentionBackend):
@@ -84,7 +84,7 @@ class Builder(AttentionMetadataBuilder[Metadata]):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self.planner = Planner.create(
+        self.tiling = Tiling.create(
             settings.load(),
             vllm_config.cache_config.block_size,
             vllm_config.scheduler_config.max_num_batched_tokens,
@@ -92,7 +92,9 @@ class Builder(AttentionMetadataBuilder[Metadata]):
         )
         layers = vllm_config.compilation_config.static_forward_context
         self.windows = dict.fromkeys(layers[name].impl.window for name in layer_names)
-        log.active("cpu", f"{settings.CPU}=1; reference cache write; {self.planner.describe()}")
+        metrics.announce(
+            "cpu", f"{settings.CPU}=1; reference cache write; {self.tiling.describe()}"
+        )
 
     def build(
         self,
@@ -114,8 +116,8 @@ class Builder(AttentionMetadataBuilder[Metadata]):
                 query_len = request.tokens.stop - request.tokens.start
                 for window in self.windows:
                     context_len = request.length - request.first_key(window) - query_len
-                    self.planner.count(query_len, context_len, window, layers=(self, window))
-        return Metadata(requests, self.planner)
+                    self.tiling.count(query_len, context_len, window, layers=(self, window))
+        return Metadata(requests, self.tiling)
 
 
 class Impl(AttentionImpl[Metadata]):
@@ -182,7 +184,7 @@ class Impl(AttentionImpl[Metadata]):
             result = attend(
                 query[request.tokens].transpose(0, 1)[None],
                 *self._gather(kv_cache, request),
-                attn_metadata.planner,
+                attn_metadata.tiling,
                 scale=self.scale,
                 window=self.window,
                 sinks=self.sinks,

@@ -18,7 +18,7 @@ _KERNEL = CpuKernel()
 
 
 @dataclass(frozen=True)
-class Planner:
+class Tiling:
     """Decides whether a request is sliced, and how. With a ladder it decides as on Gaudi."""
 
     slicing: SliceSettings
@@ -29,7 +29,7 @@ class Planner:
     @classmethod
     def create(
         cls, settings: Settings, block_size: int, max_num_batched_tokens: int, max_model_len: int
-    ) -> "Planner":
+    ) -> "Tiling":
         slicing = settings.slicing(max_num_batched_tokens)
         ladder = None
         if slicing.enabled and settings.strategy == "pad":
@@ -83,7 +83,7 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    planner: Planner,
+    tiling: Tiling,
     *,
     scale: float,
     window: int | None,
@@ -92,7 +92,7 @@ def attend(
     """`query` [1, H, Q, D] against `key` and `value` [1, Hkv, C + Q, D], all of true length."""
     query_len = query.shape[2]
     context_len = key.shape[2] - query_len
-    plan = planner.plan(query_len, context_len, window)
+    plan = tiling.plan(query_len, context_len, window)
     if plan is None:
         return _unsliced(query, key, value, scale, window, sinks)
 

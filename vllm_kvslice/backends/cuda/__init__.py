@@ -1,14 +1,21 @@
-"""CUDA: our backend wherever vLLM would pick FlashAttention, and as `CUSTOM`."""
+"""CUDA: an adapter of ours in place of each backend that has one, and as `CUSTOM`."""
 
 from importlib import import_module
 from typing import Any
 
 from vllm_kvslice import __version__, backends, log, settings
+from vllm_kvslice.backends.cuda.support.verdicts import options
 
-_BACKENDS = {
-    "flash": f"{__name__}.flash.KVSliceFlashBackend",
-    "paged": f"{__name__}.paged.KVSlicePagedBackend",
+_FLASH, _PAGED = "FLASH_ATTN", "paged.KVSlicePagedBackend"
+# By the name of vLLM's backend. A module is imported only once vLLM has picked its backend.
+_ADAPTERS = {
+    _FLASH: "flash.KVSliceFlashBackend",
+    "TRITON_ATTN": "triton.KVSliceTritonBackend",
+    "FLASHINFER": "flashinfer.KVSliceFlashInferBackend",
+    "TRITON_FLASH_ATTN": "triton_flash.KVSliceTritonFlashBackend",
+    "TRITON_FLASHINFER": "triton_flashinfer.KVSliceTritonFlashInferBackend",
 }
+_OLDEST_GPU = (8, 0)
 
 
 def install(chosen: settings.Settings) -> None:
@@ -17,32 +24,37 @@ def install(chosen: settings.Settings) -> None:
 
     from vllm_kvslice.backends.cuda import private
 
-    ours, stock = _BACKENDS[chosen.layout], AttentionBackendEnum.FLASH_ATTN.value
+    adapters = _ADAPTERS if chosen.layout == "flash" else {_FLASH: _PAGED}
+    ours = {name: f"{__name__}.adapters.{adapter}" for name, adapter in adapters.items()}
+    names = {backend.value: backend.name for backend in AttentionBackendEnum}
     custom, choose = AttentionBackendEnum.CUSTOM, current_platform.get_attn_backend_cls
-    if not backends.is_supported():
-        import_module(ours.rpartition(".")[0])  # Find a missing hook now, not in the first layer.
+    if not backends.is_supported():  # Find a missing hook now, not in the first layer.
+        import_module(f"{__name__}.startup")
+        import_module(ours[_FLASH].rpartition(".")[0])
     if chosen.fuse and chosen.layout == "flash":
         import_module(f"{__name__}.fusion").install()
     private.extend_startup_plan_key(f"{__version__} {chosen}")
+    private.around_warm_up(lambda config: import_module(f"{__name__}.startup").warm_up(config))
     if not custom.is_overridden():
-        register_backend(custom, ours)
-    # Some models name a backend of their own, and never ask the platform.
+        register_backend(custom, ours[_FLASH])
     has_options = chosen.layout != "flash" or bool(options(chosen))
-    if has_options:
-        log.info_once("CUDA options are set. Later lines say which layers they apply to")
 
     def choose_ours(selected: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> str:
         answer = choose(selected, attn_selector_config, *args, **kwargs)
-        who = "vLLM chose" if selected is None else "you chose"
-        if answer not in (stock, ours):
-            say = log.warning_once if has_options else log.info_once
-            say(f"inactive for layers on {answer.rpartition('.')[2]}, which {who}")
+        if answer in ours.values():
             return answer
-        if answer == stock and chosen.layout == "paged":
-            _require_paged_support(attn_selector_config)
-        why = f"{who} {'FLASH_ATTN' if answer == stock else 'CUSTOM'}"
-        log.active("CUDA", f"{describe(chosen)}; {why}")
-        return ours
+        name = names.get(answer, answer.rpartition(".")[2])
+        if name not in ours:
+            obstacle = f"which {'vLLM' if selected is None else 'you'} chose"
+        elif current_platform.get_device_capability()[:2] < _OLDEST_GPU:
+            obstacle = "because the kernels need compute capability 8.0"
+        elif not (obstacle := _missing_hook(ours[name])):
+            if chosen.layout == "paged":
+                import_module(f"{__name__}.adapters.paged").require_support(attn_selector_config)
+            return ours[name]
+        say = log.warning_once if has_options else log.info_once
+        say(f"inactive for layers on {name}, {obstacle}")
+        return answer
 
     current_platform.get_attn_backend_cls = choose_ours
 
@@ -51,33 +63,15 @@ def roll_back() -> None:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if not AttentionBackendEnum.CUSTOM.is_overridden():
-        register_backend(AttentionBackendEnum.CUSTOM, f"{__name__}.stock.FlashAttentionBackend")
+        stock = f"{__name__}.adapters.stock.FlashAttentionBackend"
+        register_backend(AttentionBackendEnum.CUSTOM, stock)
 
 
-def options(chosen: settings.Settings) -> list[str]:
-    """The names of the paths that these settings switch on, besides the write."""
-    from vllm_kvslice.backends.cuda import paths
-
-    return [path.name for path in paths.OPTIONS if path.is_on(chosen)]
-
-
-def describe(chosen: settings.Settings) -> str:
-    """Which of our paths these settings switch on."""
-    from vllm_kvslice.backends.cuda import paths
-
-    extras = [path.title for path in paths.OPTIONS if path.is_on(chosen)]
-    write = f"our cache write in the {chosen.layout} layout"
-    if chosen.layout == "paged" and extras:
-        return f"{write} (these are off, because they need the flash layout: {', '.join(extras)})"
-    return ", ".join([write, *extras])
-
-
-def _require_paged_support(attn_selector_config: Any) -> None:
-    from vllm_kvslice.backends.cuda import private
-    from vllm_kvslice.backends.cuda.paged import KVSlicePagedBackend
-
-    reasons = private.objections(KVSlicePagedBackend, attn_selector_config)
-    if reasons:
-        raise settings.SettingsError(
-            f"{settings.LAYOUT}=paged cannot serve this model: {'; '.join(reasons)}. Unset it."
-        )
+def _missing_hook(adapter: str) -> str:
+    try:
+        import_module(adapter.rpartition(".")[0])
+    except (ImportError, AttributeError) as error:
+        if backends.is_supported():
+            raise
+        return f"because this vLLM lacks a hook that the plugin needs ({error})"
+    return ""

@@ -1,10 +1,12 @@
 """Every private vLLM name that the CUDA backend uses, and every difference between releases."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import copy
 from functools import cache
 from hashlib import sha256
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,10 +19,41 @@ from vllm.v1.worker.startup_plan import compute_plan_fingerprint
 from vllm_kvslice import log
 from vllm_kvslice.backends import vllm_release
 
+# The fields of a step's CommonAttentionMetadata that have an entry for each request.
+BY_REQUEST = (
+    *("block_table_tensor", "seq_lens", "seq_lens_cpu_upper_bound", "is_prefilling", "req_idx"),
+    *("encoder_seq_lens", "encoder_seq_lens_cpu", "rswa_prefix_lens"),
+    *("_seq_lens_cpu", "_num_computed_tokens_cpu"),
+)
+DERIVED = ("_num_computed_tokens_cache", "_token_to_req_indices_cache")  # Those that it caches.
+
 
 def scales(layer: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """An attention layer's fp8 scales for the query, the keys and the values."""
     return layer._q_scale, layer._k_scale, layer._v_scale
+
+
+def layer_with_scale(scale: torch.Tensor) -> Any:
+    """All of a layer that a backend's write reads."""
+    return SimpleNamespace(_q_scale=scale, _k_scale=scale, _v_scale=scale)
+
+
+def impls(layer: Any) -> tuple[Any, ...]:
+    """A layer's impl, or a composite's two: the first writes, and the last attends causally."""
+    impl: Any = getattr(layer, "impl", None)
+    return impl.get_impl_variants() if hasattr(impl, "get_impl_variants") else (impl,)
+
+
+def is_draft_layer(layer: Any) -> bool:
+    """Older releases do not say."""
+    return getattr(layer, "is_draft_layer", False)
+
+
+def drafting(speculation: Any) -> tuple[bool, int]:
+    """Whether the drafts come from one step, and how many tokens a drafter adds to a query."""
+    drafter = getattr(speculation, "speculator_config", speculation)
+    extra_slots = getattr(speculation, "max_num_new_slots_for_drafting", 0)
+    return getattr(drafter, "parallel_drafting", False), extra_slots
 
 
 def forward_pass() -> object:
@@ -42,6 +75,16 @@ def objections(backend: Any, attn_selector_config: Any) -> list[str]:
 def keys_and_values_first(backend: Any, kv_cache: torch.Tensor) -> torch.Tensor:
     """A paged cache as [2, blocks, ...]. Backends that no longer state a shape get blocks first."""
     return kv_cache if hasattr(backend, "get_kv_cache_shape") else kv_cache.transpose(0, 1)
+
+
+def settle_cache_layout(config: Any, backend: Any) -> tuple[int, ...]:
+    """Do so as an engine would. It returns the order in memory of a layer's cache's dimensions."""
+    from vllm.v1.attention.backends import utils
+
+    if not hasattr(utils, "resolve_kv_cache_layout"):
+        return backend.get_kv_cache_stride_order()
+    names = [layout.name for layout in utils.get_supported_kv_cache_layouts([backend])]
+    return utils.resolve_kv_cache_layout(config, [names]).layer_view_order
 
 
 def paged_window_is_exact() -> bool:
@@ -67,11 +110,6 @@ def without_group_window(metadata: Any) -> Any:
     return own
 
 
-def has_own_mask(model_config: Any) -> bool:
-    """Whether tokens see more or less than their predecessors, as in some multimodal models."""
-    return model_config.is_mm_prefix_lm or model_config.rswa_window is not None
-
-
 def has_breakable_graphs(config: Any) -> bool:
     """Whether vLLM runs the model without torch.compile, in CUDA graphs that break at attention."""
     chosen = getattr(config.compilation_config, "use_breakable_cudagraph", None)
@@ -87,6 +125,36 @@ def before_graph_split(rewrite: Callable[[torch.fx.GraphModule, list[str]], list
 
     split = backends.split_graph
     backends.split_graph = lambda graph, at: split(graph, rewrite(graph, at))
+
+
+def around_warm_up(wrap: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """Run each worker's warm-up and graph capture within `wrap(config)`.
+
+    By then the caches and the metadata builders exist. Every rank comes here once, together.
+    """
+    from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
+
+    name = WorkerBase.compile_or_warm_up_model.__name__
+
+    def warm_up(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        with wrap(wrapper.worker.vllm_config):
+            return getattr(wrapper.worker, name)(*args, **kwargs)
+
+    setattr(WorkerWrapperBase, name, warm_up)
+
+
+def gather_from_all_ranks(config: Any, own: Any) -> list[Any]:
+    """Each rank's `own`. Under elastic expert parallelism, replicas start at different times."""
+    from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
+
+    groups = [get_tp_group(), get_pp_group()]
+    groups += [] if config.parallel_config.enable_elastic_ep else [get_dp_group()]
+    found = [own]
+    for group in (group for group in groups if group.world_size > 1):
+        parts: list[Any] = [None] * group.world_size
+        torch.distributed.all_gather_object(parts, found, group.cpu_group)
+        found = [each for part in parts for each in part]
+    return found
 
 
 def extend_startup_plan_key(text: str) -> None:

@@ -1,50 +1,129 @@
-"""Compares the attention kernel with its reference on one small step, for a kind of layer.
+"""Runs each kernel on a small case at start-up. A GPU on which one is wrong keeps vLLM's."""
 
-The server does this at start-up, so a GPU on which the kernel is wrong keeps vLLM's attention.
-"""
-
-from functools import cache
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
+from torch import Tensor
 
 from vllm_kvslice import ops
-from vllm_kvslice.backends.cuda import route
-from vllm_kvslice.backends.cuda.route import Layer
-from vllm_kvslice.backends.cuda.step import cache_dtype
+from vllm_kvslice.backends.cuda.support import features
+from vllm_kvslice.backends.cuda.support.features import LayerKind, Reason
 from vllm_kvslice.limits import MAX_QUERY_LEN
 from vllm_kvslice.slicing.reference import TOLERANCE
 
-_BLOCK, _PREFIX_BLOCKS, _OWN_BLOCKS = 16, 24, 4
+Write = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # key, value, slots, scale -> the cache
+
+BLOCK, WRITTEN_BLOCKS = 16, 4
+_SLOTS = [*range(20, 52), -1, 63, 3, 0]  # a run from inside a block, padding, then scattered
+_SCALE = 0.25  # a power of two, by which every backend divides exactly
+_PREFIX_BLOCKS, _OWN_BLOCKS = 24, 4
 # Requests on each prefix. With 1 to 8 tokens each, they take every way of dividing a thread block.
 _GROUPS = (1, 3, 6, 16)
 _WINDOW, _SOFT_CAP = 300, 3.0  # Unlike the layer's own, these change so small a step's result.
 
 
-def error(layer: Layer, device: torch.device, share: bool = True) -> float:
-    """The largest relative error of any token. Every unused byte of the cache is NaN."""
-    generator, dtype = torch.Generator("cpu").manual_seed(0), getattr(torch, layer.dtype)
-    kv_heads, size = min(layer.kv_heads, 2), layer.head_size
-    heads = kv_heads * (layer.query_heads // layer.kv_heads)
+def failure(measure: Callable[[], float], limit: float = 0) -> Reason | None:
+    """Why a kernel must stay off, if `measure` finds an error above the limit or cannot launch it.
 
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    Any other exception, above all a lack of memory, says nothing about the kernel and is raised.
+    """
+    try:
+        error = measure()
+        ops.raise_if_faulted()
+    except RuntimeError as raised:
+        cause = str(raised).partition("\n")[0]
+        if not cause.startswith("kvslice: ") or "out of memory" in cause:
+            raise
+        cause = cause.removeprefix("kvslice: ")
+    else:
+        if error <= limit:
+            return None
+        cause = f"its error was {error:.2g}, and the limit is {limit:g}"
+    return Reason("self_check", f"it failed its self-check: {cause}")
 
+
+def tolerance(kind: LayerKind) -> float:
+    return TOLERANCE[getattr(torch, kind.dtype)]
+
+
+def _normal(*shape: int) -> Tensor:
+    generator = torch.Generator("cpu").manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _worst_error(found: Tensor, expected: Tensor) -> float:
+    """The largest relative error of any row."""
+    found, expected = (each.cpu().float().flatten(1) for each in (found, expected))
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
+
+
+def write_error(kind: LayerKind, device: torch.device, ours: Write, theirs: Write) -> float:
+    """The share of a cache's bytes in which two writes differ."""
+    rows = _normal(2, len(_SLOTS), kind.kv_heads, kind.head_size)
+    rows *= torch.logspace(-4, 3, kind.head_size, device="cpu")  # fp8 underflows and saturates.
+    key, value = rows.to(device, getattr(torch, kind.dtype))
+    slots = torch.tensor(_SLOTS, device=device)
+    scale = torch.tensor(_SCALE, dtype=torch.float32, device=device)
+    found, expected = (
+        write(key, value, slots, scale).cpu().view(torch.uint8) for write in (ours, theirs)
+    )
+    return float((found != expected).float().mean())
+
+
+def fusion_error(kind: LayerKind, device: torch.device) -> float:
+    """Of the queries and of the cache, in both styles of RoPE, against the reference."""
+    dtype, size, tokens = getattr(torch, kind.dtype), kind.head_size, len(_SLOTS)
+    heads = [kind.query_heads, kind.kv_heads, kind.kv_heads]
+    rows, weight, angles = (
+        _normal(tokens, sum(heads), size),
+        _normal(size),
+        _normal(tokens, size // 2),
+    )
+    is_fp8 = features.FP8_CACHE in kind.features
+
+    def run(where: torch.device | str, is_neox: bool) -> tuple[Tensor, Tensor]:
+        shape = WRITTEN_BLOCKS, BLOCK, kind.kv_heads, 2 * size
+        cache = torch.zeros(shape, dtype=getattr(torch, kind.cache_dtype), device=where)
+        scale = torch.tensor(_SCALE, dtype=torch.float32, device=where)
+        query, key, value = rows.to(where, dtype).split(heads, dim=1)
+        key_cache, value_cache = cache.chunk(2, dim=-1)
+        query = ops.rope_and_cache(
+            *(query, key, value, key_cache, value_cache, torch.tensor(_SLOTS, device=where)),
+            *("fp8" if is_fp8 else "auto", scale, scale),
+            positions=None,
+            cos_sin_cache=torch.cat([angles.cos(), angles.sin()], dim=1).to(where, dtype),
+            is_neox=is_neox,
+            q_weight=weight.to(where, dtype),
+            k_weight=weight.to(where, dtype),
+            q_scale=scale if is_fp8 else None,
+        )
+        return query[None], cache[None]
+
+    pairs = (zip(run(device, neox), run("cpu", neox), strict=True) for neox in (True, False))
+    return max(_worst_error(*pair) for each in pairs for pair in each)
+
+
+def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> float:
+    """Of the worst token, against the reference. Every unused byte of the cache is NaN."""
+    kv_heads, size = min(kind.kv_heads, 2), kind.head_size
+    heads = kv_heads * (kind.query_heads // kind.kv_heads)
     prefixes = [prefix for prefix, count in enumerate(_GROUPS) for _ in range(count)]
     shared_blocks = len(_GROUPS) * _PREFIX_BLOCKS
-    cache = normal(shared_blocks + len(prefixes) * _OWN_BLOCKS, _BLOCK, kv_heads, 2 * size)
+    cache = _normal(shared_blocks + len(prefixes) * _OWN_BLOCKS, BLOCK, kv_heads, 2 * size)
     table, lengths, tokens = [], [], []
     for row, prefix in enumerate(prefixes):
         first, own_keys = shared_blocks + row * _OWN_BLOCKS, MAX_QUERY_LEN + 13 * row % 50
         cache[first : first + _OWN_BLOCKS].flatten(0, 1)[own_keys:] = torch.nan
         shared = range(prefix * _PREFIX_BLOCKS, (prefix + 1) * _PREFIX_BLOCKS)
         table.append([*shared, *range(first, first + _OWN_BLOCKS)])
-        lengths.append(_PREFIX_BLOCKS * _BLOCK + own_keys)
+        lengths.append(_PREFIX_BLOCKS * BLOCK + own_keys)
         tokens.append(1 if row < 10 else 1 + row % MAX_QUERY_LEN)
-    cache = cache.to(cache_dtype(layer))
-    query, sinks = normal(sum(tokens), heads, size).to(cache.dtype), normal(heads) + 5
+    cache = cache.to(getattr(torch, kind.cache_dtype))
+    query, sinks = _normal(sum(tokens), heads, size).to(cache.dtype), _normal(heads) + 5
 
-    def attend(where: torch.device | str, shares: bool) -> torch.Tensor:
+    def attend(where: torch.device | str, shares: bool) -> Tensor:
         inputs = table, lengths, [0, *accumulate(tokens)]
         plan = ops.plan_attention(
             *(torch.tensor(each, dtype=torch.int32, device=where) for each in inputs),
@@ -53,12 +132,12 @@ def error(layer: Layer, device: torch.device, share: bool = True) -> float:
             query_heads=heads,
             kv_heads=kv_heads,
             head_size=size,
-            block_size=_BLOCK,
+            block_size=BLOCK,
             cache_dtype=cache.dtype,
-            window=_WINDOW if layer.window else None,
+            window=_WINDOW if kind.window else None,
             share=shares,
         )
-        out = torch.full(query.shape, torch.nan, dtype=dtype, device=where)
+        out = torch.full(query.shape, torch.nan, dtype=getattr(torch, kind.dtype), device=where)
         key_cache, value_cache = cache.to(where).chunk(2, dim=-1)
         ops.paged_attention(
             out,
@@ -67,22 +146,9 @@ def error(layer: Layer, device: torch.device, share: bool = True) -> float:
             value_cache,
             plan,
             scale=2 * size**-0.5,
-            sinks=sinks.to(where) if route.SINKS in layer.features else None,
-            softcap=_SOFT_CAP if route.SOFT_CAP in layer.features else 0,
+            sinks=sinks.to(where) if features.SINKS in kind.features else None,
+            softcap=_SOFT_CAP if features.SOFT_CAP in kind.features else 0,
         )
-        return out.cpu().float().flatten(1)
+        return out
 
-    found, expected = attend(device, share), attend("cpu", False)
-    ops.raise_if_faulted()
-    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
-    return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
-
-
-@cache
-def failure(layer: Layer, device: torch.device) -> str | None:
-    limit = TOLERANCE[getattr(torch, layer.dtype)]
-    try:
-        found = error(layer, device)
-    except RuntimeError as raised:  # as when the library has no code for this GPU
-        return str(raised).partition("\n")[0]
-    return None if found <= limit else f"its error was {found:.2g}, and the limit is {limit:g}"
+    return _worst_error(attend(device, share), attend("cpu", False))

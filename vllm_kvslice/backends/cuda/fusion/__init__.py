@@ -15,8 +15,10 @@ from vllm.forward_context import get_forward_context, is_forward_context_availab
 
 from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda import private
-from vllm_kvslice.backends.cuda.fusion import layer, op, rope
+from vllm_kvslice.backends.cuda.adapters import support_of
+from vllm_kvslice.backends.cuda.fusion import match, op, rope
 from vllm_kvslice.backends.cuda.fusion.nodes import Mismatch, calls, example
+from vllm_kvslice.backends.cuda.support.verdicts import FUSION
 
 _STOCK_WRITE = "vllm::unified_kv_cache_update"
 
@@ -33,8 +35,6 @@ def install() -> None:
 
 def rewrite(module: GraphModule, splitting_ops: list[str]) -> list[str]:
     """Fuse every layer that matches. The fused op runs where the stock write would."""
-    from vllm_kvslice.backends.cuda.flash import route_of
-
     layers = get_forward_context().no_compile_layers if is_forward_context_available() else {}
     tables: dict[Any, Node] = {}
 
@@ -52,10 +52,10 @@ def rewrite(module: GraphModule, splitting_ops: list[str]) -> list[str]:
         if write is None or write.args[:2] != attention.args[1:3] or len(write.users) != 1:
             continue
         name = private.layer_name(write.args[2])
-        route = route_of(layers.get(name))
-        if route and route.allows("fusion"):
+        support = support_of(layers.get(name))
+        if support and support.allows(FUSION):
             with suppress(Mismatch):
-                _fuse(attention, write, name, layer.find(attention), as_table)
+                _fuse(attention, write, name, match.find(attention), as_table)
     module.recompile()
     return [*splitting_ops, op.NAME] if _STOCK_WRITE in splitting_ops else splitting_ops
 
@@ -77,7 +77,7 @@ def _as_table(graph: Graph, angles: rope.Table | rope.PerToken, query: Node) -> 
 
 
 def _fuse(
-    attention: Node, write: Node, name: str, found: layer.Layer, as_table: Callable[..., Any]
+    attention: Node, write: Node, name: str, found: match.Match, as_table: Callable[..., Any]
 ) -> None:
     """The replaced nodes stay, unread, for the compiler to drop."""
     graph = attention.graph

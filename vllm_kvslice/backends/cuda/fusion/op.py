@@ -7,6 +7,9 @@ from vllm.forward_context import get_forward_context
 
 from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda import private
+from vllm_kvslice.backends.cuda.support.verdicts import FUSION
+from vllm_kvslice.backends.cuda.views import halves
+from vllm_kvslice.ops.reference import norm_and_rotate
 
 NAME = "kvslice::rope_and_update"
 
@@ -26,32 +29,40 @@ def _rope_and_update(
     """Returns the query. Attention takes that, which orders it after the write."""
     context = get_forward_context()
     layer, slots = context.no_compile_layers[layer_name], context.slot_mapping.get(layer_name)
-    layer.impl.is_fused = True
-    if slots is None:  # A profiling run has no cache yet.
-        caches, slots, kind = (
-            (key[None, :0], value[None, :0]),
-            key.new_empty(0, dtype=torch.int64),
-            "auto",
+    impl = private.impls(layer)[0]
+    impl.is_fused, bound = True, impl.bound or impl.bind(layer, query.device)
+    if not bound.support.allows(FUSION):  # It failed its self-check, after the model was compiled.
+        query, key = (
+            norm_and_rotate(rows.float(), weight, epsilon, cos_sin, is_neox).to(rows.dtype)
+            for rows, weight in ((query, q_weight), (key, k_weight))
         )
+        if slots is not None:
+            impl.do_kv_cache_update(layer, key, value, layer.kv_cache, slots)
+        if quantizes_query:
+            return layer.query_quant(query.flatten(1), bound.q_scale)[0].view(query.shape)
+        return query.contiguous()
+    if slots is None:  # A profiling run has no cache yet.
+        key_cache, value_cache, kind = key[None, :0], value[None, :0], "auto"
+        slots = key.new_empty(0, dtype=torch.int64)
     else:
-        caches, kind = layer.impl.halves(layer.kv_cache), layer.impl.kv_cache_dtype
-    q_scale, k_scale, v_scale = private.scales(layer)
+        (key_cache, value_cache), kind = halves(layer.kv_cache), bound.kv_cache_dtype
     return ops.rope_and_cache(
         query,
         key,
         value,
-        *caches,
+        key_cache,
+        value_cache,
         slots,
         kind,
-        k_scale,
-        v_scale,
+        bound.k_scale,
+        bound.v_scale,
         positions=None,
         cos_sin_cache=cos_sin,
         is_neox=is_neox,
         q_weight=q_weight,
         k_weight=k_weight,
         epsilon=epsilon,
-        q_scale=q_scale if quantizes_query else None,
+        q_scale=bound.q_scale if quantizes_query else None,
     )
 
 

@@ -34,10 +34,9 @@ def replay_in_turns(
     calls: Mapping[str, Sequence[Callable[[], object]]],
     rounds: int,
     clock: Callable[[torch.cuda.CUDAGraph], float] = device_microseconds,
+    summary: Callable[[Iterable[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """Median microseconds a call, with each name's calls in one graph."""
+    """Microseconds a call, with each name's calls in one graph."""
     graphs = {name: capture(each) for name, each in calls.items()}
     times = [{name: clock(graph) for name, graph in graphs.items()} for _ in range(rounds)]
-    return {
-        name: statistics.median(each[name] for each in times) / len(calls[name]) for name in graphs
-    }
+    return {name: summary(each[name] for each in times) / len(calls[name]) for name in graphs}

@@ -31,14 +31,14 @@ class Input(NamedTuple):
     epsilon: float = 0.0
 
 
-class Layer(NamedTuple):
+class Match(NamedTuple):
     rope: rope.Rope
     query: Input
     key: Input
     quantizes_query: bool
 
 
-def find(attention: Node) -> Layer:
+def find(attention: Node) -> Match:
     """What can be fused ahead of one call of vLLM's attention op."""
     query, key, value = attention.all_input_nodes[:3]
     size, dtype = example(key).shape[-1], example(key).dtype
@@ -70,7 +70,7 @@ def find(attention: Node) -> Layer:
         node = node.prev
         expect(node in readers or node in quantizer or not may_mutate(node))
         readers.discard(node)
-    return Layer(rotation, *sides, bool(quantizer))
+    return Match(rotation, *sides, bool(quantizer))
 
 
 def _quantizer(node: Node) -> set[Node]:

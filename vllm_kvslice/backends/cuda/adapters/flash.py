@@ -1,0 +1,146 @@
+"""FLASH_ATTN: FlashAttention 2, 3 and 4."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.v1.attention.backends import fa_utils
+from vllm.v1.attention.backends.flash_attn import (
+    FlashAttentionBackend,
+    FlashAttentionImpl,
+    FlashAttentionMetadataBuilder,
+)
+
+from vllm_kvslice.backends.cuda import facts, private
+from vllm_kvslice.backends.cuda.adapters.builder import KVSliceBuilder
+from vllm_kvslice.backends.cuda.adapters.impl import KVSliceImpl
+from vllm_kvslice.backends.cuda.bound import BoundLayer
+from vllm_kvslice.backends.cuda.step import Step
+from vllm_kvslice.backends.cuda.support import features
+from vllm_kvslice.backends.cuda.support.features import Feature
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE
+from vllm_kvslice.backends.cuda.views import halves
+
+_VERSIONS = {2: features.FLASH_2, 3: None, 4: features.FLASH_4}
+_LARGEST_HEAD_OF_3 = 256
+
+
+def version_features(version: int | None) -> tuple[Feature, ...]:
+    return facts.one_of(_VERSIONS, version, "FlashAttention")
+
+
+class KVSliceFlashImpl(KVSliceImpl, FlashAttentionImpl):
+    stock = FlashAttentionImpl
+    known_fields = facts.names(
+        "vllm_flash_attn_version batch_invariant_enabled fa4_hd256 _dcp_dtype _dcp_max_num_tokens"
+    )
+
+    def backend_features(self) -> tuple[Feature, ...]:
+        # Sliced prefill calls FlashAttention 3, which such a layer could run too.
+        if (
+            self.vllm_flash_attn_version == 4
+            and self.kv_cache_dtype.startswith("fp8")
+            and self.head_size <= _LARGEST_HEAD_OF_3
+            and fa_utils.is_fa_version_supported(3)
+        ):
+            return (features.FLASH_4_FP8,)
+        return version_features(self.vllm_flash_attn_version)
+
+    def captures_prefills(self) -> bool:
+        return self.vllm_flash_attn_version != 2
+
+    def attend_as_stock(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        metadata: Any,
+        output: Tensor,
+    ) -> Tensor:
+        assert self.bound
+        support = self.bound.support
+        if support.kind.window is None:
+            metadata = private.without_group_window(metadata)
+        if (
+            self.vllm_flash_attn_version == 3
+            and getattr(metadata, "kvslice_is_causal", False)
+            and (support.allows(DECODE) or support.allows(SLICE))
+        ):
+            _call_flash_3(self.bound, query, kv_cache, metadata, output)
+            return output
+        return super().attend_as_stock(layer, query, key, value, kv_cache, metadata, output)
+
+
+def _call_flash_3(
+    layer: BoundLayer, query: Tensor, kv_cache: Tensor, metadata: Any, output: Tensor
+) -> None:
+    """The call that vLLM's `forward` would end in.
+
+    The host often bounds a step with a prefill, and `forward` prepares for every feature in every
+    layer. A layer that one of our paths accepts has none but those below.
+    """
+    kind, tokens, descales = layer.support.kind, metadata.num_actual_tokens, {}
+    if layer.is_fp8:
+        shape = metadata.query_start_loc.shape[0] - 1, kind.kv_heads
+        scales = zip("qkv", (layer.q_scale, layer.k_scale, layer.v_scale), strict=True)
+        descales = {f"{name}_descale": scale.expand(shape) for name, scale in scales}
+    if tokens < query.shape[0]:
+        query, output = query[:tokens], output[:tokens]
+    key_cache, value_cache = halves(kv_cache)
+    fa_utils.flash_attn_varlen_func(
+        q=query,
+        k=key_cache,
+        v=value_cache,
+        out=output,
+        cu_seqlens_q=metadata.query_start_loc,
+        max_seqlen_q=metadata.max_query_len,
+        seqused_k=metadata.seq_lens,
+        max_seqlen_k=metadata.max_seq_len,
+        block_table=metadata.block_table,
+        scheduler_metadata=metadata.scheduler_metadata,
+        num_splits=metadata.max_num_splits,
+        softmax_scale=layer.scale,
+        causal=True,
+        window_size=[kind.window - 1, 0] if kind.window else [-1, -1],
+        softcap=layer.softcap,
+        s_aux=layer.sinks,
+        fa_version=3,
+        **descales,
+    )
+
+
+class KVSliceFlashBuilder(KVSliceBuilder, FlashAttentionMetadataBuilder):
+    stock, impl_class = FlashAttentionMetadataBuilder, KVSliceFlashImpl
+    known_fields = facts.names("max_num_splits sliding_window rswa_window_tensor")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        impls = map(self._impl_of, self.layers.values())
+        version = max((impl.vllm_flash_attn_version or 0 for impl in impls), default=0)
+        self.title, self.compiles_for_shapes = f"FlashAttention {version}", version == 4
+
+    def build_rest(self, step: Step, common: Any, is_alone: bool) -> Any:
+        # vLLM decides by the whole step's token count how far FlashAttention may split.
+        tokens, common.num_actual_tokens = common.num_actual_tokens, step.tokens
+        metadata = super().build_rest(step, common, is_alone)
+        metadata.num_actual_tokens = tokens
+        if not is_alone and metadata.scheduler_metadata is not None:
+            # vLLM keeps every schedule in the same buffer.
+            metadata.scheduler_metadata = metadata.scheduler_metadata.clone()
+        if not step.has_image_tokens:
+            self.mark_as_causal(metadata)
+        return metadata
+
+    def mark_as_causal(self, metadata: Any) -> None:
+        metadata.kvslice_is_causal = True
+
+
+class KVSliceFlashBackend(FlashAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type:
+        return KVSliceFlashImpl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return KVSliceFlashBuilder

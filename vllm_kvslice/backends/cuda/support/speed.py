@@ -1,0 +1,38 @@
+"""Keeps decode attention off on a GPU where it is slower than the backend's own."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from vllm_kvslice import settings
+from vllm_kvslice.backends.cuda.support.features import Reason
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, Support
+
+_MOST_SLOWDOWN = 1.05
+
+
+class DecodeTimes(NamedTuple):
+    """Microseconds for one layer, on a step that shares nothing."""
+
+    backend: str
+    ours: float
+    stock: float
+
+    @classmethod
+    def mean(cls, ranks: Sequence["DecodeTimes"]) -> "DecodeTimes":
+        return cls(ranks[0].backend, fmean(r.ours for r in ranks), fmean(r.stock for r in ranks))
+
+    @property
+    def speed(self) -> str:
+        return f"{self.stock / self.ours:.2f}x as fast as {self.backend}"
+
+    def __str__(self) -> str:
+        return (
+            f"on a step that shares nothing, decode attention is {self.speed}: "
+            f"{self.ours:.1f} us against {self.stock:.1f}"
+        )
+
+    def judge(self, support: Support) -> None:
+        if self.ours > _MOST_SLOWDOWN * self.stock and not support.chosen.forces_decode:
+            remedy = f"{settings.DECODE}=1 forces it on, which can still pay on shared prefixes"
+            support.refuse(DECODE, Reason("slower", f"it is only {self.speed} here. {remedy}"))

@@ -1,0 +1,15 @@
+"""The server that `kvslice check` is asked about."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The limits that defaults depend on, as given to `vllm serve`, and one rank's heads."""
+
+    block_size: int
+    max_num_batched_tokens: int
+    max_model_len: int
+    heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128

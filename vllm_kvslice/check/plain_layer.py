@@ -1,0 +1,81 @@
+"""A plain bfloat16 layer as a server on this GPU would build it: its verdicts, and its speed."""
+
+import os
+import tempfile
+from typing import Any
+from unittest import mock
+
+import torch
+
+from vllm_kvslice import plugin, settings
+from vllm_kvslice.backends.cuda.adapters import support_of
+from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, TITLES, Support, Verdict
+from vllm_kvslice.check.flags import Flags
+from vllm_kvslice.settings import Settings
+from vllm_kvslice.tools.engine_config import configure
+
+
+def judge(
+    chosen: Settings, flags: Flags, is_timed: bool
+) -> tuple[dict[str, Verdict], DecodeTimes | None]:
+    # Decode attention is timed even where it is off, for those who consider switching it on.
+    with mock.patch.dict(os.environ, {settings.DECODE: "1"} if is_timed else {}):
+        config, layer = build(flags)
+        if (found := support_of(layer)) is None:
+            name = layer.get_attn_backend().get_name()
+            refused = Verdict(False, f"the plugin has no adapter for the {name} backend")
+            return dict.fromkeys(TITLES, refused), None
+        times = _time(config, layer, found) if is_timed and found.allows(DECODE) else None
+    support = Support(chosen, found.engine, found.kind)
+    if times:
+        times.judge(support)
+    return support.verdicts, times
+
+
+def build(flags: Flags) -> tuple[Any, Any]:
+    """vLLM's config and its layer, on the backend that it picks."""
+    plugin.register()
+    from transformers import LlamaConfig
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    heads, size = flags.heads, flags.head_size
+    model = LlamaConfig.from_dict(
+        {
+            "architectures": ["LlamaForCausalLM"],
+            "hidden_size": heads * size,
+            "num_attention_heads": heads,
+            "num_key_value_heads": flags.kv_heads,
+            "max_position_embeddings": flags.max_model_len,
+        }
+    )
+    arguments = [
+        *("--skip-tokenizer-init", "--dtype=bfloat16", f"--block-size={flags.block_size}"),
+        f"--max-num-batched-tokens={flags.max_num_batched_tokens}",
+        f"--max-num-seqs={min(flags.max_num_batched_tokens, 256)}",
+    ]
+    with tempfile.TemporaryDirectory(prefix="kvslice-") as folder:
+        model.save_pretrained(folder)
+        config = configure(folder, arguments)
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        options = {"cache_config": config.cache_config, "prefix": "layers.0.attn"}
+        return config, Attention(heads, size, size**-0.5, flags.kv_heads, **options)
+
+
+def _time(config: Any, layer: Any, support: Support) -> DecodeTimes | None:
+    """None if decode attention fails its self-check, which the checks then report."""
+    from vllm.config import set_current_vllm_config
+
+    from vllm_kvslice.backends.cuda import private
+
+    device, kind, backend = torch.device("cuda", 0), support.kind, layer.get_attn_backend()
+    shape = 1, kind.kv_heads, config.cache_config.block_size, 2 * kind.head_size
+    with set_current_vllm_config(config):
+        order = private.settle_cache_layout(config, backend)
+        layer.to(device)
+        layer.kv_cache = torch.empty_permuted(shape, order, dtype=torch.bfloat16, device=device)
+        spec = layer.get_kv_cache_spec(config)
+        builder = backend.get_builder_cls()(spec, [layer.layer_name], config, device)
+        return builder.time_decodes(support) if support.allows(DECODE) else None
