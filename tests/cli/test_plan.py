@@ -109,6 +109,15 @@ def test_it_says_that_pad_multiplies_the_buckets(plan):
     assert "495 buckets, not exp's 144" in plan("", VLLM_BUCKETING_STRATEGY="")["notes"][0]
 
 
+def test_its_advice_brings_too_many_buckets_down(plan):
+    report = plan("--max-model-len 256K")
+    assert len(report["buckets"]) == 751 and "run out of memory" in report["notes"][-1]
+    advised = {name: str(value) for name, value in report["fewer_buckets"].items()}
+    fewer = plan("--max-model-len 256K", **advised)
+    assert len(fewer["buckets"]) <= 200 and fewer["fewer_buckets"] is None and not fewer["notes"]
+    assert f"make {len(fewer['buckets'])}," in report["notes"][-1]
+
+
 def test_many_buckets_need_only_a_few_plans(plan, monkeypatch):
     tiles, whole = [], SlicedPrefill.plan
     monkeypatch.setattr(

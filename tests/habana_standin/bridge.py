@@ -36,7 +36,9 @@ class FusedSDPA:
         group = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         out, maximum, reciprocal = ops.softmax_parts(query, key, value, mask, scale, causal)
-        if sinks is not None:
+        if group > 1 and mask is not None and query.shape[2] >= ops.card.corrupts_unsliced_from:
+            out[:, group:] = out[:, :-group].clone()
+        if sinks is not None and not ops.card.ignores_sinks:
             out = out / (1 + reciprocal * (sinks.float().view(-1, 1, 1) - maximum).exp())
         return out.to(query.dtype)
 
@@ -83,7 +85,7 @@ class HpuIsCpu(TorchFunctionMode):
             args = [_on_cpu(value) for value in args]
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
-        if name in ("index_select", "index_copy_") and len(args) > 2:
+        if name in ("index_select", "index_copy_", "index_reduce_") and len(args) > 2:
             args = [*args[:2], args[2] % args[0].shape[args[1]], *args[3:]]
             if name == "index_copy_" and args[0].dtype == ops.FP8:  # The CPU has no such kernel.
                 args[0], args[3] = args[0].view(torch.uint8), args[3].view(torch.uint8)

@@ -1,4 +1,4 @@
-"""`torch.ops.hpu`: sdpa_recomp_fwd, fp8_sdpa_recomp_fwd and the two fp8 casts."""
+"""`torch.ops.hpu`: sdpa_recomp_fwd, fp8_sdpa_recomp_fwd, the fp8 product and the two fp8 casts."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -41,6 +41,9 @@ class Card:
     empty_rows_spread: bool = False  # NaN from a fully masked row reaches its neighbours
     factor_varies: bool = False  # the reciprocal's scaling depends on the number of keys
     corrupts_groups: bool = False  # all KV groups but the first, under a mask with statistics
+    corrupts_groups_from: float = torch.inf  # the same, but only in tiles of this many rows
+    corrupts_unsliced_from: float = torch.inf  # the same in the call that has no statistics
+    ignores_sinks: bool = False
     fp8_ignores_value_scale: bool = False
     fp8_fast_is_coarse: bool = False  # `fast` mode is wrong in fp8, sliced or not
 
@@ -120,7 +123,8 @@ def _attend(query, key, value, mask, scale, causal, statistics, factor):
                 tensor.masked_fill_(empty, fill)
         if card.empty_rows_spread and empty.any():
             out.fill_(torch.nan)
-        if card.corrupts_groups and statistics and query.dim() == 5:
+        corrupts = card.corrupts_groups or query.shape[-2] >= card.corrupts_groups_from
+        if corrupts and statistics and query.dim() == 5:
             out[:, 1:] = out[:, :1].clone()
     if not statistics:
         return out, out.new_empty(1), out.new_empty(1)
@@ -179,6 +183,12 @@ def _from_fp8(tensor, scale, dtype):
     return (tensor.float() * scale).to(dtype)
 
 
+def _fp8_product(a, turn_a, b, turn_b, into, dtype, a_scale, b_scale, bias, accumulate):
+    require(a.dtype == b.dtype == FP8, "inputs must be e4m3")
+    require(not (turn_a or turn_b or accumulate) and into is bias is None, "only a plain product")
+    return (a.float() @ b.float() * a_scale * b_scale).to(dtype)
+
+
 def _fake_attention(results):
     def fake(query, *_):
         out = query.new_empty(query.shape, dtype=torch.bfloat16)
@@ -223,6 +233,13 @@ _define(
     _from_fp8,
     lambda tensor, _, dtype: torch.empty_like(tensor, dtype=dtype),
 )
+# vllm-gaudi calls this one by keyword.
+torch.library.define(
+    "hpu::fp8_gemm_v2",
+    "(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
+    "float A_scale_inv, float B_scale_inv, Tensor? bias, bool accumulate) -> Tensor",
+)
+torch.library.impl("hpu::fp8_gemm_v2", "cpu", _fp8_product)
 # vllm-gaudi's fp8 cache passes its scale as a float.
 _define(
     "cast_to_fp8_v2.scalar",

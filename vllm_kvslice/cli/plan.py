@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     if report["memory"]:
         _print_memory(console, report["memory"])
     for note in report["notes"]:
-        console.print(note)
+        console.print(note, soft_wrap=True)  # A line of variables can then be copied whole.
     return 0
 
 

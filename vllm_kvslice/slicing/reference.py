@@ -19,6 +19,7 @@ def reference_attention(
     window: int | None = None,
     sinks: torch.Tensor | None = None,
     rows: torch.Tensor | None = None,
+    softcap: float | None = None,
 ) -> torch.Tensor:
     """`sliced_attention`'s result as float64 on the CPU, for all query rows or just `rows`."""
     batch, heads, query_len, head_size = query.shape
@@ -36,7 +37,10 @@ def reference_attention(
         for head in range(heads):
             if head % group == 0:
                 keys, values = (x[i, head // group, kept].double() for x in (key, value))
-            scores = (query[i, head].double() @ keys.T * scale).masked_fill_(hidden, -torch.inf)
+            scores = query[i, head].double() @ keys.T * scale
+            if softcap:
+                scores = softcap * (scores / softcap).tanh()
+            scores.masked_fill_(hidden, -torch.inf)
             sink = -torch.inf if sinks is None else float(sinks[head])
             scores = torch.nn.functional.pad(scores, (0, 1), value=sink)
             out[i, head] = scores.softmax(-1)[:, :-1] @ values

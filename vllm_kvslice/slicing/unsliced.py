@@ -4,21 +4,32 @@ import torch
 
 from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.masks import hidden_score
+from vllm_kvslice.slicing.plan import Span
+from vllm_kvslice.slicing.runner import rows
+
+
+def key_positions(
+    query_len: int, context_len: int, context_lens: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Where the queries [Q, 1] and the keys [B, 1, 1, C + Q] stand, counted from the first query,
+    and which of those keys are the context's padding.
+    """
+    real, device = context_lens.view(-1, 1, 1, 1), context_lens.device
+    slots = torch.arange(context_len + query_len, device=device)
+    keys = torch.where(slots < context_len, slots - real, slots - context_len)
+    queries = torch.arange(query_len, device=device).view(-1, 1)
+    return queries, keys, (slots >= real) & (slots < context_len)
 
 
 def full_mask(
     query: torch.Tensor, context_len: int, context_lens: torch.Tensor, window: int | None = None
 ) -> torch.Tensor:
     """The additive mask [B, 1, Q, C + Q]. `query` [B, H, Q, D] gives its rows, dtype and device."""
-    query_len, device = query.shape[2], query.device
-    real = context_lens.view(-1, 1, 1, 1)
-    slots = torch.arange(context_len + query_len, device=device)
-    keys = torch.where(slots < context_len, slots, slots - context_len + real)
-    rows = real + torch.arange(query_len, device=device).view(-1, 1)
-    hidden = (keys > rows) | ((slots >= real) & (slots < context_len))
+    queries, keys, padding = key_positions(query.shape[2], context_len, context_lens)
+    hidden = (keys > queries) | padding
     if window is not None:
-        hidden |= keys <= rows - window
-    mask = torch.zeros(hidden.shape, dtype=query.dtype, device=device)
+        hidden |= keys <= queries - window
+    mask = torch.zeros(hidden.shape, dtype=query.dtype, device=query.device)
     return mask.masked_fill_(hidden, hidden_score(query.dtype))
 
 
@@ -30,6 +41,20 @@ def unsliced_attention(
     mask: torch.Tensor,
     *,
     scale: float,
+    sinks: torch.Tensor | None = None,
+    runs: list[Span] | None = None,
 ) -> torch.Tensor:
-    prepared = kernel.prepare_query(query), *kernel.prepare_kv(key, value)
-    return kernel.attend(*prepared, scale=scale, mask=mask).out.to(query.dtype)
+    """One call, or one for each of `runs` of rows. With those, `mask` may hold -inf."""
+    key, value = kernel.prepare_kv(key, value)
+    if sinks is not None:
+        sinks = kernel.sink_logits(sinks, query).view(-1, 1)
+    parts = []
+    for run in runs or [Span(0, query.shape[2])]:
+        prepared, bias = kernel.prepare_query(rows(query, run)), rows(mask, run)
+        if runs:
+            bias = bias.clamp(min=hidden_score(mask.dtype))
+        out, lse = kernel.attend(prepared, key, value, scale=scale, mask=bias)
+        if sinks is not None:
+            out = out * torch.sigmoid(lse - sinks).unsqueeze(3)
+        parts.append(out.to(query.dtype))
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)

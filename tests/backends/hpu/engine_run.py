@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tests.backends.hpu import mended, scripted
 from tests.habana_standin import bridge, modules, ops
 from vllm_kvslice import metrics
 from vllm_kvslice.slicing import plan
@@ -38,6 +39,25 @@ def as_chunked(runner):
     runner.model_has_chunked_attention = True
     runner.model_config.hf_config.text_config = SimpleNamespace(attention_chunk_size=1024)
     attention_layers(runner)[0].impl.is_chunked_attention = True
+
+
+def as_gemma4(runner):
+    """vllm-gaudi hands that model's windowed layers only a context's last blocks."""
+    runner._get_model_type = lambda: "gemma4"
+
+
+def without_experts(runner):
+    """gpt-oss's need the card's expert ops. The tests give Transformers' none either."""
+    for layer in runner.model.model.layers:
+        layer.mlp.forward = torch.zeros_like
+
+
+ALTERATIONS = {
+    "inc": as_inc,
+    "chunked": as_chunked,
+    "gemma4": as_gemma4,
+    "no experts": without_experts,
+}
 
 
 def with_an_image():
@@ -84,6 +104,7 @@ LATER_RELEASES = {
     "image": with_an_image,
     "measures the mask": lambda: with_a_caller_that(measures),
     "copies the mask": lambda: with_a_caller_that(lambda mask: mask.contiguous()),
+    **mended.RELEASES,
 }
 
 
@@ -99,13 +120,15 @@ def start(job):
 
     load_general_plugins()
     import_module("vllm_gaudi.models.deepseek_v2")  # the one part of its model plugin that we need
-    if "later" in job:
-        LATER_RELEASES[job["later"]]()
+    for change in job.get("later", ()):
+        LATER_RELEASES[change]()
 
     def alter(runner):
         runner.mem_margin = 0  # Warm-up asks for it, and a fake device is never profiled.
-        if "alter" in job:
-            {"inc": as_inc, "chunked": as_chunked}[job["alter"]](runner)
+        for change in job.get("alter", ()):
+            ALTERATIONS[change](runner)
+        if "scripts" in job:
+            scripted.watch(runner)
 
     with (
         # vLLM inspects a model in a child process, which would have no stand-in.
@@ -152,6 +175,8 @@ def generate(job):
     from vllm import SamplingParams
 
     llm, runner = start(job)
+    if "scripts" in job:
+        return scripted.follow(llm, runner, job)
     result = {"backend": runner.attn_backend.__module__, "start": take_calls(), "rounds": []}
     options = SamplingParams(temperature=0, max_tokens=job["tokens"], logprobs=20, ignore_eos=True)
     for prompts in job["rounds"]:
@@ -181,7 +206,7 @@ def main():
     def with_gloo(*args, **kwargs):
         return initialize(*args, **kwargs | {"backend": "gloo"})
 
-    torch._dynamo.register_backend(lambda graph, inputs, **_: graph.forward, name="hpu_backend")
+    torch._dynamo.register_backend(scripted.count_graph, name="hpu_backend")
     with (
         bridge.installed(lazy=job.get("lazy", False)),
         ops.using(**job.get("card", {})),

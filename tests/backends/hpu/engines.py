@@ -40,7 +40,7 @@ LONG = random_prompt(3300, seed=0)
 ROUNDS = [[LONG], [LONG[:2200] + random_prompt(100, seed=1)]]
 
 
-def run(model, rounds=ROUNDS, environ=(), engine=(), **job):
+def run(model, rounds=ROUNDS, environ=(), engine=(), starts=True, **job):
     limits = {"max_model_len": 4096, "max_num_batched_tokens": 1024, "max_num_seqs": 4}
     engine = {"model": str(model), "num_gpu_blocks_override": 80, **limits, **dict(engine)}
     with tempfile.TemporaryDirectory() as folder:
@@ -54,7 +54,9 @@ def run(model, rounds=ROUNDS, environ=(), engine=(), **job):
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        assert process.returncode == 0, process.stdout[-6000:]
+        assert (process.returncode == 0) == starts, process.stdout[-6000:]
+        if not starts:
+            return {"log": process.stdout}
         return json.loads(files[1].read_text()) | {"log": process.stdout}
 
 

@@ -123,7 +123,7 @@ def test_layers_compile_whole(tmp_path, kind, sizes):
 @pytest.mark.parametrize(
     ("kind", "sizes", "job", "precision"),
     [
-        ("llama", {}, {"alter": "inc"}, "fp8 (INC)"),
+        ("llama", {}, {"alter": ["inc"]}, "fp8 (INC)"),
         ("deepseek_v3", MLA, {"engine": {"kv_cache_dtype": "fp8_inc"}}, "fp8"),
     ],
 )
@@ -138,11 +138,11 @@ def test_fp8_matches_slicing_off(tmp_path, kind, sizes, job, precision):
 
 def test_a_chunked_layer_keeps_its_mask_beside_a_sliced_one(tmp_path):
     save_model(tmp_path, "llama")
-    sliced = run(tmp_path, alter="chunked")
+    sliced = run(tmp_path, alter=["chunked"])
     assert_sliced(sliced)
     assert sliced["log"].count("chunked attention has its own mask") == 1
     assert [1024, 3072] in sliced["rounds"][0]["full_masks"]
-    assert gap(sliced, run(tmp_path, environ=OFF, alter="chunked")) <= 0.1
+    assert gap(sliced, run(tmp_path, environ=OFF, alter=["chunked"])) <= 0.1
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from vllm_kvslice import log, metrics, settings
 from vllm_kvslice.backends.hpu import known, startup
 
 STOCK = "vllm_gaudi.v1.attention.backends.hpu_attn.HPUAttentionBackendV1"
+PLAIN = SimpleNamespace(get_sliding_window=lambda: None, hf_text_config=None)
 
 
 class Metadata(SimpleNamespace):
@@ -49,7 +50,6 @@ def gaudi(monkeypatch, caplog):
         enable_bucketing, block_size, device = True, 128, "cpu"
         use_merged_prefill = is_pooling_model = model_has_chunked_attention = False
         model_config, max_model_len = SimpleNamespace(), 131072
-        sliding_window = interleaved_sliding_window = None
         bucketing_manager = SimpleNamespace(prompt_buckets=[(1, 8192, 896), (1, 8192, 960)])
         vllm_config = SimpleNamespace(
             compilation_config=SimpleNamespace(static_forward_context={}),
@@ -66,11 +66,12 @@ def gaudi(monkeypatch, caplog):
 
         def _form_prefill_batch(self, contents):
             shapes = {"slot_mapping": torch.empty(1, 8192), "block_size": 128}
-            metadata = Metadata(attn_bias=None, **shapes, **contents.fields)
+            metadata = Metadata(attn_bias=None, window_attn_bias=None, **shapes, **contents.fields)
             return SimpleNamespace(attn_metadata=[metadata])
 
     config = SimpleNamespace(bridge_mode="eager", prompt_attn_impl="fsdpa_impl", fp32_softmax=False)
     for name, contents in {
+        "vllm.config": {"get_current_vllm_config": lambda: SimpleNamespace(model_config=PLAIN)},
         "vllm_gaudi.platform": {"HpuPlatform": Platform},
         "vllm_gaudi.extension.runtime": {"get_config": lambda: config},
         "vllm_kvslice.backends.hpu.attention": {},
@@ -147,17 +148,12 @@ def test_a_field_that_is_set_and_unknown_keeps_the_mask_and_is_counted(gaudi, ca
     assert counted == [("stock", 100, "unknown_image_seg_ids"), ("slice", 100, "")]
 
 
-@pytest.mark.parametrize(
-    ("window", "interleaved", "warns"),
-    [(4096, False, True), (4096, 4096, False), (131072, 0, False)],
-)
-def test_a_window_that_decodes_ignore_is_warned_of(gaudi, caplog, window, interleaved, warns):
-    platform, runner_class, _ = gaudi({})
+@pytest.mark.parametrize(("strategy", "warns"), [("pad", True), ("exp", False)])
+def test_start_up_warns_of_too_many_buckets(gaudi, caplog, strategy, warns):
+    platform, runner_class, _ = gaudi({settings.STRATEGY: strategy})
     platform.get_attn_backend_cls()
-    runner = runner_class()
-    runner.sliding_window, runner.interleaved_sliding_window = window, interleaved
-    runner.warmup_model()
-    assert ("Set --max-model-len" in caplog.text) == warns
+    runner_class().warmup_model()
+    assert ("Warm-up compiles 495 prefill buckets" in caplog.text) == warns
 
 
 def test_an_untested_release_is_warned_of_at_start_up(gaudi, caplog, monkeypatch):

@@ -27,6 +27,27 @@ def test_a_models_own_mask_is_described():
 
 
 @pytest.mark.parametrize(
+    ("config", "module", "words"),
+    [
+        (
+            {"layer_types": ["sliding_attention", "mamba"], "decoder_sparse_step": 1},
+            "Attention",
+            "",
+        ),
+        ({"index_topk": None}, "MLAAttention", ""),
+        ({"index_topk": 2048}, "MLAAttention", "sparse (index_topk)"),
+        ({"sparse_attention_config": {"topk": 16}}, "Attention", "sparse"),
+        ({"layer_types": ["compressed_attention"]}, "Attention", "its compressed_attention layers"),
+        ({}, "LaterAttention", "its LaterAttention layers"),
+    ],
+)
+def test_only_known_kinds_of_attention_count_as_plain(config, module, words):
+    model = SimpleNamespace(hf_text_config=SimpleNamespace(**config))
+    found = known.own_mask(model, [type(module, (), {})()])
+    assert words in found if words else found is None
+
+
+@pytest.mark.parametrize(
     ("version", "is_tested"),
     [
         ("0.26.0", True),

@@ -11,6 +11,7 @@ from vllm_kvslice import log, settings
 from vllm_kvslice.backends.hpu import startup
 from vllm_kvslice.backends.hpu.precision import is_calibrating, precision_of
 from vllm_kvslice.backends.hpu.selftest import LayerShape
+from vllm_kvslice.errors import UserError
 from vllm_kvslice.slicing.plan import Plan
 
 INC = modules.PatchedModuleFusedSDPA
@@ -19,7 +20,7 @@ INC = modules.PatchedModuleFusedSDPA
 def layer(module=None, *, windowed=False, sinks=False, **facts):
     module = module or modules.ModuleFusedSDPA()
     shape = LayerShape(4, 2, 32, windowed, sinks, precision_of(module), module)
-    return startup.Layer(shape, calibrating=is_calibrating(module), **facts)
+    return startup.LayerFacts(shape, calibrating=is_calibrating(module), **facts)
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def decide(caplog, monkeypatch):
                 settings.load({settings.STRATEGY: "pad", **dict(environ)}),
                 settings.GaudiMode(lazy=lazy),
                 layers,
-                max_num_batched_tokens=8192,
+                max_num_batched_tokens=2048,
                 pooling=pooling,
                 softmax_mode="fast",
                 device=torch.device("cpu"),
@@ -51,7 +52,7 @@ def test_a_sound_card_slices_and_equal_layers_are_tested_once(decide):
     with ops.using() as card:
         enabled, text = decide([layer(), layer(), layer(windowed=True, sinks=True), layer(INC())])
     assert enabled
-    assert "active on Gaudi: 4 layers in bf16 and fp8 (INC)" in text and "chunks of 4096" in text
+    assert "active on Gaudi: 4 layers in bf16 and fp8 (INC)" in text and "chunks of 1024" in text
     assert sum(call.key[-2] == 768 + 384 for call in card.calls) == 3
 
 
@@ -89,6 +90,20 @@ def test_a_faulty_card_stays_unsliced_and_says_so(decide, caplog, fault, environ
     assert caplog.records[-1].levelno == logging.WARNING
 
 
+def test_groups_that_only_full_size_tiles_corrupt_leave_the_engine_unsliced(decide):
+    with ops.using(corrupts_groups_from=1024):
+        enabled, text = decide([layer()])
+    assert not enabled and "in tiles of" in text and "differs from float64" in text
+
+
+def test_start_up_stops_if_the_unsliced_kernel_corrupts_them_too(decide):
+    with (
+        ops.using(corrupts_groups_from=1024, corrupts_unsliced_from=1024),
+        pytest.raises(UserError, match=r"slicing is wrong too.* --tensor-parallel-size 2 times"),
+    ):
+        decide([layer()])
+
+
 def test_causal_tiles_pass_where_their_statistics_merge(decide):
     with ops.using(causal_statistics_merge=True):
         assert decide([layer()], {settings.CAUSAL_TILES: "1"})[0]
@@ -103,7 +118,7 @@ def qdq_module():
 @pytest.mark.parametrize(
     ("other", "reason"),
     [
-        (startup.Layer(None), "another attention backend"),
+        (startup.LayerFacts(None), "another attention backend"),
         (layer(decoder=False), "cross attention"),
         (layer(INC(mode=modules.QuantMode.MEASURE)), "INC is calibrating"),
         (layer(qdq_module()), "PatchedModuleFusedSDPA in an unknown way"),
@@ -135,15 +150,16 @@ def test_a_model_with_its_own_mask_stays_unsliced(decide):
 def test_the_fp8_reference_runs_in_the_mode_of_the_unsliced_layer(decide):
     """INC's module never uses `fast` mode, so a fault in that mode is one that slicing adds."""
     with ops.using(fp8_fast_is_coarse=True):
-        assert decide([layer(modules.ModuleFP8FusedSDPA())])[0]
         assert not decide([layer(INC())])[0]
+        with pytest.raises(UserError, match="slicing is wrong too"):
+            decide([layer(modules.ModuleFP8FusedSDPA())])
 
 
 def test_the_test_goes_through_the_layers_own_prefill(decide):
     def changed_caller(probe):
         return probe.mask.contiguous()
 
-    enabled, text = decide([startup.Layer(replace(layer().shape, prefill=changed_caller))])
+    enabled, text = decide([startup.LayerFacts(replace(layer().shape, prefill=changed_caller))])
     assert not enabled and "raised AttributeError" in text
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_kvslice import metrics
-from vllm_kvslice.backends import steps as common_steps
+from vllm_kvslice.backends import metrics_hook
 from vllm_kvslice.backends.hpu import steps
 
 
@@ -36,7 +36,7 @@ def test_a_step_is_counted_once_around_the_call_that_runs_it(monkeypatch, rank, 
     monkeypatch.setitem(sys.modules, "vllm.v1.worker.worker_base", module)
     monkeypatch.setattr(metrics, "step", step)
     steps.count("not_sliced")
-    common_steps.count("not_sliced")
+    metrics_hook.count("not_sliced")
     wrapper = Wrapper()
     assert wrapper.execute_model(SimpleNamespace(total_num_scheduled_tokens=7)) == result
     wrapper.sample_tokens()

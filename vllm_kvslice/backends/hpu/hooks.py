@@ -1,4 +1,4 @@
-"""Every place where vllm-gaudi is wrapped, and every private name of its that we use.
+"""Every place where vllm-gaudi is wrapped. `window_hooks` has the wraps that windows need.
 
 The platform is wrapped when the plugin loads. The model runner, which only workers import, is
 wrapped when it first asks for an attention backend.
@@ -6,7 +6,7 @@ wrapped when it first asks for an attention backend.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any
 
@@ -15,12 +15,10 @@ from vllm_gaudi.extension.runtime import get_config
 from vllm_gaudi.platform import HpuPlatform
 
 from vllm_kvslice import log, metrics
-from vllm_kvslice.backends.hpu import known, startup
-from vllm_kvslice.backends.hpu.selftest import Probe
+from vllm_kvslice.backends.hpu import corrections, known, startup, warmup, window_hooks
 from vllm_kvslice.settings import Settings, gaudi_mode
 from vllm_kvslice.slicing.policy import (
     OVERFLOW,
-    SlicedPrefill,
     choose_prefill,
     full_mask_overflows,
     may_prove_context,
@@ -32,7 +30,6 @@ _STOCK_BACKENDS = (
     "vllm_gaudi.attention.backends.hpu_attn.HPUMLAAttentionBackend",
 )
 _RUNNER_MODULE = "vllm_gaudi.v1.worker.hpu_model_runner"
-_PROBE_BLOCK_SIZE = 128
 _DUMMY_REQUEST = ["-1"]  # the ids of a batch that only keeps data-parallel ranks in step
 _replace_fields: Callable[..., Any]
 
@@ -43,6 +40,9 @@ class _RunnerState:
 
     slicing: startup.Decision
     may_prove_context: bool
+    is_corrected: bool  # Some layer has a window, sinks or capped logits.
+    windows: tuple[int, ...]
+    own_mask: bool
     warming_up: bool = False
     has_sliced: bool = False
 
@@ -56,7 +56,12 @@ def wrap_platform(chosen: Settings) -> None:
         if path not in _STOCK_BACKENDS:
             log.info_once(f"inactive for the layers that use {path}")
             return path
-        return f"{_OUR_MODULE}.{path.rpartition('.')[2]}" if _wrap_runner(chosen) else path
+        if (missing := _wrap_runner(chosen)) is None:
+            return f"{_OUR_MODULE}.{path.rpartition('.')[2]}"
+        model_config = import_module("vllm.config").get_current_vllm_config().model_config
+        has_sinks = any(getattr(given, "has_sink", False) for given in (*args, *kwargs.values()))
+        corrections.require_none(model_config, has_sinks, missing)
+        return path
 
     HpuPlatform.get_attn_backend_cls = classmethod(get_attn_backend_cls)
 
@@ -66,53 +71,64 @@ def disable_stock_slicer() -> None:
     get_config().enable_fsdpa_slicing = False
 
 
-def with_mask(metadata: Any, mask: object) -> Any:
-    """A step's trimmed metadata, with `mask` for full and for windowed layers alike."""
-    return _replace_fields(
-        metadata, "TrimmedAttentionMetadata", attn_bias=mask, window_attn_bias=mask
-    )
+def with_fields(metadata: Any, **fields: Any) -> Any:
+    """A step's trimmed metadata, changed. Dynamo cannot trace the tuple's own `_replace`."""
+    return _replace_fields(metadata, "TrimmedAttentionMetadata", **fields)
 
 
-def metadata_of(probe: Probe) -> Any:
-    """The metadata that a layer would be given for this prefill, had it no cache."""
-    module, lens = import_module(_RUNNER_MODULE), probe.context_lens
-    metadata = module.HPUAttentionMetadataV1.make_prefill_metadata(
-        attn_bias=probe.mask,
-        block_list=None,
-        context_lens_tensor=lens,
-        seq_lens_tensor=torch.full_like(lens, probe.query.shape[1]),
-        slot_mapping=None,
-        block_size=_PROBE_BLOCK_SIZE,
-    )
-    if isinstance(probe.mask, torch.Tensor):
-        metadata.window_attn_bias = probe.mask
-    return module.trim_attn_metadata(metadata)
+def runner_module() -> Any:
+    return import_module(_RUNNER_MODULE)
 
 
 @cache
-def _wrap_runner(chosen: Settings) -> bool:
-    """Wrap the runner and its mask builder, or nothing if any hook is missing."""
+def _wrap_runner(chosen: Settings) -> str | None:
+    """Wrap the runner and its metadata processor, or else nothing: return what is missing."""
     global _replace_fields
     if warning := known.release_warning():
         log.warning_once(warning)
     try:
         import_module(_OUR_MODULE)
-        module = import_module(_RUNNER_MODULE)
+        module = runner_module()
         runner, processor = module.HPUModelRunner, module.HPUAttentionMetadataProcessor
         _replace_fields = module.custom_tuple_replace
-        warm_up = _deciding_first(runner.warmup_model, chosen)
-        form_batch = _marking_sliced_steps(runner._form_prefill_batch, chosen)
-        window_mask = _unless_sliced(processor._set_attn_bias_for_sliding_window)
+        _wrap_all(
+            (runner, "warmup_model", partial(_deciding_first, chosen=chosen)),
+            (runner, "_form_prefill_batch", partial(_marking_sliced_steps, chosen=chosen)),
+            (processor, "_set_attn_bias_for_sliding_window", window_hooks.unless_ours),
+        )
     except (ImportError, AttributeError) as error:
         log.warning_once(
             f"inactive: this vllm-gaudi lacks a hook that the plugin needs ({error}). "
             "vllm-gaudi's own slicer is left as it is."
         )
-        return False
-    runner.warmup_model = warm_up
-    runner._form_prefill_batch = form_batch
-    processor._set_attn_bias_for_sliding_window = window_mask
-    return True
+        return str(error)
+    # Now, because the processor's method is compiled as soon as the model is loaded.
+    _wrap_for_corrections()
+    return None
+
+
+@cache
+def _wrap_for_corrections() -> str | None:
+    """The same for the hooks that only a model with a window, sinks or capped logits needs."""
+    module = runner_module()
+    runner, processor = module.HPUModelRunner, module.HPUAttentionMetadataProcessor
+    masks = partial(window_hooks.with_window_masks, replace_fields=with_fields)
+    try:
+        _wrap_all(
+            (runner, "_create_decode_input_data", window_hooks.with_exact_decodes),
+            (processor, "process_metadata", masks),
+            (processor, "_set_block_mapping", window_hooks.unless_our_blocks),
+        )
+    except AttributeError as error:
+        return str(error)
+    return None
+
+
+def _wrap_all(*hooks: tuple[type, str, Callable[[Any], Any]]) -> None:
+    """Look up every method before changing the first."""
+    wrappers = [wrap(getattr(owner, name)) for owner, name, wrap in hooks]
+    for (owner, name, _), wrapper in zip(hooks, wrappers, strict=True):
+        setattr(owner, name, wrapper)
 
 
 def _deciding_first(warmup_model: Callable[..., Any], chosen: Settings) -> Callable[..., Any]:
@@ -138,7 +154,7 @@ def _deciding_first(warmup_model: Callable[..., Any], chosen: Settings) -> Calla
 
 
 def _decide(runner: Any, chosen: Settings) -> _RunnerState:
-    config = get_config()
+    config, vllm_config = get_config(), runner.vllm_config
     mode = replace(
         gaudi_mode(),
         lazy=config.bridge_mode == "lazy",
@@ -147,25 +163,69 @@ def _decide(runner: Any, chosen: Settings) -> _RunnerState:
         fused_sdpa=config.prompt_attn_impl == "fsdpa_impl",
     )
     # This holds a draft model's layers too, which are given the same metadata.
-    modules = runner.vllm_config.compilation_config.static_forward_context.values()
-    layers = [
-        module.impl.describe(module) if hasattr(module.impl, "describe") else startup.Layer(None)
-        for module in modules
+    modules = [
+        module
+        for module in vllm_config.compilation_config.static_forward_context.values()
         if hasattr(module, "impl") and hasattr(module, "get_attn_backend")
     ]
+
+    def process(*step: Any) -> Any:  # The model's own processor is compiled.
+        return runner_module().HPUAttentionMetadataProcessor(vllm_config).process_metadata(*step)
+
+    layers = [
+        module.impl.describe(module, process)
+        if hasattr(module.impl, "describe")
+        else corrections.LayerFacts(None, window=getattr(module, "sliding_window", None))
+        for module in modules
+    ]
+    own_mask = known.own_mask(runner.model_config, modules)
+    softmax_mode = "fp32" if config.fp32_softmax else "fast"
+    is_corrected = any(layer.features for layer in layers)
+    if is_corrected:
+        if runner.speculative_config and runner.use_contiguous_pa:
+            _leave_contiguous_pa(runner, modules)
+        corrections.verify(
+            layers,
+            prefill_impl=config.prompt_attn_impl,
+            own_mask=own_mask,
+            missing_hook=_wrap_for_corrections(),
+            softmax_mode=softmax_mode,
+            device=runner.device,
+        )
+        drafter: Any = getattr(runner, "drafter", None)
+        if prepare := getattr(drafter, "prepare_attn_metadata", None):
+            drafter.prepare_attn_metadata = window_hooks.with_exact_drafts(prepare)
+    tokens = vllm_config.scheduler_config.max_num_batched_tokens
     slicing = startup.decide(
         chosen,
         mode,
         layers,
-        max_num_batched_tokens=runner.vllm_config.scheduler_config.max_num_batched_tokens,
+        max_num_batched_tokens=tokens,
         pooling=runner.is_pooling_model,
-        softmax_mode="fp32" if config.fp32_softmax else "fast",
+        softmax_mode=softmax_mode,
         device=runner.device,
-        own_mask=known.own_mask(runner.model_config),
+        own_mask=own_mask,
+        max_model_len=runner.max_model_len,
     )
-    if not runner.interleaved_sliding_window and not runner.is_pooling_model:
-        startup.warn_of_ignored_window(runner.sliding_window, runner.max_model_len)
-    return _RunnerState(slicing, may_prove_context(mode))
+    warmup.warn(chosen, mode, runner.block_size, tokens, runner.max_model_len)
+    windows = corrections.window_sizes(layers)
+    return _RunnerState(slicing, may_prove_context(mode), is_corrected, windows, bool(own_mask))
+
+
+def _leave_contiguous_pa(runner: Any, modules: list[Any]) -> None:
+    """Its block list gives a block to one row, and a request's draft tokens are several rows.
+
+    No decode bucket has been made yet, and no defragmenter.
+    """
+    log.info_once("contiguous paged attention is off, because it cannot verify draft tokens")
+    config = get_config()
+    config.use_contiguous_pa = config.defrag = runner.use_contiguous_pa = False
+    for module in modules:
+        for part in module.modules():
+            # INC's cache hands each fetch to the module that it replaced.
+            for owner in (part, getattr(part, "orig_mod", None)):
+                if hasattr(owner, "use_contiguous_pa"):
+                    setattr(owner, "use_contiguous_pa", False)  # noqa: B010
 
 
 def _marking_sliced_steps(form_batch: Callable[..., Any], chosen: Settings) -> Callable[..., Any]:
@@ -204,17 +264,19 @@ def _mark(runner: Any, metadata: Any, context_lens: list[int], chosen: Settings)
         runner.block_size,
         chosen.fine_diagonal,
     )
-    label = ""
+    label, field = "", known.unknown_field(metadata)
+    if state.windows:
+        window_hooks.mark_prefill(metadata, state.windows, state.own_mask or bool(field))
     if prefill is None:
         label = state.slicing.label or ("below_threshold" if context_len else "no_context")
-    elif field := known.unknown_field(metadata):
+    elif field:
         label = f"unknown_{field}"
         log.warning_once(
             f"a prefill whose metadata sets `{field}` stays unsliced, because that field may "
             "change its mask"
         )
     else:
-        metadata.attn_bias = prefill
+        metadata.attn_bias, metadata.window_attn_bias = prefill, None
         if not state.warming_up and not state.has_sliced:
             state.has_sliced = True
             log.first_slice(prefill.plan().describe())
@@ -222,13 +284,3 @@ def _mark(runner: Any, metadata: Any, context_lens: list[int], chosen: Settings)
     if keeps_mask and full_mask_overflows(query_len, context_len):
         log.info_once(OVERFLOW)
     return label
-
-
-def _unless_sliced(build_mask: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(build_mask)
-    def wrapper(processor: Any, metadata: Any, *args: Any, **kwargs: Any) -> Any:
-        if metadata is not None and isinstance(metadata.attn_bias, SlicedPrefill):
-            return metadata
-        return build_mask(processor, metadata, *args, **kwargs)
-
-    return wrapper

@@ -4,6 +4,8 @@ A sliced step never builds vllm-gaudi's mask. It applies causality, padding and 
 so anything else that could shape that mask has to leave the step unsliced. Pure Python.
 """
 
+import re
+from collections.abc import Iterable
 from importlib import metadata
 from typing import Any
 
@@ -42,6 +44,20 @@ _OWN_MASKS = {
     "is_mm_prefix_lm": "an image's tokens attend to each other in both directions",
     "rswa_window": "it keeps the prompt visible beside a sliding window",
 }
+# Anything that is not listed in these two may have a mask of its own.
+_PLAIN_LAYER_TYPES = frozenset(
+    {"attention", "full_attention", "sliding_attention", "chunked_attention"}
+    | {"hybrid", "hybrid_sliding"}
+    | {"conv", "linear_attention", "mamba", "mlp", "moe", "dense"}  # These have no mask at all.
+)
+_PLAIN_MODULES = frozenset(
+    {"Attention", "ChunkedLocalAttention", "MLAAttention", "HPUMLAAttention"}
+    | {"EncoderOnlyAttention", "CrossAttention"}  # `startup` has its own words for these.
+)
+# The settings of sparse attention, which are not those of sparse experts (`decoder_sparse_step`).
+_SPARSE_SETTING = re.compile(
+    r"index_topk|indexer|sparse_?att|att\w*_sparse|blocksparse|sparse_config|dual_chunk_att"
+)
 
 
 def unknown_field(step: Any) -> str | None:
@@ -50,10 +66,19 @@ def unknown_field(step: Any) -> str | None:
     return next((name for name, v in fields if v is not None and name not in _PLAIN_FIELDS), None)
 
 
-def own_mask(model_config: Any) -> str | None:
-    """What this model's mask does beyond causality and a window, if anything."""
-    found = (text for name, text in _OWN_MASKS.items() if getattr(model_config, name, None))
-    return next(found, None)
+def own_mask(model_config: Any, modules: Iterable[Any] = ()) -> str | None:
+    """What this model's mask does, or may do, beyond causality and a window.
+
+    `modules` are vLLM's attention layers.
+    """
+    text_config = getattr(model_config, "hf_text_config", None)
+    given = {name: value for name, value in getattr(text_config, "__dict__", {}).items() if value}
+    kinds = [kind for kind in given.get("layer_types", ()) if kind not in _PLAIN_LAYER_TYPES]
+    kinds += [name for module in modules if (name := type(module).__name__) not in _PLAIN_MODULES]
+    found = [text for name, text in _OWN_MASKS.items() if getattr(model_config, name, None)]
+    found += [f"its attention is sparse ({name})" for name in given if _SPARSE_SETTING.search(name)]
+    found += [f"the plugin does not know its {kind} layers" for kind in kinds]
+    return found[0] if found else None
 
 
 def release_warning() -> str | None:

@@ -34,6 +34,10 @@ def precision_of(module: Any) -> str | None:
     return {"ModuleFusedSDPA": "bf16", "ModuleFP8FusedSDPA": "fp8"}.get(type(module).__name__)
 
 
+def is_fp8(module: Any) -> bool:
+    return precision_of(module) not in (None, "bf16")
+
+
 def kernel_of(
     module: Any,
     device: torch.device,

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from vllm_kvslice import settings
+from vllm_kvslice.backends.hpu import warmup
 from vllm_kvslice.backends.hpu.memory import Heads, input_bytes, peak_bytes
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.settings import GaudiMode, Settings, SettingsError
@@ -31,7 +32,7 @@ def shown_strategy(chosen: Settings, mode: GaudiMode) -> str:
 
 
 @dataclass(frozen=True)
-class Step:
+class BucketedPrefill:
     bucket: Bucket
     plan: Plan  # the unsliced call is a plan of one tile
     unsliced_because: str | None
@@ -50,13 +51,13 @@ class Preview:
         self._heads = heads
         self._slicing, self._off_because = resolve(chosen, mode, ladder.max_num_batched_tokens)
 
-    def step(self, query_len: int, context_len: int) -> Step:
+    def step(self, query_len: int, context_len: int) -> BucketedPrefill:
         bucket = self._ladder.find(query_len, context_len)
         if not self._mode.bucketing:
             bucket = Bucket(1, query_len, ceil_div(context_len, self._ladder.block_size))
         return self._step_in(bucket, [context_len])
 
-    def request_report(self, step: Step) -> dict[str, Any]:
+    def request_report(self, step: BucketedPrefill) -> dict[str, Any]:
         plan, sliced = step.plan, step.unsliced_because is None
         notes = self._notes()
         if self._mode.bucketing and step.bucket not in self._ladder.buckets:
@@ -95,6 +96,7 @@ class Preview:
                 sliced += 1
                 kinds.add((bucket.batch, distinct_calls(prefill, self._window)))
         calls = {(batch, *call) for batch, found in kinds for call in found}
+        advice = warmup.advise(self._chosen, self._mode, self._ladder)
         return {
             "settings": asdict(self._slicing),
             "reason": self._off_because,
@@ -103,7 +105,8 @@ class Preview:
             "sliced_buckets": sliced,
             "tile_shapes": len({(batch, shape) for batch, shape, _ in calls}),
             "tile_shapes_by_mask": len(calls),
-            "notes": self._notes(),
+            "fewer_buckets": advice and advice.variables,
+            "notes": self._notes() + ([str(advice)] if advice else []),
             "strategy": self._ladder.query_range.strategy,
             "memory": self._memory(
                 [self._step_in(b, self._full(b)) for b in self._largest(buckets)]
@@ -128,7 +131,7 @@ class Preview:
             self._chosen.fine_diagonal,
         )
 
-    def _step_in(self, bucket: Bucket, context_lens: list[int]) -> Step:
+    def _step_in(self, bucket: Bucket, context_lens: list[int]) -> BucketedPrefill:
         _, query_len, context_len = padded = self._padded(bucket)
         side = tile_side(self._slicing.chunk_size, Causal.NONE, None)
         if ceil_div(query_len, side) * ceil_div(context_len + query_len, side) > MAX_TILES:
@@ -137,11 +140,11 @@ class Preview:
                 "which is the limit"
             )
         if prefill := self._prefill(bucket, context_lens):
-            return Step(bucket, prefill.plan(self._window), None)
+            return BucketedPrefill(bucket, prefill.plan(self._window), None)
         reason = f"context and query stay below the threshold of {self._slicing.threshold}"
         if bucket.blocks == 0:
             reason = "a prefill with no context is one call"
-        return Step(bucket, self._unsliced(bucket), self._off_because or reason)
+        return BucketedPrefill(bucket, self._unsliced(bucket), self._off_because or reason)
 
     def _unsliced(self, bucket: Bucket) -> Plan:
         _, query_len, context_len = self._padded(bucket)
@@ -162,7 +165,7 @@ class Preview:
             max(buckets, key=lambda bucket: input_bytes(heads, *self._padded(bucket))),
         ]
 
-    def _memory(self, steps: list[Step]) -> dict[str, Any] | None:
+    def _memory(self, steps: list[BucketedPrefill]) -> dict[str, Any] | None:
         heads = self._heads
         if heads is None or not steps:
             return None

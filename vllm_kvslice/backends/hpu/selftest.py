@@ -1,4 +1,4 @@
-"""Compares a small sliced attention with the unsliced kernel, on the card, before warm-up."""
+"""Checks sliced attention on the card before warm-up: a small one, and grouped heads at size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm_kvslice.backends.hpu.precision import unsliced_kernel
+from vllm_kvslice.backends.hpu.precision import is_fp8, unsliced_kernel
 from vllm_kvslice.backends.hpu.sliced_op import SlicedCall, SlicedOp
 from vllm_kvslice.slicing.kernels.hpu import Fp8FusedSdpaKernel, FusedSdpaKernel
 from vllm_kvslice.slicing.policy import SlicedPrefill
-from vllm_kvslice.slicing.reference import BF16_LIMIT, FP8_LIMIT, worst_head_error
+from vllm_kvslice.slicing.reference import (
+    BF16_LIMIT,
+    FP8_LIMIT,
+    reference_attention,
+    worst_head_error,
+)
 from vllm_kvslice.slicing.unsliced import full_mask, unsliced_attention
 
 # In a batch of two, these give an unmasked, a row-masked, an empty and a short tile, and a
@@ -21,6 +26,7 @@ _CONTEXT_LENS = (700, 260)
 _WINDOW = 400
 _SINK = 6.0  # about the weight of all the keys together
 _FP8_SPREAD = 16.0  # of the cast inputs: well inside e4m3's range, whatever the layer's scales
+_SAMPLED_ROWS = 24  # of a full-size prefill, for float64 to compute
 
 
 class Probe(NamedTuple):
@@ -50,6 +56,21 @@ class LayerShape:
     module: Any = field(compare=False)  # the layer's stock FusedSDPA module
     # Runs a probe through the layer's own prefill code, and returns [B, Q, H, Dv].
     prefill: Callable[[Probe], torch.Tensor] | None = field(default=None, compare=False)
+    capped: bool = False
+    # Runs an `exactness.StepProbe` through the metadata processor and the layer, likewise.
+    step: Callable[[Any], torch.Tensor] | None = field(default=None, compare=False)
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether its prefill is. Capped logits are always computed in float32."""
+        return is_fp8(self.module) and not self.capped
+
+    @property
+    def limit(self) -> float:
+        return FP8_LIMIT if self.is_fp8 else BF16_LIMIT
+
+    def __str__(self) -> str:
+        return f"{self.precision} attention with {self.heads} heads on {self.kv_heads} KV heads"
 
 
 def self_test(
@@ -64,47 +85,118 @@ def self_test(
     """What went wrong, or None if sliced and unsliced attention agree."""
     piece = _PIECE if fine_diagonal else 0
     prefill = SlicedPrefill(_QUERY, _CONTEXT, _PROVEN, _CHUNK, causal_tiles, breaks, piece)
-    name = f"{layer.precision} attention with {layer.heads} heads on {layer.kv_heads} KV heads"
     try:
         error = _difference(layer, prefill, device, softmax_mode)
     except Exception as failure:  # Whatever was raised, the unsliced path may still serve.
-        return f"{name} raised {type(failure).__name__}: {failure}"
-    limit = BF16_LIMIT if layer.precision == "bf16" else FP8_LIMIT
-    if error > limit:
-        return f"sliced {name} differs from the unsliced kernel by {error:.3f} (limit {limit})"
+        return f"{layer} raised {type(failure).__name__}: {failure}"
+    if error > layer.limit:
+        return (
+            f"sliced {layer} differs from the unsliced kernel by {error:.3f} (limit {layer.limit})"
+        )
     return None
+
+
+@torch.inference_mode()
+def full_size_test(
+    layer: LayerShape,
+    prefill: SlicedPrefill,
+    device: torch.device,
+    softmax_mode: str,
+    *,
+    sliced: bool = True,
+) -> str | None:
+    """What went wrong, or None if this prefill agrees with float64.
+
+    Gaudi 3 has corrupted KV groups only in tiles of the size that serves requests.
+    """
+    name = f"{'sliced' if sliced else 'unsliced'} {layer}, in tiles of {prefill.chunk_size},"
+    real = (prefill.min_context + prefill.context_len) // 2
+    # Under this window, the last rows' tiles at the start of the context take a mask each.
+    window = prefill.context_len if layer.windowed else None
+    try:
+        probe, unsliced = _probes(layer, prefill, (real,), window, device, softmax_mode)
+        out = _run(layer, softmax_mode, probe if sliced else unsliced()).cpu()
+    except Exception as failure:
+        return f"{name} raised {type(failure).__name__}: {failure}"
+    rows = torch.linspace(0, prefill.query_len - 1, _SAMPLED_ROWS, device="cpu").long()
+    expected = reference_attention(
+        *(tensor.transpose(1, 2) for tensor in probe[:3]),
+        probe.context_lens,
+        scale=probe.scale,
+        window=window,
+        sinks=probe.sinks,
+        rows=rows,
+    )
+    error = worst_head_error(out[:, :, rows], expected)
+    if error > layer.limit:
+        return f"{name} differs from float64 by {error:.3f} (limit {layer.limit})"
+    return None
+
+
+def draw_inputs(
+    layer: LayerShape, kernel: FusedSdpaKernel | None, batch: int, query_len: int, key_len: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, float]:
+    """A query, key and value [B, S, H, D] on the CPU, and the scale that makes their scores normal.
+
+    For an fp8 kernel they suit its scales, and its casts lose nothing.
+    """
+    generator = torch.Generator().manual_seed(0)
+    sizes = (query_len, layer.heads), (key_len, layer.kv_heads), (key_len, layer.kv_heads)
+    inputs = [
+        torch.randn(batch, *size, layer.head_size, generator=generator, device="cpu")
+        for size in sizes
+    ]
+    scale = layer.head_size**-0.5
+    if isinstance(kernel, Fp8FusedSdpaKernel):
+        units = [float(factors.dequantize.max()) for factors in kernel.scales[:3]]
+        cast = [(x * _FP8_SPREAD).to(torch.float8_e4m3fn).float() for x in inputs]
+        inputs = [x * unit for x, unit in zip(cast, units, strict=True)]
+        scale /= _FP8_SPREAD**2 * units[0] * units[1]
+    query, key, value = (x.bfloat16() for x in inputs)
+    return query, key, value, scale
 
 
 @torch.inference_mode()
 def _difference(
     layer: LayerShape, prefill: SlicedPrefill, device: torch.device, softmax_mode: str
 ) -> float:
-    kernel = unsliced_kernel(layer.module, device, softmax_mode)
-    spreads, stock, sinks = [1.0, 1.0, 1.0], layer.module, None
-    if isinstance(kernel, Fp8FusedSdpaKernel):
-        spreads = [_FP8_SPREAD * float(scale.dequantize.max()) for scale in kernel.scales[:3]]
+    window = _WINDOW if layer.windowed else None
+    probe, unsliced = _probes(layer, prefill, _CONTEXT_LENS, window, device, softmax_mode)
+    return worst_head_error(_run(layer, softmax_mode, probe), _run(layer, softmax_mode, unsliced()))
+
+
+def _probes(
+    layer: LayerShape,
+    prefill: SlicedPrefill,
+    context_lens: tuple[int, ...],
+    window: int | None,
+    device: torch.device,
+    softmax_mode: str,
+) -> tuple[Probe, Callable[[], Probe]]:
+    """A sliced prefill, and what makes the same one under its full mask."""
+    kernel = unsliced_kernel(layer.module, device, softmax_mode) if layer.is_fp8 else None
+    key_len = prefill.context_len + prefill.query_len
+    *inputs, scale = draw_inputs(layer, kernel, len(context_lens), prefill.query_len, key_len)
+    query, key, value = (tensor.to(device) for tensor in inputs)
+    stock, sinks = layer.module, None
+    if layer.has_sinks:
+        sinks = torch.full((layer.heads,), _SINK, dtype=torch.bfloat16, device=device)
+    elif kernel is not None:
         # INC's module would round to fp8, on a scale that was calibrated for other outputs.
         stock = partial(_one_call, kernel)
-    elif layer.has_sinks:  # No stock fp8 module takes sinks.
-        sinks = torch.full((layer.heads,), _SINK, dtype=torch.bfloat16, device=device)
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(tokens: int, heads: int, spread: float) -> torch.Tensor:
-        shape = (len(_CONTEXT_LENS), tokens, heads, layer.head_size)
-        values = torch.randn(shape, generator=generator, device="cpu") * spread
-        return values.to(device, torch.bfloat16)
-
-    query = draw(_QUERY, layer.heads, spreads[0])
-    key, value = (draw(_CONTEXT + _QUERY, layer.kv_heads, spread) for spread in spreads[1:])
-    scale = layer.head_size**-0.5 / (spreads[0] * spreads[1])
-    lens = torch.tensor(_CONTEXT_LENS, dtype=torch.int32, device=device)
-    window = _WINDOW if layer.windowed else None
-    mask = full_mask(query.transpose(1, 2), _CONTEXT, lens, window)
-
-    run = layer.prefill or partial(_without_a_layer, softmax_mode)
+    lens = torch.tensor(context_lens, dtype=torch.int32, device=device)
     probe = Probe(query, key, value, lens, prefill, scale, window, sinks, layer.module)
-    sliced, unsliced = run(probe), run(probe._replace(mask=mask, module=stock))
-    return worst_head_error(sliced.transpose(1, 2), unsliced.transpose(1, 2))
+
+    def unsliced() -> Probe:
+        mask = full_mask(query.transpose(1, 2), prefill.context_len, lens, window)
+        return probe._replace(mask=mask, module=stock)
+
+    return probe, unsliced
+
+
+def _run(layer: LayerShape, softmax_mode: str, probe: Probe) -> torch.Tensor:
+    """[B, H, Q, Dv]."""
+    return (layer.prefill or partial(_without_a_layer, softmax_mode))(probe).transpose(1, 2)
 
 
 def _one_call(kernel: FusedSdpaKernel, *arguments: Any) -> torch.Tensor:

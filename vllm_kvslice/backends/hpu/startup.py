@@ -5,20 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_kvslice import log
-from vllm_kvslice.backends.hpu.selftest import LayerShape, self_test
+from vllm_kvslice import log, metrics
+from vllm_kvslice.backends.hpu.corrections import LayerFacts, stop
+from vllm_kvslice.backends.hpu.selftest import LayerShape, full_size_test, self_test
 from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
-from vllm_kvslice.slicing.policy import may_prove_context, resolve
-
-
-@dataclass(frozen=True)
-class Layer:
-    """An attention layer, as far as the decision goes."""
-
-    shape: LayerShape | None  # None for a layer of another backend
-    decoder: bool = True
-    chunked: bool = False
-    calibrating: bool = False
+from vllm_kvslice.slicing.plan import SMALLEST_PIECE, Causal, tile_side
+from vllm_kvslice.slicing.policy import SlicedPrefill, may_prove_context, resolve
 
 
 @dataclass(frozen=True)
@@ -31,13 +23,14 @@ class Decision(SliceSettings):
 def decide(
     chosen: Settings,
     mode: GaudiMode,
-    layers: Sequence[Layer],
+    layers: Sequence[LayerFacts],
     *,
     max_num_batched_tokens: int,
     pooling: bool,
     softmax_mode: str,
     device: torch.device,
     own_mask: str | None = None,
+    max_model_len: int = 2**31,
 ) -> Decision:
     """The engine's slice settings. They are enabled only if every layer can do without the mask."""
     slicing, reason = resolve(chosen, mode, max_num_batched_tokens)
@@ -55,6 +48,7 @@ def decide(
             log.info_once(f"prefill stays unsliced on Gaudi: {refusal}")
             return Decision(False, *sizes, label)
 
+    full_size = _full_size(chosen, slicing, max_num_batched_tokens, max_model_len)
     for shape in dict.fromkeys(sliced):
         failure = self_test(
             shape,
@@ -63,7 +57,7 @@ def decide(
             causal_tiles=chosen.causal_tiles,
             breaks=slicing.graph_breaks,
             fine_diagonal=chosen.fine_diagonal,
-        )
+        ) or _grouped_heads_failure(shape, full_size, device, softmax_mode)
         if failure is not None:
             log.warning_once(
                 f"SELF-TEST FAILED, so prefill stays unsliced: {failure}. "
@@ -81,7 +75,7 @@ def decide(
         log.info_once(f"every context tile is masked, because {cause}")
     precisions = " and ".join(sorted({str(shape.precision) for shape in sliced}))
     why = "it was switched on" if chosen.slice_enabled else "the bucketing strategy is pad"
-    log.active(
+    metrics.announce(
         "Gaudi",
         f"{len(sliced)} layers in {precisions} slice each prefill that has a context and reaches "
         f"{slicing.threshold} tokens, in chunks of {slicing.chunk_size}, because {why}; "
@@ -91,17 +85,35 @@ def decide(
     return Decision(True, *sizes)
 
 
-def warn_of_ignored_window(window: int | None, max_model_len: int) -> None:
-    """`window` is that of a model whose decodes vllm-gaudi gives none."""
-    if window and max_model_len > window:
-        log.warning_once(
-            f"answers will be wrong past {window} tokens: this model has a sliding window "
-            "of that size in every layer, and vllm-gaudi ignores it when it decodes, with or "
-            f"without this plugin. Set --max-model-len {window}; it is {max_model_len}."
+def _full_size(
+    chosen: Settings, slicing: SliceSettings, max_num_batched_tokens: int, max_model_len: int
+) -> SlicedPrefill:
+    """One row of this engine's largest tiles: an unmasked, a row-masked and a diagonal one."""
+    side = min(tile_side(slicing.chunk_size, Causal.NONE, None), max_model_len)
+    piece = SMALLEST_PIECE if chosen.fine_diagonal else 0
+    query_len = min(side, max_num_batched_tokens)
+    return SlicedPrefill(
+        query_len, 2 * side, side, side, chosen.causal_tiles, slicing.graph_breaks, piece
+    )
+
+
+def _grouped_heads_failure(
+    shape: LayerShape, prefill: SlicedPrefill, device: torch.device, softmax_mode: str
+) -> str | None:
+    """Staying unsliced is a way out only if the unsliced kernel is right at that size."""
+    if shape.heads == shape.kv_heads or shape.capped:
+        return None
+    failure = full_size_test(shape, prefill, device, softmax_mode)
+    if failure and (worse := full_size_test(shape, prefill, device, softmax_mode, sliced=False)):
+        stop(
+            f"SELF-TEST FAILED: {worse}, and slicing is wrong too",
+            "Use another release of the Gaudi software, or a --tensor-parallel-size "
+            f"{shape.kv_heads} times as large, which leaves each card one KV head",
         )
+    return failure
 
 
-def _refusal(layer: Layer) -> str | None:
+def _refusal(layer: LayerFacts) -> str | None:
     if layer.shape is None:
         return "a layer of another attention backend reads the full mask"
     if not layer.decoder:

@@ -6,7 +6,15 @@ from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.merge import Partial
 
 
+def capped(scores: torch.Tensor, softcap: float) -> torch.Tensor:
+    """Scaled scores, squeezed to within `softcap` of zero as Gemma 2 has them."""
+    return torch.tanh(scores / softcap) * softcap
+
+
 class MatmulKernel(TileKernel):
+    def __init__(self, softcap: float | None = None) -> None:
+        self.softcap = softcap
+
     def attend(
         self,
         query: torch.Tensor,
@@ -26,6 +34,8 @@ class MatmulKernel(TileKernel):
         # One KV head at a time bounds the memory that the scores take.
         for head, group in enumerate(query.chunk(key.shape[1], dim=1)):
             scores = group.to(dtype) @ key[:, head, None].to(dtype).mT * scale
+            if self.softcap:
+                scores = capped(scores, self.softcap)
             if mask is not None:
                 scores += mask
             outs.append(scores.softmax(-1) @ value[:, head, None].to(dtype))
