@@ -6,6 +6,7 @@ MAX_TOKENS = MAX_REQUESTS * MAX_QUERY_LEN
 MAX_GROUP = 32  # query heads for each KV head
 HEAD_SIZES = (64, 128, 256)
 BLOCK_MULTIPLE = 16
+MAX_SOFTCAP = 1000  # The kernel's error in a capped logit grows with the cap.
 
 
 def decode_fits(head_size: int, queries_per_key: int) -> bool:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from vllm_kvslice.limits import MAX_SOFTCAP
+
 FP8_TYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -12,6 +14,7 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 _PLAIN_TYPES = ("auto", "float16", "bfloat16")
 _ROWS = "[tokens, heads, head size]"
 PIECE_BYTES = 16
+LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 def require(holds: bool, rule: str) -> None:
@@ -25,6 +28,11 @@ def require_shape(name: str, tensor: Tensor, meaning: str, *shape: int | None) -
     )
     sizes = ", ".join("any" if size is None else str(size) for size in shape)
     require(fits, f"{name} must be {meaning} = [{sizes}], not {list(tensor.shape)}")
+
+
+def require_floats(name: str, tensor: Tensor) -> None:
+    is_wide = tensor.is_floating_point() and tensor.itemsize > 1
+    require(is_wide, f"{name} must hold floats of 16 bits or more")
 
 
 def require_indices(name: str, indices: Tensor) -> None:
@@ -134,6 +142,7 @@ def check_rope(
         require_shape("positions", positions, "[tokens]", tokens)
         require_indices("positions", positions)
     rows = tokens if positions is None else None
+    require_floats("cos_sin_cache", cos_sin_cache)
     require_shape("cos_sin_cache", cos_sin_cache, "[positions, rotary dim]", rows, None)
     require(
         cos_sin_cache.shape[1] <= size and cos_sin_cache.shape[1] % 2 == 0,
@@ -142,6 +151,7 @@ def check_rope(
     for name, weight in weights.items():
         if weight is not None:
             require_shape(name, weight, "[head size]", size)
+            require_floats(name, weight)
     if q_scale is not None:
         require_scale("q_scale", q_scale, key)
 
@@ -181,12 +191,14 @@ def check_merge(
 ) -> None:
     meaning = "[batch, heads, tokens, head size]"
     require_shape("b", b, meaning, None, None, None, None)
+    require_floats("b", b)
     for name, tensor in {"out": out, "a": a}.items():
         require_shape(name, tensor, meaning, *b.shape)
         is_allowed = tensor.dtype in (b.dtype, torch.float32)
         require(is_allowed, f"{name} must be float32 or have b's dtype")
     for name, tensor in {"out_lse": out_lse, "a_lse": a_lse, "b_lse": b_lse}.items():
         require_shape(name, tensor, "[batch, heads, tokens]", *b.shape[:3])
+        require(tensor.dtype == torch.float32, f"{name} must be float32")
 
 
 def check_step(block_table: Tensor, seq_lens: Tensor, window: int | None) -> None:
@@ -195,6 +207,13 @@ def check_step(block_table: Tensor, seq_lens: Tensor, window: int | None) -> Non
     for name, tensor in {"block_table": block_table, "seq_lens": seq_lens}.items():
         require(tensor.dtype == torch.int32, f"{name} must be int32")
     require(window is None or window >= 1, "window must be at least 1")
+
+
+def check_logits(scale: float, softcap: float = 0.0) -> None:
+    """For the kernel too."""
+    if not (0 <= softcap <= MAX_SOFTCAP and abs(scale) <= LARGEST_FLOAT32):
+        require(abs(scale) <= LARGEST_FLOAT32, f"scale must be finite, not {scale}")
+        require(False, f"softcap must be from 0 to {MAX_SOFTCAP}, not {softcap}")
 
 
 def check_layer(

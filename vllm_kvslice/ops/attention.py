@@ -1,5 +1,6 @@
 """Attention to the paged cache for decode steps: plan once a step, then attend in each layer."""
 
+import operator
 from itertools import pairwise
 
 import torch
@@ -9,6 +10,7 @@ from vllm_kvslice import limits
 from vllm_kvslice.ops import _checks, attention_reference
 from vllm_kvslice.ops._checks import require, require_shape
 from vllm_kvslice.ops._library import declare, has_kernels_for
+from vllm_kvslice.ops._types import naming_wrong_types
 from vllm_kvslice.ops.plan import AttentionPlan
 
 _CACHE_TYPES = (*_checks.HALF_TYPES, torch.float8_e4m3fn)
@@ -25,6 +27,7 @@ _attend = declare(
 )
 
 
+@naming_wrong_types
 def plan_attention(
     block_table: Tensor,  # [R, blocks], int32
     seq_lens: Tensor,  # [R], int32
@@ -63,15 +66,19 @@ def plan_attention(
         inputs = block_table, seq_lens, query_starts, key_counts
         work, floats = _plan(*inputs, *sizes, cache_dtype.itemsize, window, share)
     else:
+        for whole in (*sizes, window or 0, share):  # The op's schema refuses any other.
+            operator.index(whole)
         starts = _checked_starts(query_starts, len(seq_lens), tokens, max_query_len)
         work = attention_reference.plan(block_table, seq_lens, starts, block_size, window, share)
         floats = 0
         if key_counts is not None:
             require_shape("key_counts", key_counts, "[attended, read]", 2)
+            require(key_counts.dtype == torch.int64, "key_counts must be int64")
             key_counts += key_counts.new_tensor(attention_reference.count_keys(work, starts))
     return AttentionPlan(block_table, work, *sizes, cache_dtype, window, share, floats)
 
 
+@naming_wrong_types
 def paged_attention(
     out: Tensor,  # [tokens, Hq, D], float16 or bfloat16
     query: Tensor,  # [tokens, Hq, D], of that dtype or, with an e4m3 cache, e4m3
@@ -89,11 +96,12 @@ def paged_attention(
 ) -> None:
     """One layer's causal attention, as `plan` divides it. Keys that no token sees are never read.
 
-    A sink is one more logit, whose value is zero. A positive `softcap` turns each logit x into
+    A sink is one more logit, whose value is zero. A `softcap` other than 0 turns each logit x into
     softcap * tanh(x / softcap). The three scales multiply their tensors; each is one float32, or
     one for each KV head. `lse` receives the natural log-sum-exp of the logits, sinks included.
     A token that sees no key, or that belongs to no request, gets zeros.
     """
+    _checks.check_logits(scale, softcap)
     rows = plan.tokens, plan.query_heads, plan.head_size
     blocks = plan.block_size, plan.kv_heads, plan.head_size
     if query.shape != rows or key_cache.shape[1:] != blocks or key_cache.dtype != plan.cache_dtype:
@@ -116,9 +124,9 @@ def paged_attention(
     require(out.dtype in _checks.HALF_TYPES, "out must be float16 or bfloat16")
     _checks.check_layer(out, query, key_cache, value_cache, scales)
     require(query.device == plan.block_table.device, "query must be on the plan's device")
-    require(softcap >= 0, "softcap must not be negative")
     if sinks is not None:
         require_shape("sinks", sinks, "[heads]", plan.query_heads)
+        _checks.require_floats("sinks", sinks)
     if lse is not None:
         require_shape("lse", lse, "[tokens, heads]", *rows[:2])
         require(lse.dtype == torch.float32, "lse must be float32")

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from vllm_kvslice.limits import MAX_REQUESTS
 from vllm_kvslice.ops import _checks
+from vllm_kvslice.ops._types import naming_wrong_types
 from vllm_kvslice.ops.attention import paged_attention, plan_attention
 
 
+@naming_wrong_types
 def decode_attention(
     out: Tensor,  # [R, Hq, D], float16 or bfloat16
     query: Tensor,  # [R, Hq, D], of that dtype or e4m3
@@ -29,6 +31,7 @@ def decode_attention(
     This is `plan_attention` without sharing, then `paged_attention`, for any number of requests.
     """
     scales: dict[str, Any] = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+    _checks.check_logits(scale)
     _checks.check_layer(out, query, key_cache, value_cache, scales)
     _checks.require_shape("block_table", block_table, "[requests, blocks]", len(query), None)
     _checks.check_step(block_table, seq_lens, window)

@@ -1,9 +1,11 @@
 """The two ops around attention in a sliced prefill on CUDA."""
 
+import torch
 from torch import Tensor
 
 from vllm_kvslice.ops import reference
 from vllm_kvslice.ops._library import define
+from vllm_kvslice.ops._types import naming_wrong_types
 
 _gather = define(
     "gather_cache(Tensor(a!) key, Tensor(b!) value, Tensor key_cache, Tensor value_cache, "
@@ -17,6 +19,7 @@ _merge = define(
 )
 
 
+@naming_wrong_types
 def gather_cache(
     key: Tensor,  # [S, H, D]
     value: Tensor,  # [S, H, D]
@@ -34,12 +37,13 @@ def gather_cache(
     _gather(key, value, key_cache, value_cache, block_table, start, k_scale, v_scale)
 
 
+@naming_wrong_types
 def merge_attention(out: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> Tensor:
     """Join two results [B, H, Q, D] over disjoint keys into `out`, which may be `a`.
 
     Takes and returns log-sum-exps [B, H, Q] in float32. `a` has no empty row. A row of `b` whose
     log-sum-exp is -inf is dropped, whatever it holds.
     """
-    out_lse = b_lse.new_empty(b_lse.shape)
+    out_lse = b.new_empty(b.shape[:3], dtype=torch.float32)
     _merge(out, out_lse, a, a_lse, b, b_lse)
     return out_lse

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from vllm_kvslice.ops import reference
+from vllm_kvslice.ops._checks import LARGEST_FLOAT32, require
 from vllm_kvslice.ops._library import define
+from vllm_kvslice.ops._types import naming_wrong_types
 
 _WRITE = (
     "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
@@ -30,6 +32,7 @@ _rope = define(
 )
 
 
+@naming_wrong_types
 def reshape_and_cache(
     key: Tensor,  # [>= T, H, D]
     value: Tensor,  # [>= T, H, Dv]
@@ -48,6 +51,7 @@ def reshape_and_cache(
     )  # fmt: skip
 
 
+@naming_wrong_types
 def reshape_and_cache_flash(
     key: Tensor,  # [>= T, H, D]
     value: Tensor,  # [>= T, H, Dv]
@@ -62,6 +66,7 @@ def reshape_and_cache_flash(
     _flash(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
 
 
+@naming_wrong_types
 def rope_and_cache(
     query: Tensor,  # [S, Hq, D], S >= T
     key: Tensor,  # [S, H, D]
@@ -86,6 +91,7 @@ def rope_and_cache(
     Returns the rotated query; with `q_scale` (one, or one for each KV head), as e4m3.
     On CUDA the tensors are float16 or bfloat16, and the sizes must satisfy `limits.rope_fits`.
     """
+    require(0 <= epsilon <= LARGEST_FLOAT32, "epsilon must be finite and not negative")
     dtype = query.dtype if q_scale is None else torch.float8_e4m3fn
     out = query.new_empty(query.shape, dtype=dtype)
     _rope(

@@ -1,6 +1,7 @@
 """`sliced_attention`: the planner, the runner and the device's tile kernel behind one call."""
 
-from numbers import Integral
+import math
+from numbers import Integral, Real
 
 import torch
 
@@ -53,6 +54,8 @@ def sliced_attention(
     _check_size("chunk_size", chunk_size)
     if window is not None:
         _check_size("window", window)
+    if scale is not None and not (isinstance(scale, int | float | Real) and abs(scale) < math.inf):
+        raise ValueError(f"scale must be a finite number, not {scale!r}")
     batch, heads, query_len, head_size = query.shape
     context_len = key.shape[2] - query_len
     if query.numel() == 0:
@@ -108,6 +111,9 @@ def _check_tensors(
     context_lens: torch.Tensor | None,
     sinks: torch.Tensor | None,
 ) -> None:
+    for name, tensor in {"query": query, "key": key, "value": value}.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
     problem = _shape_problem(query, key, value)
     if problem:
         shapes = f"query {list(query.shape)}, key {list(key.shape)}, value {list(value.shape)}"

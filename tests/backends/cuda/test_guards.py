@@ -86,6 +86,7 @@ GUARDS = {
     "a window": (layer_with(per_layer_sliding_window=20), {"slice"}, "sliding_window"),
     "sinks": (layer_with(sinks=torch.zeros(4)), {"slice"}, "sinks"),
     "a soft cap": (layer_with(logits_soft_cap=30.0), set(), ""),
+    "a large cap": (layer_with(logits_soft_cap=1e6), ATTENTION, "large_cap"),
     "ALiBi": (layer_with(alibi_slopes=[1.0] * 4), ATTENTION, "alibi"),
     "encoder": (layer_with(attn_type="encoder_only"), {"write", "fusion", *ATTENTION}, "encoder"),
     "cross attention": (

@@ -17,6 +17,7 @@ from vllm.v1.attention.backend import AttentionType
 from vllm_kvslice.backends.cuda import private
 from vllm_kvslice.backends.cuda.support import features as has
 from vllm_kvslice.backends.cuda.support.features import Engine, Feature, LayerKind, Reason
+from vllm_kvslice.limits import MAX_SOFTCAP
 
 
 def names(text: str) -> frozenset[str]:
@@ -125,6 +126,7 @@ def of_layer(layer: Any, impl: Any, config: Any, more: tuple[Feature, ...]) -> L
     present = {
         has.WINDOW: tuple(impl.sliding_window) != (-1, -1),
         has.SOFT_CAP: impl.logits_soft_cap,
+        has.LARGE_CAP: (impl.logits_soft_cap or 0) > MAX_SOFTCAP,
         has.SINKS: impl.sinks is not None,
         has.ALIBI: impl.alibi_slopes is not None,
         has.SHARED_CACHE: impl.kv_sharing_target_layer_name is not None,

@@ -47,7 +47,7 @@ _BESIDE_PREFILL = {
 # does under context parallelism. The order of the norm's sum depends on the batch's size.
 _FUSIBLE = {
     *(has.ADAPTIVE_VERIFICATION, has.MICRO_BATCHING, has.OWN_MASK, has.ALIBI),
-    *(has.CHUNK_LOOKBACK, has.OUTPUT_QUANTIZATION, has.DERIVED_BUILDER),
+    *(has.CHUNK_LOOKBACK, has.OUTPUT_QUANTIZATION, has.DERIVED_BUILDER, has.LARGE_CAP),
 }
 _WRITABLE = {
     *(has.CONTEXT_PARALLELISM, has.BATCH_INVARIANCE, has.CROSS_ATTENTION),

@@ -1,0 +1,37 @@
+"""Names an argument that is not of the type that its function's annotation gives."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, TypeVar, cast, get_args
+
+from vllm_kvslice.ops._checks import require
+
+_Op = TypeVar("_Op", bound=Callable[..., Any])
+_ABSTRACT = {int: Integral, float: Real, bool: Integral}  # as torch takes NumPy's numbers too
+
+
+def _require_types(signature: inspect.Signature, args: Any, kwargs: Any) -> None:
+    for name, value in signature.bind(*args, **kwargs).arguments.items():
+        annotation = signature.parameters[name].annotation
+        allowed = get_args(annotation) or (annotation,)
+        require(
+            isinstance(value, tuple(_ABSTRACT.get(kind, kind) for kind in allowed)),
+            f"{name} must be of type {allowed[0].__name__}, not {type(value).__name__}",
+        )
+
+
+def naming_wrong_types(op: _Op) -> _Op:
+    """For an op that fails on any such argument. Only then is it sought, to spare the host."""
+    signature = inspect.signature(op)
+
+    @functools.wraps(op)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except (AttributeError, IndexError, RuntimeError, TypeError):
+            _require_types(signature, args, kwargs)
+            raise
+
+    return cast(_Op, checked)
