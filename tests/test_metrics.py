@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -127,6 +128,35 @@ def test_a_server_that_multiprocessing_starts_serves_its_own(tmp_path):
     environment = {"KVSLICE_METRICS_FOLDER": "", "TMPDIR": str(tmp_path)}
     text, _ = json.loads(run_python(["-c", code], environment))
     assert samples(text)[metrics.ATTENTION_TOKENS][DECODE, ""] == 3
+
+
+@pytest.mark.parametrize("survivor", ["none", "the front end", "a worker"])
+def test_a_start_sweeps_the_folder_of_a_killed_server_but_none_in_use(tmp_path, survivor):
+    start = "from vllm_kvslice import metrics, settings; metrics.start('cpu', []); "
+    environment = {"TMPDIR": str(tmp_path), "PROMETHEUS_MULTIPROC_DIR": ""}
+    foreign = tmp_path / "kvslice-metrics-without-a-lock"
+    foreign.mkdir()
+
+    def waiting(code, **more):
+        return subprocess.Popen(
+            [sys.executable, "-c", code + "print(settings.metrics_folder(), flush=True); input()"],
+            env=os.environ | environment | more,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    as_worker = "import multiprocessing as m; m.parent_process = lambda: True; "
+    with waiting(start) as front_end:
+        folder = front_end.stdout.readline().strip()
+        with waiting(as_worker + start, KVSLICE_METRICS_FOLDER=folder) as worker:
+            assert worker.stdout.readline().strip() == folder
+            for name, process in {"the front end": front_end, "a worker": worker}.items():
+                if name != survivor:
+                    process.kill(), process.wait()
+            run_python(["-c", start], environment)
+            assert set(tmp_path.iterdir()) == {foreign, *[Path(folder)] * (survivor != "none")}
+            front_end.kill(), worker.kill()
 
 
 def test_a_folder_that_cannot_be_written_costs_only_the_metrics(tmp_path):

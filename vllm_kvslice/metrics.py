@@ -4,11 +4,8 @@ They meet in prometheus_client's multiprocess files: in vLLM's folder where it h
 several API servers, or else in a folder of ours that the front end adds to its registry.
 """
 
-import atexit
 import multiprocessing
 import os
-import shutil
-import tempfile
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -17,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from vllm_kvslice import __version__, log, settings
+from vllm_kvslice import __version__, log, settings, temporary_folders
 
 INFO = "kvslice_info"
 ACTIVE = "kvslice_active"
@@ -168,21 +165,15 @@ def _serve_a_folder() -> None:
     from prometheus_client.multiprocess import MultiProcessCollector
 
     folder = settings.metrics_folder(ours_only=True)
-    if not (multiprocessing.parent_process() and folder and Path(folder).is_dir()):
+    if not (multiprocessing.parent_process() and folder and temporary_folders.join(folder)):
         try:
-            folder = tempfile.mkdtemp(prefix="kvslice-metrics-")
+            folder = temporary_folders.make("kvslice-metrics-")
         except OSError as error:
             settings.set_metrics_folder(None)
             log.warning_once(f"the metrics are off, because there is no temporary folder: {error}")
             return
-        atexit.register(_remove, folder, owner=os.getpid())
         settings.set_metrics_folder(folder)
     MultiProcessCollector(REGISTRY, folder)
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child inherits the exit handlers.
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Files:
