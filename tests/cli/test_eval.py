@@ -69,9 +69,14 @@ def test_the_verdict_ends_the_report_and_strict_follows_it(
     assert out.endswith(f"{ending}\n") and "another batch size does not change unsliced's" in out
 
 
-def test_without_strict_a_bad_verdict_is_only_reported(servers, capsys):
+def test_without_strict_an_option_that_never_ran_is_only_reported(servers):
+    servers(0.01, 0)
+    assert main(WORDS) == 0
+
+
+def test_a_failing_verdict_fails_the_command(servers, capsys):
     bodies = servers(1, 9)
-    assert main([*WORDS, "--json"]) == 0
+    assert main([*WORDS, "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["verdict"]["passed"] is False
     first, again, plugin = (
         {(b["prompt"], b["cache_salt"]) for b in bodies[i : i + 3]} for i in (0, 3, 6)

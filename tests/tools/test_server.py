@@ -123,7 +123,10 @@ def test_no_secret_passes_from_the_log_into_an_error(echo):
         running.process.wait()
         with pytest.raises(UserError) as raised:
             running.check_start()
+    kept = running.log_file.read_text()
     running.log_file.unlink()
+    assert "--max-num-batched-tokens 131072" in kept
+    assert not any(secret in kept for secret in ("hunter2", "hf_in_a_flag", "hf_variable"))
     shown = str(raised.value)
     assert "s3://(hidden)@bucket/m --hf-token=(hidden) --max-num-batched-tokens 131072" in shown
     assert "hf_variable" not in shown

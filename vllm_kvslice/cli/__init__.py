@@ -6,12 +6,14 @@ asked for is imported, and it imports torch or vLLM inside `run`, so `--help` an
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
 from vllm_kvslice import __version__
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.settings import SettingsError
+from vllm_kvslice.tools import secrets
 
 _COMMANDS = {
     "explain": "say what the plugin would do for a model, from its config alone",
@@ -54,11 +56,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"kvslice {__version__}")
     _add_commands(parser, _COMMANDS, words, "")
-    args = parser.parse_args(words)
-    try:
-        return args.run(args)
-    except (UserError, SettingsError, OSError) as error:
-        print(f"kvslice: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+    with secrets.hidden_from_output(words):
+        try:
+            args = parser.parse_args(words)
+            return args.run(args)
+        except (UserError, SettingsError, OSError) as error:
+            print(f"kvslice: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+        except Exception:  # Python would print it after the block, unscrubbed.
+            traceback.print_exc()
+            return 1

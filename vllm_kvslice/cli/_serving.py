@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import subprocess
 import sys
 import time
 from collections.abc import Mapping
@@ -12,16 +13,37 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from vllm_kvslice.tools import secrets
+from vllm_kvslice import settings
+from vllm_kvslice.tools import variants
 from vllm_kvslice.tools.paths import Paths
+from vllm_kvslice.tools.server_arguments import VLLM_SERVE
 
 _QUIET_SECONDS = 15
+
+
+class _VllmArguments(argparse.Action):
+    """A `vllm serve` that is asked for help prints it and ends, so the command does too."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, values)
+        if asked := [word for word in values if word.partition("=")[0] in ("-h", "--help")]:
+            variables = variants.plugin(variants.best_device()).environment
+            command = [*VLLM_SERVE, asked[0]]
+            done = subprocess.run(
+                command,
+                env=settings.child_environment(variables),
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            print(done.stdout, end="")
+            parser.exit(done.returncode)
 
 
 def add_vllm_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--vllm",
         nargs=argparse.REMAINDER,
+        action=_VllmArguments,
         default=[],
         help="pass everything after this to vllm serve",
     )
@@ -72,7 +94,7 @@ class Status:
 
     def say(self, line: str) -> None:
         """A line that stays."""
-        self._console.print(secrets.scrub(line), soft_wrap=True)
+        self._console.print(line, soft_wrap=True)
         self._last_said = time.monotonic()
 
     def show(self, line: str) -> None:

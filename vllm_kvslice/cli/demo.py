@@ -8,7 +8,7 @@ from dataclasses import asdict
 from vllm_kvslice import settings
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
 from vllm_kvslice.evaluation import logbook
-from vllm_kvslice.tools import secrets, variants
+from vllm_kvslice.tools import variants
 from vllm_kvslice.tools.server import serve
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     answer = book.answer_start + reply["choices"][0]["message"]["content"]
     tokens = reply["usage"]["prompt_tokens"]
     if args.json:
-        result = {"model": secrets.scrub(args.model), "device": device, "prompt_tokens": tokens}
+        result = {"model": args.model, "device": device, "prompt_tokens": tokens}
         result |= {"question": book.question, "answer": answer, "expected": book.answer}
         print(json.dumps({**result, "seconds": seconds, "paths": asdict(paths)}, indent=2))
         return 0

@@ -17,7 +17,7 @@ from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, describe, plain_console
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.evaluation import compare, problems, verdict
-from vllm_kvslice.tools import secrets, server_arguments, variants
+from vllm_kvslice.tools import server_arguments, variants
 from vllm_kvslice.tools.server import Server, serve
 
 # The task files aim past a threshold of 8,192 tokens. The CPU platform's is 2,048.
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strict",
         action="store_true",
-        help="exit with 1 unless the verdict is a pass and every option that is on has run",
+        help="also exit with 1 if there is no verdict, or an option that is on has never run",
     )
     add_vllm_arguments(parser)
 
@@ -80,8 +80,9 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
     else:
         print_report(report)
-    is_proven = report["verdict"]["passed"] and not report["verdict"]["never_ran"]
-    return 1 if getattr(args, "strict", False) and not is_proven else 0
+    judged = report["verdict"]
+    is_proven = judged["passed"] and not judged["never_ran"]
+    return int(judged["result"] == verdict.DIFFERENT or (args.strict and not is_proven))
 
 
 def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
@@ -122,7 +123,7 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
         for name in tasks
     }
     return {
-        "model": secrets.scrub(args.model),
+        "model": args.model,
         "device": device,
         "precision": precision,
         "slicing_ran": metrics.SLICE in paths.ran,

@@ -1,4 +1,4 @@
-"""The process in which vLLM builds the model: `python -m ... QUESTION ANSWER_FILE`.
+"""The process in which vLLM builds the model: `python -m ... ANSWER_FILE GPU MODEL FLAG...`.
 
 It is a process of its own because vLLM settles on a platform once, and the GPU is mocked for good.
 """
@@ -41,8 +41,8 @@ def ask(
         raise UserError(failures.describe(error, model)) from error
 
 
-def _main(question: str, answer_file: str) -> None:
-    model, flags, gpu = json.loads(question)
+def _main(answer_file: str, gpu_json: str, model: str, *flags: str) -> None:
+    gpu = json.loads(gpu_json)
     answer: dict[str, Any]
     notes: list[str] = []
     try:

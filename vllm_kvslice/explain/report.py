@@ -71,8 +71,8 @@ def _ask(model: str, flags: Sequence[str], gpu: Gpu | None, notes: list[str]) ->
         file = Path(folder, "answer.json")
         # vLLM must not keep what it learns on a mocked GPU.
         environment["VLLM_CACHE_ROOT"] = folder
-        question = json.dumps([model, flags, gpu])
-        command = [sys.executable, "-m", "vllm_kvslice.explain.probe", question, str(file)]
+        probe = [sys.executable, "-m", "vllm_kvslice.explain.probe", str(file), json.dumps(gpu)]
+        command = [*probe, model, *flags]
         with process.child(command, environment) as (child, log_file):
             status = child.wait()
             if not file.exists():

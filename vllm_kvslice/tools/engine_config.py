@@ -14,7 +14,7 @@ def _parser() -> Any:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     def refuse(message: str) -> NoReturn:
-        raise UserError(f"vllm serve would refuse these flags: {message}")
+        raise UserError(f"vllm serve would refuse these flags with the error: {message}")
 
     parser = FlexibleArgumentParser(prog="vllm")
     serve = make_arg_parser(parser.add_subparsers().add_parser("serve"))

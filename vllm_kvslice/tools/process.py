@@ -4,11 +4,12 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_kvslice import settings
+from vllm_kvslice.tools import secrets
 
 _STOP_SECONDS = 15
 # The shell leaves a watcher in the new process group, and then becomes the program. The watcher
@@ -62,9 +63,19 @@ def child(
     finally:
         if log_file not in _logs_to_keep:
             log_file.unlink(missing_ok=True)
-        _stop(process)
+        try:
+            _stop(process)
+        finally:
+            _scrub(log_file, secrets.among(variables, command))
         for number in heard:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _scrub(log_file: Path, values: Collection[str]) -> None:
+    """A log that stays goes into bug reports."""
+    with suppress(FileNotFoundError):
+        text = log_file.read_text("utf-8", "replace")
+        log_file.write_text(secrets.scrub(text, values), "utf-8")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

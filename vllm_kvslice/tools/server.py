@@ -3,7 +3,6 @@
 import json
 import socket
 import subprocess
-import sys
 import time
 import urllib.error
 import urllib.request
@@ -20,7 +19,7 @@ from vllm_kvslice.tools import secrets, server_arguments, server_log
 from vllm_kvslice.tools.counters import Counters
 from vllm_kvslice.tools.paths import Paths
 from vllm_kvslice.tools.process import child, keep
-from vllm_kvslice.tools.server_arguments import HOST
+from vllm_kvslice.tools.server_arguments import HOST, VLLM_SERVE
 
 _POLL_SECONDS = 0.25
 _ANSWER_SECONDS = 5
@@ -161,10 +160,9 @@ def refusal(body: str) -> str:
 @contextmanager
 def serve(model: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator[Server]:
     """Start a server on the loopback interface, without waiting. Its log outlives a failure."""
-    hidden = secrets.among(settings.child_environment(environment), arguments)
+    hidden = secrets.among(settings.child_environment(environment), [model, *arguments])
     with _port(server_arguments.check(model, arguments)) as port:
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *arguments]
-        command += ["--host", HOST, "--port", str(port)]
+        command = [*VLLM_SERVE, model, *arguments, "--host", HOST, "--port", str(port)]
         with child(command, {**_ENVIRONMENT, **environment}) as (process, log_file):
             yield Server(process, port, log_file, hidden)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +11,7 @@ from vllm_kvslice import log, settings
 from vllm_kvslice.errors import UserError
 
 HOST = "127.0.0.1"
+VLLM_SERVE = sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"
 
 _LOOPBACK = (HOST, "localhost")
 _OUT_OF_REACH = ("--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile", "--headless", "--grpc")
