@@ -5,7 +5,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from tests.explain.families import FAMILIES, save
 from tests.habana_standin import bridge, ops
+from tests.processes import run_python
 from vllm_kvslice import ops as our_ops
 from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
@@ -232,7 +234,7 @@ def test_without_a_gpu_the_report_tells_whether_the_kernels_load(check, no_proof
 def test_cuda_has_no_check_of_tiles_that_no_server_runs(no_proofs, monkeypatch):
     monkeypatch.setattr(attention, "checks", lambda device: {"tiles": None})
     monkeypatch.setattr(reports.devices, "name", str)
-    monkeypatch.setattr(reports.setup, "paths", lambda *_: [])
+    monkeypatch.setattr(reports.setup, "paths", lambda *_: [setup.Path("", True, "", "plugin")])
     report = reports.build("cuda", Flags(16, 512, 512), None)
     assert [each["name"] for each in report["checks"]] == ["a proof"]
 
@@ -261,6 +263,32 @@ def test_a_faulty_gaudi_is_told_to_stay_unsliced(check):
         report = check("--no-timing", status=1)
     assert "row masks with statistics" in failures(report)
     assert report["export"] == {settings.SLICE_ENABLED: "0"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("--vllm -tp 2", "gives a model's flags"), ("model --heads 8", "heads of its own")],
+)
+def test_flags_that_would_be_ignored_are_refused(capsys, words, message):
+    assert main(["check", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("flags", "backend"),
+    [
+        ("", "FlashAttention 3"),
+        ("--kv-cache-dtype fp8", "FlashAttention"),
+        ("--kv-cache-dtype fp8 --attention-backend TRITON_ATTN", "Triton"),
+    ],
+)
+def test_a_models_layers_are_timed_beside_their_own_backend(tmp_path, flags, backend):
+    model = save(FAMILIES["Gemma 3, text only"], tmp_path / "model")
+    words = ["check", model, "--json", "--require", "decode", "share", "--vllm", *flags.split()]
+    report = json.loads(run_python(["-m", "vllm_kvslice", *words], {settings.DECODE: "1"}))
+    (times,) = filter(None, (path["microseconds"] for path in report["paths"]))
+    assert times["backend"].startswith(backend) and times["ours"] > 0
 
 
 def test_an_absent_device_is_one_line(capsys):

@@ -17,6 +17,10 @@ from vllm_kvslice.explain import mocked, probe
 from vllm_kvslice.explain.gpus import GPUS
 
 
+class Layers(list):
+    engine: dict
+
+
 def ask_all(questions):
     """Each is (config, GPU, flags, environment). An answer is the layers or the error's text.
 
@@ -29,7 +33,12 @@ def ask_all(questions):
         environment = {"VLLM_CACHE_ROOT": folder, "HF_HUB_OFFLINE": "1"}
         unset = dict.fromkeys(settings.VARIABLES, "")
         run_python(["-m", "tests.explain.asking", file], mocked.ENVIRONMENT | environment | unset)
-        return dict(zip(questions, json.loads(file.read_text()), strict=True))
+        answers = dict(zip(questions, json.loads(file.read_text()), strict=True))
+    for name, answer in answers.items():
+        if isinstance(answer, dict) and "engine" in answer:
+            answers[name] = Layers(answer["layers"])
+            answers[name].engine = answer["engine"]
+    return answers
 
 
 def _answer(folder, config, gpu, flags, environment):

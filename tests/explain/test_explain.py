@@ -1,6 +1,7 @@
 """vLLM's own selector and layers under a mocked GPU, and what the command makes of the answers."""
 
 import json
+import re
 from copy import deepcopy
 
 import pytest
@@ -9,8 +10,15 @@ from tests.explain import support_table
 from tests.explain.asking import ask_all
 from tests.explain.families import FAMILIES, family, save
 from vllm_kvslice import backends, ops, settings
+from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
+from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
+from vllm_kvslice.backends.cuda.support.verdicts import Support
+from vllm_kvslice.check import plain_layer
+from vllm_kvslice.check import report as check
+from vllm_kvslice.check.outcome import Finding
 from vllm_kvslice.cli import main
 from vllm_kvslice.explain import report as reports
+from vllm_kvslice.explain.gpus import GPUS
 
 pytestmark = pytest.mark.vllm
 IS_NEWEST = backends.vllm_release() == backends.NEWEST_VLLM
@@ -77,11 +85,13 @@ def answers():
 
 @pytest.fixture
 def explain(answers, capsys, monkeypatch, tmp_path):
-    def run(name, *words):
+    def run(name, *words, command="explain", status=0):
         for variable, value in QUESTIONS[name][3].items():
             monkeypatch.setenv(variable, value)
-        monkeypatch.setattr(reports, "_ask", lambda *question: deepcopy(answers[name]))
-        assert main(["explain", str(tmp_path), *words]) == 0
+        monkeypatch.setattr(
+            reports, "_ask", lambda *_: deepcopy((answers[name], answers[name].engine))
+        )
+        assert main([command, str(tmp_path), *words]) == status
         out = capsys.readouterr().out
         return json.loads(out) if "--json" in words else out
 
@@ -236,6 +246,50 @@ def test_gaudi_is_told_its_own_variables(explain, monkeypatch):
     report = explain("default", "--json")
     assert states(report["layers"][0], "available")["slice"] is None
     assert report["export"] == {settings.STRATEGY: "pad", settings.SLICE_ENABLED: "1"}
+
+
+def test_gaudi_slices_no_model_with_a_mask_of_its_own(explain, monkeypatch):
+    monkeypatch.setattr(reports.devices, "pick", lambda *_, **__: "hpu")
+    monkeypatch.setattr(reports.attachment, "version", lambda package: "0.26.0")
+    report = explain((f"{GEMMA}, with images", "H100"), "--json")
+    assert "a mask of its own" in report["summary"] and report["export"] == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "unmet"),
+    [
+        ("fast", 100, {}),
+        ("windows", 100, {}),
+        ("fast", 110, dict.fromkeys(("decode", "share"), "only 0.91x|needs decode")),
+        ("mla", 100, dict.fromkeys(("decode", "share", "slice"), "no adapter")),
+        ("ampere fp8", 100, {"slice": "does not support"}),
+    ],
+)
+def test_the_gate_judges_the_model_and_its_flags(explain, answers, monkeypatch, name, ours, unmet):
+    timed = []
+
+    def build(flags):
+        timed.append(flags)
+        return None, Support(settings.load(), Engine(8192, 32768), LayerKind(8, 2, 128))
+
+    monkeypatch.setattr(reports.devices, "pick", lambda *_, **__: "cuda")
+    monkeypatch.setattr(reports.devices, "name", str)
+    monkeypatch.setattr(reports, "_this_gpu", lambda: GPUS["H100"])
+    monkeypatch.setattr(ops, "extension_status", lambda: (True, ""))
+    monkeypatch.setattr(check, "attempt", lambda proof: Finding(True, ""))
+    monkeypatch.setattr(check.cuda, "checks", dict)
+    monkeypatch.setattr(plain_layer, "build", build)
+    monkeypatch.setattr(plain_layer, "support_of", lambda support: support)
+    monkeypatch.setattr(plain_layer, "_time", lambda *_: DecodeTimes("Theirs", ours, 100))
+    words = "--json", "--require", "decode", "share", "slice"
+    report = explain(name, *words, command="check", status=int(bool(unmet)))
+    assert report["unmet"].keys() == unmet.keys()
+    assert all(re.search(words, report["unmet"][path]) for path, words in unmet.items())
+    decoding = [layer for layer in answers[name] if layer["paths"]["decode"]["active"]]
+    assert [(f.heads, f.window, f.backend, f.cache_dtype) for f in timed] == [
+        (x["query_heads"], x["window"], x["backend"], answers[name].engine["cache_dtype"])
+        for x in decoding
+    ]
 
 
 def test_another_machines_kernels_are_taken_on_trust(explain, monkeypatch):

@@ -18,13 +18,15 @@ def run(module, code, folder):
 def ask(monkeypatch):
     monkeypatch.setattr(probe.plugin, "register", lambda: None)
     monkeypatch.setattr(probe.layers, "describe", lambda *_: ["the target's layers"])
-    for name in ("configure", "build", "build_draft"):
+    monkeypatch.setattr(probe.engine, "describe", lambda *_: {})
+    monkeypatch.setattr(probe, "configure", lambda *_: None)
+    for name in ("build", "build_draft"):
         monkeypatch.setattr(survey, name, lambda *_: None)
 
     def ask(stage, fail, notes=None):
-        monkeypatch.setattr(survey, stage, lambda *_: fail())
+        monkeypatch.setattr(probe if stage == "configure" else survey, stage, lambda *_: fail())
         try:
-            return probe.ask("M", [], None, lambda note: notes.append(note))
+            return probe.ask("M", [], None, lambda note: notes.append(note))["layers"]
         except UserError as error:
             return str(error)
 

@@ -13,3 +13,9 @@ class Flags:
     heads: int = 32
     kv_heads: int = 8
     head_size: int = 128
+    # Only a model sets these. None leaves the choice to vLLM.
+    window: int | None = None
+    backend: str | None = None
+    flash_attention: int | None = None
+    dtype: str = "bfloat16"
+    cache_dtype: str = "auto"

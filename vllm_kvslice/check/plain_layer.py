@@ -1,5 +1,6 @@
-"""A plain bfloat16 layer as a server on this GPU would build it: its verdicts, and its speed."""
+"""A plain layer as a server on this GPU would build it: its verdicts, and its speed."""
 
+import json
 import os
 import tempfile
 from typing import Any
@@ -52,15 +53,19 @@ def build(flags: Flags) -> tuple[Any, Any]:
         }
     )
     arguments = [
-        *("--skip-tokenizer-init", "--dtype=bfloat16", f"--block-size={flags.block_size}"),
+        *("--skip-tokenizer-init", f"--dtype={flags.dtype}", f"--block-size={flags.block_size}"),
+        f"--kv-cache-dtype={flags.cache_dtype}",
         f"--max-num-batched-tokens={flags.max_num_batched_tokens}",
         f"--max-num-seqs={min(flags.max_num_batched_tokens, 256)}",
     ]
+    attention = {"backend": flags.backend, "flash_attn_version": flags.flash_attention}
+    arguments += ["--attention-config", json.dumps({k: v for k, v in attention.items() if v})]
     with tempfile.TemporaryDirectory(prefix="kvslice-") as folder:
         model.save_pretrained(folder)
         config = configure(folder, arguments)
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         options = {"cache_config": config.cache_config, "prefix": "layers.0.attn"}
+        options |= {"per_layer_sliding_window": flags.window}
         return config, Attention(heads, size, size**-0.5, flags.kv_heads, **options)
 
 
@@ -75,7 +80,7 @@ def _time(config: Any, layer: Any, support: Support) -> DecodeTimes | None:
     with set_current_vllm_config(config):
         order = private.settle_cache_layout(config, backend)
         layer.to(device)
-        layer.kv_cache = torch.empty_permuted(shape, order, dtype=torch.bfloat16, device=device)
         spec = layer.get_kv_cache_spec(config)
+        layer.kv_cache = torch.empty_permuted(shape, order, dtype=spec.dtype, device=device)
         builder = backend.get_builder_cls()(spec, [layer.layer_name], config, device)
         return builder.time_decodes(support) if support.allows(DECODE) else None

@@ -10,6 +10,7 @@ import torch
 from vllm_kvslice import settings
 from vllm_kvslice.check import attention, cuda, gaudi, setup, tuning, writes
 from vllm_kvslice.check.flags import Flags
+from vllm_kvslice.check.model import Layers
 from vllm_kvslice.check.outcome import Finding, attempt
 from vllm_kvslice.tools import device as devices
 from vllm_kvslice.tools.padded import Case
@@ -24,6 +25,7 @@ def build(
     timed: Case | None,
     progress: Callable[[list[str]], Iterable[str]] = iter,
     required: Sequence[str] = (),
+    layers: Layers | None = None,
 ) -> dict[str, Any]:
     """`timed` is the request on which Gaudi's chunk sizes are compared; None skips all timing."""
     chosen = settings.load()
@@ -33,7 +35,7 @@ def build(
         "kernels": setup.kernels(),
         "engine": asdict(flags),
         "settings": setup.setting_rows(chosen, device, flags),
-        "paths": [asdict(path) for path in setup.paths(chosen, device, flags, bool(timed))],
+        "paths": list(map(asdict, setup.paths(chosen, device, flags, bool(timed), layers))),
     }
     timings: list[tuning.Timing] = []
 

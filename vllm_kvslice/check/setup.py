@@ -6,9 +6,9 @@ from typing import Any
 
 from vllm_kvslice import __version__, backends, ops, settings
 from vllm_kvslice.backends.cuda.support import slicing as cuda_slicing
-from vllm_kvslice.backends.cuda.support.verdicts import DECODE, TITLES, Verdict
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE, TITLES, Verdict
 from vllm_kvslice.backends.hpu import known
-from vllm_kvslice.check import plain_layer
+from vllm_kvslice.check import model, plain_layer
 from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.check.outcome import without_home
 from vllm_kvslice.settings import Settings, SliceSettings
@@ -82,7 +82,13 @@ def kernels() -> dict[str, Any]:
     }
 
 
-def paths(chosen: Settings, device: str, flags: Flags, is_timed: bool = False) -> list[Path]:
+def paths(
+    chosen: Settings,
+    device: str,
+    flags: Flags,
+    is_timed: bool = False,
+    layers: model.Layers | None = None,  # None stands for a plain layer with the flags' heads
+) -> list[Path]:
     if obstacle := attachment.obstacle(chosen, device):
         return [Path("plugin", False, without_home(obstacle), "plugin")]
     where = "inside" if backends.is_supported() else "OUTSIDE"
@@ -95,21 +101,30 @@ def paths(chosen: Settings, device: str, flags: Flags, is_timed: bool = False) -
         found.append(Path("CPU platform", True, f"{settings.CPU} is on"))
     elif device == "cuda":
         try:
-            return found + _cuda_paths(chosen, flags, is_timed)
+            return found + _cuda_paths(chosen, flags, is_timed, layers)
         except (ImportError, AttributeError) as error:  # as a server finds in an untested release
             why = without_home(f"this vLLM lacks a hook that the plugin needs ({error})")
             return [Path("plugin", False, why, "plugin")]
     else:
         found.append(Path("cache write", False, "on Gaudi, vllm-gaudi writes the cache", "write"))
     slicing, reason_off = _slicing(chosen, device, flags)
+    if layers is not None:
+        verdicts, _ = model.judge(chosen, flags, layers, is_timed=False)
+        if not verdicts[SLICE].active:
+            return [*found, Path("sliced prefill", False, verdicts[SLICE].reason, SLICE)]
     why = f"from {slicing.threshold} tokens, in chunks of {slicing.chunk_size}"
     return [*found, Path("sliced prefill", slicing.enabled, reason_off or why, "slice")]
 
 
-def _cuda_paths(chosen: Settings, flags: Flags, is_timed: bool) -> list[Path]:
-    """A server's verdicts on a plain layer. What only a start can tell counts as on."""
+def _cuda_paths(
+    chosen: Settings, flags: Flags, is_timed: bool, layers: model.Layers | None
+) -> list[Path]:
+    """A server's verdicts. What only a start can tell counts as on."""
     try:
-        verdicts, times = plain_layer.judge(chosen, flags, is_timed)
+        if layers is None:
+            verdicts, times = plain_layer.judge(chosen, flags, is_timed)
+        else:
+            verdicts, times = model.judge(chosen, flags, layers, is_timed)
     except ValueError as error:
         refused = Verdict(False, f"vLLM refuses such a layer: {' '.join(str(error).split())}")
         verdicts, times = dict.fromkeys(TITLES, refused), None

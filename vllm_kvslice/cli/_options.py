@@ -9,7 +9,7 @@ from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
 
 _DEVICES = ("cpu", "cuda", "hpu")
-_ENGINE_LIMITS = {"--block-size": 128, "--max-num-batched-tokens": 8192, "--max-model-len": 131072}
+ENGINE_LIMITS = {"--block-size": 128, "--max-num-batched-tokens": 8192, "--max-model-len": 131072}
 
 
 def whole_number(low: int, high: int | None = None) -> Callable[[str], int]:
@@ -46,7 +46,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def add_engine_limits(parser: argparse.ArgumentParser) -> None:
-    for option, default in _ENGINE_LIMITS.items():
+    for option, default in ENGINE_LIMITS.items():
         note = f"as given to vllm serve (default: {default})"
         parser.add_argument(option, type=whole_number(1), default=default, metavar="N", help=note)
 

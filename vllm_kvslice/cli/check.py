@@ -15,21 +15,30 @@ from rich.text import Text
 from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
 from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.cli._options import (
+    ENGINE_LIMITS,
     add_device,
     add_engine_limits,
     check_heads,
     require_torch,
     whole_number,
 )
+from vllm_kvslice.cli._serving import add_vllm_arguments
+from vllm_kvslice.errors import UserError
+from vllm_kvslice.tools import server_arguments
 
 _REQUIREMENTS = ("plugin", "kernels", "write", "fusion", "decode", "share", "slice")
 _MODEL_OPTIONS = {"--heads": 32, "--kv-heads": 8, "--head-size": 128}
+_LIMITS = {option[2:].replace("-", "_"): value for option, value in ENGINE_LIMITS.items()}
 _MAX_MODEL_SIZE = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", help="judge this model's layers: a name on the hub, or a folder"
+    )
     add_device(parser)
     add_engine_limits(parser)
+    parser.set_defaults(**dict.fromkeys(_LIMITS))  # A model has defaults of its own.
     parser.add_argument(
         "--require",
         nargs="+",
@@ -45,36 +54,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time neither decodes on CUDA nor chunk sizes on Gaudi",
     )
     for option, default in _MODEL_OPTIONS.items():
-        note = f"of the model, on one device (default: {default})"
-        size = whole_number(1, _MAX_MODEL_SIZE)
-        parser.add_argument(option, type=size, default=default, metavar="N", help=note)
+        note = f"of a layer on one device, in place of a model (default: {default})"
+        parser.add_argument(option, type=whole_number(1, _MAX_MODEL_SIZE), metavar="N", help=note)
+    add_vllm_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     require_torch()
-    check_heads(args.heads, args.kv_heads)
     from vllm_kvslice.check import report as reports
     from vllm_kvslice.tools import device as devices
     from vllm_kvslice.tools.padded import Case
 
-    limits = args.block_size, args.max_num_batched_tokens, args.max_model_len
+    flags, layers = _server(args)
+    limits = flags.block_size, flags.max_num_batched_tokens, flags.max_model_len
     # The third full step of a long prompt, or as much of it as the model's length allows.
-    query = min(args.max_num_batched_tokens, max(args.max_model_len // 2, 1))
-    context = min(2 * query, args.max_model_len - query)
-    timed = Case(query, context, args.heads, args.kv_heads, args.head_size, "bfloat16", *limits)
+    query = min(flags.max_num_batched_tokens, max(flags.max_model_len // 2, 1))
+    context = min(2 * query, flags.max_model_len - query)
+    timed = Case(query, context, flags.heads, flags.kv_heads, flags.head_size, "bfloat16", *limits)
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout, which is for the report.
         report = reports.build(
             devices.pick(args.device),
-            Flags(*limits, args.heads, args.kv_heads, args.head_size),
+            flags,
             None if args.no_timing else timed,
             partial(track, description="Checking", console=Console(stderr=True), transient=True),
             args.require,
+            layers,
         )
     if args.json:
         print(json.dumps(report, indent=2))
     else:
         _print(Console(markup=False, highlight=False), report)
     return 0 if report["passed"] else 1
+
+
+def _server(args: argparse.Namespace) -> tuple[Flags, list[dict[str, Any]] | None]:
+    """What is asked about, and the layers of its model if it has one."""
+    limits = {name: value for name in _LIMITS if (value := getattr(args, name))}
+    heads = {n: value for n in ("heads", "kv_heads", "head_size") if (value := getattr(args, n))}
+    flags = Flags(**_LIMITS | limits | heads)
+    if args.model is None:
+        if args.vllm:
+            raise UserError("--vllm gives a model's flags: kvslice check MODEL --vllm FLAG...")
+        check_heads(flags.heads, flags.kv_heads)
+        return flags, None
+    if heads:
+        raise UserError("a model has heads of its own: leave out --heads, --kv-heads, --head-size")
+    from vllm_kvslice.check.model import flags_of
+    from vllm_kvslice.explain import report as reports
+
+    server_arguments.check(args.model, ())
+    given = [f"--{name.replace('_', '-')}={value}" for name, value in limits.items()]
+    explained = reports.build(args.model, None, [*given, *args.vllm], args.device)
+    return flags_of(explained, flags), explained["layers"]
 
 
 def _print(console: Console, report: dict[str, Any]) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 
 from vllm_kvslice import plugin, settings
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.explain import failures, layers, mocked, survey
+from vllm_kvslice.explain import engine, failures, layers, mocked, survey
 from vllm_kvslice.explain.gpus import Gpu
 from vllm_kvslice.tools.engine_config import configure
 
 
 def ask(
     model: str, flags: Sequence[str], gpu: Gpu | None, note: Callable[[str], object] = print
-) -> list[dict[str, Any]]:
+) -> dict[str, Any]:
     """With no GPU, the platform is this machine's own."""
     try:
         if gpu:
@@ -34,7 +34,8 @@ def ask(
             if failures.is_refusal(error):
                 raise
             note(failures.describe(error, "the draft model") + " Its layers are not listed.")
-        return layers.describe(config, settings.load())
+        found = layers.describe(config, settings.load())
+        return {"layers": found, "engine": engine.describe(config, target)}
     except (UserError, settings.SettingsError):
         raise
     except Exception as error:
@@ -46,7 +47,7 @@ def _main(answer_file: str, gpu_json: str, model: str, *flags: str) -> None:
     answer: dict[str, Any]
     notes: list[str] = []
     try:
-        answer = {"layers": ask(model, flags, gpu and Gpu(*gpu), notes.append), "notes": notes}
+        answer = ask(model, flags, gpu and Gpu(*gpu), notes.append) | {"notes": notes}
     except (UserError, settings.SettingsError) as error:
         answer = {"error": str(error)}
     Path(answer_file).write_text(json.dumps(answer))

@@ -22,25 +22,29 @@ from vllm_kvslice.tools import attachment, process
 from vllm_kvslice.tools import device as devices
 
 Layers = list[dict[str, Any]]
+_Answer = tuple[Layers, dict[str, Any]]
 _ANY_BATCH = 8192  # Whether a device slices at all does not depend on it.
 
 
-def build(model: str, gpu_name: str | None, flags: Sequence[str]) -> dict[str, Any]:
+def build(
+    model: str, gpu_name: str | None, flags: Sequence[str], device: str | None = None
+) -> dict[str, Any]:
     chosen = settings.load()
-    device = "cuda" if gpu_name else devices.pick("cpu" if chosen.cpu else None, for_server=True)
+    device = "cuda" if gpu_name else devices.pick("cpu" if chosen.cpu else device, for_server=True)
     notes = _notes(device, gpu_name)
     if device == "cuda":
         gpu = GPUS[gpu_name] if gpu_name else _this_gpu()
         chosen = replace(chosen, cpu=False)
         obstacle = attachment.obstacle(chosen, device, needs_kernels=not gpu_name)
         is_too_old = backends.vllm_release() < backends.OLDEST_VLLM
-        layers = [] if is_too_old else _ask(model, flags, gpu, notes)
+        layers, engine = ([], {}) if is_too_old else _ask(model, flags, gpu, notes)
         name = gpu.name
     else:
         obstacle = attachment.obstacle(chosen, device)
         # Only the CPU platform can build layers without its device. The others borrow the shapes.
-        layers = _ask(model, flags, None if chosen.cpu else GPUS["H100"], notes)
-        _without_cuda(layers, chosen, device)
+        flags = ["--block-size=128", *flags] if device == "hpu" else flags  # vllm-gaudi's default
+        layers, engine = _ask(model, flags, None if chosen.cpu else GPUS["H100"], notes)
+        _without_cuda(layers, chosen, device, engine["own_mask"])
         name = "Gaudi" if device == "hpu" else "the CPU"
     if obstacle:
         for layer in layers:
@@ -49,6 +53,7 @@ def build(model: str, gpu_name: str | None, flags: Sequence[str]) -> dict[str, A
         "model": model,
         "device": {"type": device, "name": name},
         "vllm": ".".join(map(str, backends.vllm_release())),
+        "engine": engine,
         "layers": layers,
         "summary": summary(layers, obstacle),
         "notes": notes,
@@ -61,8 +66,8 @@ def _this_gpu() -> Gpu:
     return Gpu(gpu.name, (gpu.major, gpu.minor), gpu.total_memory, gpu.multi_processor_count)
 
 
-def _ask(model: str, flags: Sequence[str], gpu: Gpu | None, notes: list[str]) -> Layers:
-    """What the answer lacks is added to `notes`."""
+def _ask(model: str, flags: Sequence[str], gpu: Gpu | None, notes: list[str]) -> _Answer:
+    """The layers and the engine. What the answer lacks is added to `notes`."""
     environment = {settings.ENABLED: "1", settings.CPU: str(int(gpu is None))}
     environment |= mocked.ENVIRONMENT
     if attachment.version("vllm-gaudi"):  # Its plugins would change the layers, and need the card.
@@ -82,16 +87,18 @@ def _ask(model: str, flags: Sequence[str], gpu: Gpu | None, notes: list[str]) ->
     if "error" in answer:
         raise UserError(answer["error"])
     notes += answer["notes"]
-    return answer["layers"]
+    return answer["layers"], answer["engine"]
 
 
-def _without_cuda(layers: Layers, chosen: Settings, device: str) -> None:
+def _without_cuda(layers: Layers, chosen: Settings, device: str, own_mask: str | None) -> None:
     """Gaudi and the CPU have one path, and it is the same for all layers."""
 
     def slicing(each: Settings) -> Verdict:
         mode = settings.gaudi_mode() if device == "hpu" else settings.GaudiMode()
         if reason := resolve(each, mode, _ANY_BATCH)[1]:
             return Verdict(False, reason)
+        if device == "hpu" and own_mask:
+            return Verdict(False, f"the model has a mask of its own: {own_mask}")
         if device == "hpu":
             return Verdict(None, "it runs if the card passes a self-test at start-up")
         return Verdict(True, "it is on for long prefills that have a context")

@@ -8,6 +8,7 @@ from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda.support.features import Reason
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, Support
 
+SLOWER = "slower"
 _MOST_SLOWDOWN = 1.05
 
 
@@ -35,4 +36,4 @@ class DecodeTimes(NamedTuple):
     def judge(self, support: Support) -> None:
         if self.ours > _MOST_SLOWDOWN * self.stock and not support.chosen.forces_decode:
             remedy = f"{settings.DECODE}=1 forces it on, which can still pay on shared prefixes"
-            support.refuse(DECODE, Reason("slower", f"it is only {self.speed} here. {remedy}"))
+            support.refuse(DECODE, Reason(SLOWER, f"it is only {self.speed} here. {remedy}"))

@@ -1,0 +1,49 @@
+"""The sizes of a model that vLLM has built, and the limits that it would serve it under."""
+
+from typing import Any
+
+from vllm_kvslice.backends.hpu import known
+from vllm_kvslice.explain import survey
+
+
+def describe(config: Any, model: Any) -> dict[str, Any]:
+    """Weights are one tensor-parallel rank's."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    cache, scheduler, described = config.cache_config, config.scheduler_config, config.model_config
+    tables = {id(m.weight) for m in model.modules() if _is_table(m, VocabParallelEmbedding)}
+    weights = list(model.parameters())
+    layers = [each for each in weights if id(each) not in tables]
+    ranks = config.parallel_config.tensor_parallel_size
+    attends = len(survey.attention_layers(config))
+    traits = {
+        "a mixture of experts": described.is_moe,
+        "a hybrid model": attends < len(survey.layers_with_a_backend(config)),
+        "a multimodal model": described.is_multimodal_model,
+        "quantized weights": described.quantization,
+        "several GPUs": config.parallel_config.world_size_across_dp > 1,
+        "speculation": config.speculative_config,
+        "eager mode": described.enforce_eager,
+    }
+    return {
+        "dtype": str(described.dtype).removeprefix("torch."),
+        "cache_dtype": cache.cache_dtype,
+        "cache_bytes": cache.kv_cache_memory_bytes,
+        "gpu_memory_utilization": cache.gpu_memory_utilization,
+        "caches_prefixes": bool(cache.enable_prefix_caching),
+        "block_size": cache.block_size,
+        "max_model_len": described.max_model_len,
+        "max_num_batched_tokens": scheduler.max_num_batched_tokens,
+        "max_num_seqs": scheduler.max_num_seqs,
+        "weight_bytes": sum(each.nbytes for each in weights),
+        "layer_weights": sum(each.numel() for each in layers),
+        "layer_weight_bytes": sum(each.nbytes for each in layers),
+        "hidden_size": described.get_hidden_size(),
+        "vocabulary": described.get_vocab_size() // ranks,
+        "traits": [name for name, is_present in traits.items() if is_present],
+        "own_mask": known.own_mask(described),
+    }
+
+
+def _is_table(module: Any, kind: type) -> bool:
+    return isinstance(module, kind) and hasattr(module, "weight")
