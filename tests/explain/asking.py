@@ -4,17 +4,20 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 from tests.explain.families import save
 from tests.processes import run_python
 from vllm_kvslice import settings
-from vllm_kvslice.check import setup
+from vllm_kvslice.check import plain_layer, setup
 from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain import mocked, probe
 from vllm_kvslice.explain.gpus import GPUS
+
+TIMES = {"ours": 1.0, "stock": 2.0}
 
 
 class Layers(list):
@@ -24,8 +27,8 @@ class Layers(list):
 def ask_all(questions):
     """Each is (config, GPU, flags, environment). An answer is the layers or the error's text.
 
-    With no config, the answer is `kvslice check`'s paths on that GPU. `$MODEL` in a flag stands for
-    the config's folder.
+    With no config, the answer is `kvslice check`'s paths on that GPU, timed if there are `Flags`.
+    `$MODEL` in a flag stands for the config's folder.
     """
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "job.json")
@@ -41,12 +44,32 @@ def ask_all(questions):
     return answers
 
 
+@contextmanager
+def _timing_nothing():
+    """The speed check runs up to its launches, on vLLM's own builder and its metadata."""
+    from vllm.v1.attention.backends import flash_attn
+
+    from vllm_kvslice.backends.cuda import speedcheck
+
+    with (
+        mock.patch.multiple(speedcheck, _CACHE_BYTES=2**20, DecodeCall=mock.DEFAULT),
+        mock.patch.object(speedcheck, "partial", lambda *_: lambda: None),
+        mock.patch.object(speedcheck.timing, "replay_in_turns", lambda *_, **__: TIMES),
+        mock.patch.multiple(
+            flash_attn, create=True, PIN_MEMORY=False, get_scheduler_metadata=lambda **_: None
+        ),
+    ):
+        yield
+
+
 def _answer(folder, config, gpu, flags, environment):
     with mock.patch.dict(os.environ, environment):
         if config is None:
             mocked.install(*GPUS[gpu])
-            paths = setup.paths(settings.load(), "cuda", Flags(16, 8192, 32768))
-            return {path.key: [path.active, path.why] for path in paths}
+            with mock.patch.multiple(plain_layer, _DEVICE="cpu"), _timing_nothing():
+                asked = Flags(64, 8192, 32768, **dict(flags))
+                paths = setup.paths(settings.load(), "cuda", asked, is_timed=bool(flags))
+            return {path.key: [path.active, path.why, path.microseconds] for path in paths}
         model = save(config, folder)
         try:
             return probe.ask(model, [flag.replace("$MODEL", model) for flag in flags], GPUS[gpu])

@@ -7,7 +7,7 @@ from copy import deepcopy
 import pytest
 
 from tests.explain import support_table
-from tests.explain.asking import ask_all
+from tests.explain.asking import TIMES, ask_all
 from tests.explain.families import FAMILIES, family, save
 from vllm_kvslice import backends, ops, settings
 from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
@@ -71,6 +71,9 @@ QUESTIONS = {
         FAST,
     ),
     "check fast": (None, "H100", [], FAST),
+    "check timed": (None, "H100", {"window": 512}, FAST),
+    "check timed in fp8": (None, "H100", {"cache_dtype": "fp8"}, FAST),
+    "check timed on Triton": (None, "H100", {"backend": "TRITON_ATTN", "cache_dtype": "fp8"}, FAST),
     "check default": (None, "H100", [], {}),
     "check ampere": (None, "A100", [], FAST),
     "check blackwell": (None, "B200", [], FAST),
@@ -200,6 +203,20 @@ def test_check_agrees(answers, name):
     (layer,) = answers[name]
     for path, verdict in layer["paths"].items():
         assert answers[f"check {name}"][path][0] == (verdict["active"] is not False)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("timed", "FlashAttention 3"),
+        ("timed in fp8", f"FlashAttention {4 if IS_NEWEST else 3}"),
+        ("timed on Triton", "Triton"),
+    ],
+)
+def test_check_builds_this_releases_builder_for_the_speed_check(answers, name, backend):
+    paths = answers[f"check {name}"]
+    assert paths["plugin"][0], paths
+    assert paths["decode"][2] == {"backend": backend} | TIMES, paths
 
 
 @pytest.mark.skipif(not IS_NEWEST, reason="the table is for the newest vLLM")

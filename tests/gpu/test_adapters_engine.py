@@ -45,4 +45,4 @@ def test_a_crowd_reads_its_prefixes_once(engines, name):
 
 @pytest.mark.parametrize("name", [name for name in OURS if name.startswith("composite")])
 def test_steps_with_an_image_are_left_to_vllm(engines, name):
-    assert engines.tokens(name, reason="multimodal_mask") > 0
+    assert "because their step holds an image's tokens" in engines.log(name)

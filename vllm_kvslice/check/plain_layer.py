@@ -16,6 +16,8 @@ from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.tools.engine_config import configure
 
+_DEVICE = "cuda:0"
+
 
 def judge(
     chosen: Settings, flags: Flags, is_timed: bool
@@ -75,12 +77,12 @@ def _time(config: Any, layer: Any, support: Support) -> DecodeTimes | None:
 
     from vllm_kvslice.backends.cuda import private
 
-    device, kind, backend = torch.device("cuda", 0), support.kind, layer.get_attn_backend()
-    shape = 1, kind.kv_heads, config.cache_config.block_size, 2 * kind.head_size
+    device, kind, backend = torch.device(_DEVICE), support.kind, layer.get_attn_backend()
     with set_current_vllm_config(config):
         order = private.settle_cache_layout(config, backend)
         layer.to(device)
-        spec = layer.get_kv_cache_spec(config)
+        spec = private.cache_spec(layer, config)
+        shape = 1, kind.kv_heads, spec.block_size, 2 * kind.head_size
         layer.kv_cache = torch.empty_permuted(shape, order, dtype=spec.dtype, device=device)
         builder = backend.get_builder_cls()(spec, [layer.layer_name], config, device)
         return builder.time_decodes(support) if support.allows(DECODE) else None

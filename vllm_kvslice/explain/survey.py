@@ -19,13 +19,16 @@ _draft_layers: WeakSet[Any] = WeakSet()
 
 def build(config: Any) -> Any:
     """Build the first tensor-parallel rank's share of every layer, whatever its pipeline stage."""
+    from vllm.platforms import current_platform
     from vllm.v1.worker import workspace
 
     _be_the_first_rank(config.parallel_config)
     workspace.reset_workspace_manager()
     workspace.init_workspace_manager(torch.device("meta"), 1 + config.parallel_config.enable_dbo)
     with _without_weights(config):
-        return _load(config, config.model_config)
+        model = _load(config, config.model_config)
+        current_platform.update_block_size_for_backend(config)
+    return model
 
 
 def build_draft(config: Any, target: Any) -> None:

@@ -87,6 +87,13 @@ def settle_cache_layout(config: Any, backend: Any) -> tuple[int, ...]:
     return utils.resolve_kv_cache_layout(config, [names]).layer_view_order
 
 
+def cache_spec(layer: Any, config: Any) -> Any:
+    """What a layer's metadata builder is told of its cache."""
+    if hasattr(layer, "get_kv_cache_config"):
+        return layer.get_kv_cache_config(config).spec
+    return layer.get_kv_cache_spec(config)
+
+
 def paged_window_is_exact() -> bool:
     """Before 0.32, the paged readers' window is one token short."""
     return vllm_release() >= (0, 32, 0)
