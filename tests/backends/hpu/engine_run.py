@@ -24,7 +24,8 @@ RUNNER = "vllm_gaudi.v1.worker.hpu_model_runner"
 
 
 def attention_layers(runner):
-    return list(runner.vllm_config.compilation_config.static_forward_context.values())
+    layers = runner.vllm_config.compilation_config.static_forward_context.values()
+    return [layer for layer in layers if hasattr(layer, "impl")]
 
 
 def as_inc(runner):
@@ -140,12 +141,13 @@ def start(job):
         llm = LLM(**job["engine"], enforce_eager=eager, gpu_memory_utilization=0.1)
     runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
     if job.get("recycled_cache"):
+        stale = job.get("stale", torch.nan)
         pool = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
         blocks = pool.get_new_blocks(pool.get_num_free_blocks())
         pool.free_blocks(random.Random(0).sample(blocks, len(blocks)))
         with torch.inference_mode():
             for keys, values, *_ in runner.kv_caches:
-                keys.fill_(torch.nan), values.fill_(torch.nan)
+                keys.fill_(stale), values.fill_(stale)
     return llm, runner
 
 

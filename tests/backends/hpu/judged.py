@@ -15,12 +15,15 @@ _WINDOWED = {"sliding_window": WINDOW}
 _GEMMA = {"query_pre_attn_scalar": 64, "final_logit_softcapping": None}
 _INTERLEAVED = {**_WINDOWED, "layer_types": [SLIDING, FULL]}
 _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+# Its own YaRN factor makes the scores, and so fp8's error in them, larger than the plain model's.
+_UNSCALED = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": 8192}
+_UNSCALED |= {"beta_fast": 32.0, "beta_slow": 1.0}
 MODELS = {
     "plain": ("mistral", {"sliding_window": None}),
     "mistral": ("mistral", _WINDOWED),
     "interleaved": ("ministral", _INTERLEAVED),
     "gemma2": ("gemma2", {**_GEMMA, **_INTERLEAVED, "attn_logit_softcapping": 3.0}),
-    "gpt-oss": ("gpt_oss", {**_EXPERTS, **_INTERLEAVED}),
+    "gpt-oss": ("gpt_oss", {**_EXPERTS, **_INTERLEAVED, "rope_parameters": _UNSCALED}),
 }
 SCRIPTS = [[t // 2 * 2 + i for t in tiny_model.random_prompt(1700, seed=i)] for i in (0, 1)]
 # (script, length). Their decodes pass the window's length, the end of a block and, with the

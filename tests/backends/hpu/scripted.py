@@ -42,8 +42,14 @@ class Reads(TorchFunctionMode):
 
     def __init__(self, runner):
         super().__init__()
+        self.found, create = set(), runner._create_decode_input_data
+
+        def noting_the_table(count, scheduled, starts, table, *args, **kwargs):
+            self.table = table.untyped_storage()  # A dummy step for another rank has its own.
+            return create(count, scheduled, starts, table, *args, **kwargs)
+
         self.table = runner.input_batch.block_table[0].get_cpu_tensor().untyped_storage()
-        self.found = set()
+        runner._create_decode_input_data = noting_the_table
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if getattr(func, "__name__", "") in READS:
@@ -98,7 +104,9 @@ def follow(llm, runner, job):
     def recording(tokens, positions, metadata, wanted, *args, **kwargs):
         states, *others, logits = execute(tokens, positions, metadata, wanted, *args, **kwargs)
         at, script = positions.flatten().long(), tokens.flatten() % len(scripts)
-        real = (scripts[script, at] == tokens.flatten()) & (at > 0)  # not padding or a dummy
+        real = (scripts[script, at] == tokens.flatten()) & (at > 0)  # not padding
+        blocks = metadata.slot_mapping.flatten() // metadata.block_size
+        real &= (blocks > 0) & (blocks != runner._PAD_BLOCK_ID)  # nor a dummy for another rank
         kind = "decode"
         if metadata.is_prompt:
             kind = "context prefill" if metadata.context_lens_tensor.any() else "first prefill"

@@ -24,13 +24,15 @@ SET_UPS = {
             "VLLM_PROMPT_BS_BUCKET_MAX": "2",
         },
         "recycled_cache": True,
+        "stale": 50.0,  # vllm-gaudi's decode adds its mask, so it would pass NaN on.
     },
     "contiguous": {
         "environ": {"VLLM_CONTIGUOUS_PA": "1"},
         "engine": {"enable_prefix_caching": False},
     },
     "fp8": {"alter": ["inc"]},
-    "speculation": {"engine": {"speculative_config": NGRAM}},
+    # Under speculation, vllm-gaudi 0.26.0 crashes on a step that ends no prompt and has no decode.
+    "speculation": {"engine": {"speculative_config": NGRAM, "max_num_batched_tokens": 2048}},
     "data parallelism": {"busier_rank": True},
     "merged prefill": {"environ": {"VLLM_MERGED_PREFILL": "1"}},
     "Gemma 4's blocks": {"alter": ["gemma4"]},
