@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 import pytest
 
 from vllm_kvslice import settings
+from vllm_kvslice.backends.hpu import shapes
+from vllm_kvslice.backends.hpu.memory import Heads
 from vllm_kvslice.cli import main
 from vllm_kvslice.slicing import picture
 from vllm_kvslice.slicing.plan import Causal, Kind, plan_tiles
@@ -135,9 +137,10 @@ def test_an_unsliced_step_at_128k_is_cut_by_rows(plan):
     assert report["mask_bytes"] == 2**31 and "by query rows" in report["notes"][0]
 
 
+@pytest.mark.vllm
 def test_the_70b_config_has_few_buckets_and_a_known_peak(plan, tmp_path):
     sizes = {"num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 8192}
-    (tmp_path / "config.json").write_text(json.dumps(sizes))
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": "llama"}))
     lines = (ROOT / "configs/serve/gaudi-128k.env").read_text().splitlines()
     environ = dict(line.split("=") for line in lines if not line.startswith("#"))
     words = f"--model {tmp_path} --tensor-parallel-size 4"
@@ -228,6 +231,32 @@ def test_a_bad_request_is_one_line(capsys, words, message):
     assert main(["plan", *words.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("has_global", [False, True])
+def test_a_models_window_is_planned_or_named(plan, monkeypatch, has_global):
+    monkeypatch.setattr(
+        shapes, "read", lambda *_: shapes.Layers(Heads(8, 2, 128), 1024, has_global)
+    )
+    report = plan(f"{WORKED} --model m")
+    assert report["tiles"] == plan(WORKED + " --window 1024" * (not has_global))["tiles"]
+    assert report["memory"]["window"] == (None if has_global else 1024)
+    assert any("--window 1024" in note for note in report["notes"]) == has_global
+
+
+def test_a_picture_replaces_only_a_picture(plan, tmp_path, capsys):
+    config, link, picture_file = (tmp_path / name for name in ("c.json", "link.svg", "tiles"))
+    config.write_text('{"note": "<svg"}')
+    link.symlink_to(config)
+    for path in (config, link):
+        assert main(["plan", "--query", "5", "--model", str(config), "--svg", str(path)]) == 2
+        assert "would overwrite" in capsys.readouterr().err
+    assert main(["bench", "serve", "m", "--plot", str(link)]) == 2
+    assert "would overwrite" in capsys.readouterr().err
+    assert config.read_text() == '{"note": "<svg"}'
+    for query in (5, 6):
+        plan(f"--query {query} --svg {picture_file}")
+        assert f"[1, {query}, 0]" in picture_file.read_text()
 
 
 @pytest.mark.parametrize("words", ["--query 0", "--query ten", "--block-size 0", "--context -1"])

@@ -1,4 +1,4 @@
-"""`kvslice plan`: Gaudi's buckets and tiles in this environment, without torch or vLLM."""
+"""`kvslice plan`: Gaudi's buckets and tiles in this environment. Only a model needs vLLM."""
 
 import argparse
 import json
@@ -12,8 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.hpu.memory import read_heads
+from vllm_kvslice.backends.hpu import shapes
 from vllm_kvslice.backends.hpu.preview import Preview, shown_strategy
+from vllm_kvslice.cli import _plot
 from vllm_kvslice.cli._options import add_engine_limits, check_request, whole_number
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.slicing import picture
@@ -39,13 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     number("--query", 1, "new tokens in the step; without it the buckets are listed")
     number("--context", 0, "tokens that are already cached (default: 0)")
-    number("--window", 1, "plan a sliding-window layer")
+    number("--window", 1, "plan a sliding-window layer (default: as --model has it)")
     add_engine_limits(parser)
     parser.add_argument("--svg", type=Path, metavar="FILE", help="also draw the tiles into FILE")
     parser.add_argument(
         "--model", help="show peak attention memory: a config.json, its folder or a hub name"
     )
     number("--tensor-parallel-size", 1, "the ranks that share --model's heads (default: 1)")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run --model's own code to read its config"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -57,14 +61,17 @@ def run(args: argparse.Namespace) -> int:
             )
     if args.tensor_parallel_size and args.model is None:
         raise UserError("--tensor-parallel-size divides a model's heads, so it needs --model")
-    heads = None if args.model is None else read_heads(args.model, args.tensor_parallel_size or 1)
+    if args.svg:
+        _plot.refuse_to_overwrite("--svg", args.svg)
+    ranks = args.tensor_parallel_size or 1
+    model = None if args.model is None else shapes.read(args.model, ranks, args.trust_remote_code)
     chosen, mode = settings.load(), settings.gaudi_mode()
     limits = args.block_size, args.max_num_batched_tokens, args.max_model_len
     if mode.bucketing and not mode.bucket_file:
         ladder = server_ladder(chosen, shown_strategy(chosen, mode), *limits)
     else:  # The server ignores the bucket variables, so they cannot stop it.
         ladder = pad_ladder(chosen, *limits)
-    preview = Preview(chosen, mode, ladder, args.window, heads)
+    preview = Preview(chosen, mode, ladder, args.window, model)
     console = Console(markup=False, highlight=False)
     if args.query is None:
         if args.context is not None or args.svg:
@@ -104,11 +111,12 @@ def _print_memory(console: Console, memory: dict[str, Any]) -> None:
         f"{memory[key] / 1e6:,.0f} MB"
         for key in ("peak_bytes", "unsliced_peak_bytes", "input_bytes")
     )
+    window = f" and a window of {memory['window']}" if memory["window"] else ""
     console.print(
         f"\nOn one rank, with {memory['query_heads']} query heads and {memory['kv_heads']} KV "
-        f"heads of size {memory['head_size']}, attention is estimated to peak at {peak} in the "
-        f"bucket {memory['padded']}. Unsliced it would take {unsliced}. Both include {inputs} of "
-        "queries, keys and values, but not the weights, the KV cache or FusedSDPA's workspace."
+        f"heads of size {memory['head_size']}{window}, attention is estimated to peak at {peak} in "
+        f"the bucket {memory['padded']}. Unsliced it would take {unsliced}. Both include {inputs} "
+        "of queries, keys and values, but not the weights, the KV cache or FusedSDPA's workspace."
     )
 
 

@@ -1,4 +1,3 @@
-import json
 import weakref
 
 import pytest
@@ -8,12 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.habana_standin import modules
-from vllm_kvslice.backends.hpu.memory import Heads, peak_bytes, read_heads
+from vllm_kvslice.backends.hpu.memory import Heads, peak_bytes
 from vllm_kvslice.backends.hpu.sliced_op import SlicedCall, SlicedOp
-from vllm_kvslice.errors import UserError
 from vllm_kvslice.slicing.policy import SlicedPrefill
-
-LLAMA_70B = {"num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 8192}
 
 
 class LiveBytes(TorchDispatchMode):
@@ -50,40 +46,3 @@ def test_the_estimate_is_near_what_a_run_holds(heads, sizes):
         call = SlicedCall(prefill, torch.zeros(1, dtype=torch.int32))
         SlicedOp(modules.ModuleFusedSDPA())(*inputs, call, 0.0, True, None, "fast")
     assert peak_bytes(heads, prefill.plan()) / counter.peak == pytest.approx(1, abs=0.15)
-
-
-@pytest.mark.parametrize(
-    ("config", "ranks", "heads"),
-    [
-        (LLAMA_70B, 4, Heads(16, 2, 128)),
-        (LLAMA_70B, 16, Heads(4, 1, 128)),
-        ({"text_config": {"num_attention_heads": 8, "head_dim": 256}}, 1, Heads(8, 8, 256)),
-        (
-            LLAMA_70B | {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64},
-            8,
-            Heads(8, 8, 192),
-        ),
-    ],
-)
-def test_one_ranks_heads(tmp_path, config, ranks, heads):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert read_heads(str(tmp_path), ranks) == read_heads(f"{tmp_path}/config.json", ranks) == heads
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("{", "is not a model's config.json"),
-        ("[]", "no JSON object"),
-        ("{}", "as num_attention_heads, not None"),
-        ('{"num_attention_heads": "3"}', "as num_attention_heads, not '3'"),
-        ('{"num_attention_heads": 3}', "as hidden_size"),
-        (json.dumps(LLAMA_70B), "3 does not divide the model's 64 heads"),
-        (None, "no such file or folder"),
-    ],
-)
-def test_a_bad_config_is_named(tmp_path, text, words):
-    if text is not None:
-        (tmp_path / "config.json").write_text(text)
-    with pytest.raises(UserError, match=words):
-        read_heads(str(tmp_path / "config.json"), 3)

@@ -6,7 +6,8 @@ from typing import Any
 
 from vllm_kvslice import settings
 from vllm_kvslice.backends.hpu import warmup
-from vllm_kvslice.backends.hpu.memory import Heads, input_bytes, peak_bytes
+from vllm_kvslice.backends.hpu.memory import input_bytes, peak_bytes
+from vllm_kvslice.backends.hpu.shapes import Layers
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.settings import GaudiMode, Settings, SettingsError
 from vllm_kvslice.slicing.buckets import Bucket, Ladder, ceil_div
@@ -45,10 +46,14 @@ class Preview:
         mode: GaudiMode,
         ladder: Ladder,
         window: int | None,
-        heads: Heads | None = None,
+        model: Layers | None = None,
     ):
+        """Without `window`, it shows the model's global layers if it has any."""
+        if window is None and model and not model.has_global:
+            window = model.window
         self._chosen, self._mode, self._ladder, self._window = chosen, mode, ladder, window
-        self._heads = heads
+        self._heads = model.heads if model else None
+        self._other_window = model.window if model and window is None else None
         self._slicing, self._off_because = resolve(chosen, mode, ladder.max_num_batched_tokens)
 
     def step(self, query_len: int, context_len: int) -> BucketedPrefill:
@@ -174,6 +179,7 @@ class Preview:
             "query_heads": heads.query,
             "kv_heads": heads.kv,
             "head_size": heads.size,
+            "window": self._window,
             "padded": self._padded(bucket),
             "input_bytes": input_bytes(heads, *self._padded(bucket)),
             "peak_bytes": peak,
@@ -181,13 +187,18 @@ class Preview:
         }
 
     def _notes(self) -> list[str]:
-        """Each way in which the server's buckets differ from these, or from what was asked for."""
+        """Each way in which the server differs from this, or from what was asked for."""
         mode, shown = self._mode, self._ladder.query_range.strategy
         actual, notes = server_strategy(self._chosen, mode), []
+        if self._other_window:
+            notes.append(
+                f"These are the global layers. For the others: --window {self._other_window}"
+            )
         if not mode.bucketing:
-            return []
+            return notes
         if mode.bucket_file:
-            return [f"These are the {shown} buckets; the server takes VLLM_BUCKETING_FROM_FILE's."]
+            file = f"These are the {shown} buckets; the server takes VLLM_BUCKETING_FROM_FILE's."
+            return [*notes, file]
         if shown != actual:
             notes.append(
                 f"These are the {shown} buckets; the server needs {settings.STRATEGY}={shown} for "
