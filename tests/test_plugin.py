@@ -54,7 +54,7 @@ def imports_of(path):
 
 # Each may import what stands on an earlier line, and nothing beside it on its own line.
 LEVELS = [
-    ["errors", "limits", "log", "__version__"],
+    ["errors", "limits", "log", "temporary_folders", "__version__"],
     ["settings"],
     ["metrics", "ops"],
     ["slicing"],
@@ -69,7 +69,7 @@ LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 # The benchmarks time vLLM's own kernels, and `check` and `explain` have vLLM build layers.
 MAY_IMPORT_VLLM = (
     *("backends.", "bench.peers", "check.plain_layer"),
-    *("explain.mocked", "explain.survey", "tools.engine_config"),
+    *("explain.engine", "explain.mocked", "explain.survey", "tools.engine_config"),
 )
 
 

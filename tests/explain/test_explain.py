@@ -309,6 +309,27 @@ def test_the_gate_judges_the_model_and_its_flags(explain, answers, monkeypatch, 
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "caveat"),
+    [("default", ""), ("experts", "mixture of experts"), ("hybrid", "hybrid"), ("mla", "backend")],
+)
+def test_an_estimate_ends_with_the_command_to_run(explain, answers, tmp_path, name, caveat):
+    line = {"input_length": 4096, "output_length": 99, "hash_ids": list(range(8))}
+    (file := tmp_path / "trace.jsonl").write_text(f"{json.dumps(line)}\n" * 32)
+    words = "--gpu", "H100", "--trace", str(file), "--concurrency", "32"
+    flags = "--vllm", "--served-model-name", "a; b", "--hf-token", "x"
+    traffic = explain(name, "--json", *words, *flags)["traffic"]
+    assert (traffic["attended_over_read"] > 20) == (name != "mla")
+    assert (traffic["speedup"]["auto"] == 1) >= (name == "mla") and caveat in str(
+        traffic["caveats"]
+    )
+    assert (0 < answers[name].engine["experts_used"] < 1) == (name == "experts")
+    command = f"vllm serve {tmp_path} --served-model-name 'a; b' --hf-token '(hidden)'"
+    text = explain(name, *words, *flags)
+    assert text.endswith(f"\n{f'{settings.FAST}=1 ' * (name != 'mla')}{command}\n")
+    assert "An estimate for 32 requests" in text
+
+
 def test_another_machines_kernels_are_taken_on_trust(explain, monkeypatch):
     monkeypatch.setattr(ops, "extension_status", lambda: (False, "there is no binary"))
     report = explain("fast", "--gpu", "H100", "--json")

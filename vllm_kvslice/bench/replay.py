@@ -78,9 +78,9 @@ class Replay(Workload):
     def prompts(self, round_number: int) -> list[list[int]]:
         generator = random.Random(f"{self.name} {round_number}")
         first_number = generator.randrange(len(TOKEN_IDS) ** _ID_DIGITS)
-        blocks: dict[int | str, bytes] = {}
+        blocks: dict[int, bytes] = {}
 
-        def block(key: int | str, size: int) -> bytes:
+        def block(key: int, size: int) -> bytes:
             if key not in blocks:
                 # Its first tokens spell a number of its own, so no two ids share a cache block.
                 number, base = first_number + len(blocks), len(TOKEN_IDS)

@@ -69,9 +69,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name}", type=parse, metavar=metavar, help=meaning)
 
 
-def chosen(args: argparse.Namespace) -> Iterator[Chosen]:
+def add_arguments_for_one(parser: argparse.ArgumentParser) -> None:
+    """One trace, at a fixed concurrency."""
+    group = parser.add_argument_group("an estimate of the gain on recorded traffic")
+    group.add_argument(
+        "--trace", type=Path, metavar="FILE", help="JSON Lines, as for kvslice bench serve"
+    )
+    meanings = {"concurrency": "requests or sessions in flight", "requests": "the first N"}
+    for name, (parse, metavar, meaning) in _OPTIONS.items():
+        if name not in ("speed", "time-unit"):
+            meaning = meanings.get(name, meaning)
+            group.add_argument(f"--{name}", type=parse, metavar=metavar, help=meaning)
+
+
+def one(args: argparse.Namespace) -> trace.Trace | None:
+    options = _given(args)
+    if args.trace is None:
+        if options:
+            raise UserError(f"--{next(iter(options)).replace('_', '-')} needs --trace")
+        return None
+    if not args.concurrency:
+        raise UserError("--trace needs --concurrency N: how many requests are in flight at once")
+    return trace.load(args.trace, trace.Options(**options))
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
     fields = (name.replace("-", "_") for name in _OPTIONS)
-    shared = {name: value for name in fields if (value := getattr(args, name)) is not None}
+    return {name: value for name in fields if (value := getattr(args, name, None)) is not None}
+
+
+def chosen(args: argparse.Namespace) -> Iterator[Chosen]:
+    shared = _given(args)
     for name in shared:
         if not args.trace and name not in ("concurrency", "requests"):  # which custom has too
             raise UserError(f"--{name.replace('_', '-')} needs --trace")

@@ -91,7 +91,8 @@ def _server(args: argparse.Namespace) -> tuple[Flags, list[dict[str, Any]] | Non
     """What is asked about, and the layers of its model if it has one."""
     limits = {name: value for name in _LIMITS if (value := getattr(args, name))}
     heads = {n: value for n in ("heads", "kv_heads", "head_size") if (value := getattr(args, n))}
-    flags = Flags(**_LIMITS | limits | heads)
+    sizes: dict[str, Any] = _LIMITS | limits | heads
+    flags = Flags(**sizes)
     if args.model is None:
         if args.vllm:
             raise UserError("--vllm gives a model's flags: kvslice check MODEL --vllm FLAG...")

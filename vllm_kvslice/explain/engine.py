@@ -14,6 +14,7 @@ def describe(config: Any, model: Any) -> dict[str, Any]:
     tables = {id(m.weight) for m in model.modules() if _is_table(m, VocabParallelEmbedding)}
     weights = list(model.parameters())
     layers = [each for each in weights if id(each) not in tables]
+    layer_weights = sum(each.numel() for each in layers)
     ranks = config.parallel_config.tensor_parallel_size
     attends = len(survey.attention_layers(config))
     traits = {
@@ -28,6 +29,7 @@ def describe(config: Any, model: Any) -> dict[str, Any]:
     return {
         "dtype": str(described.dtype).removeprefix("torch."),
         "cache_dtype": cache.cache_dtype,
+        "cache_element_bytes": 2 if cache.cache_dtype in ("auto", "float16", "bfloat16") else 1,
         "cache_bytes": cache.kv_cache_memory_bytes,
         "gpu_memory_utilization": cache.gpu_memory_utilization,
         "caches_prefixes": bool(cache.enable_prefix_caching),
@@ -36,13 +38,23 @@ def describe(config: Any, model: Any) -> dict[str, Any]:
         "max_num_batched_tokens": scheduler.max_num_batched_tokens,
         "max_num_seqs": scheduler.max_num_seqs,
         "weight_bytes": sum(each.nbytes for each in weights),
-        "layer_weights": sum(each.numel() for each in layers),
+        "layer_weights": layer_weights,
         "layer_weight_bytes": sum(each.nbytes for each in layers),
+        "expert_share": sum(each.numel() for each in layers if each.ndim == 3) / layer_weights,
+        "experts_used": _experts_used(model, described.get_num_experts()),
+        "layers": described.get_total_num_hidden_layers(),
         "hidden_size": described.get_hidden_size(),
         "vocabulary": described.get_vocab_size() // ranks,
         "traits": [name for name, is_present in traits.items() if is_present],
         "own_mask": known.own_mask(described),
     }
+
+
+def _experts_used(model: Any, experts: int) -> float:
+    """The share of a layer's experts that one token goes to."""
+    configs = (getattr(module, "moe_config", None) for module in model.modules())
+    chosen = next((getattr(each, "experts_per_token", 0) for each in configs if each), 0)
+    return min(chosen / experts, 1) if chosen and experts else 1
 
 
 def _is_table(module: Any, kind: type) -> bool:

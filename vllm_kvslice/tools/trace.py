@@ -69,7 +69,7 @@ class Trace:
         """About the most that the KV cache holds at once, if all requests decode at one pace."""
         waiting = (iter(turns) for turns in self.sessions())
         running: list[tuple[int, int, Iterator[int]]] = []  # last step, request, its later turns
-        users: Counter[tuple[int | str, int]] = Counter()
+        users: Counter[tuple[int, int]] = Counter()
         held = samples = peak = 0  # `held` is what they would hold at step 0
 
         def account(request: Request, first_step: int, sign: int) -> None:

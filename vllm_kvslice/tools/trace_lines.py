@@ -5,6 +5,7 @@ Prompts are private, so an error names a field and never quotes what it holds.
 
 import json
 import math
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
@@ -52,7 +53,7 @@ class Request:
     output_tokens: int  # of each sample
     output_source: Literal["recorded", "max_tokens", "assumed"] = "recorded"
     samples: int = 1
-    block_ids: Sequence[int | str] = ()  # equal ids mean an equal prefix; the last may be partial
+    block_ids: Sequence[int] = ()  # equal ids mean an equal prefix; the last may be partial
     block_tokens: int = 16
     tokens: Sequence[int] = field(default=(), repr=False)
     text: Mapping[str, Any] | None = field(default=None, repr=False)  # a body for /tokenize
@@ -62,7 +63,7 @@ class Request:
     def length(self) -> int:
         return self.prompt_tokens + self.output_tokens
 
-    def blocks(self) -> Iterator[tuple[int | str, int]]:
+    def blocks(self) -> Iterator[tuple[int, int]]:
         """Each block's id and its number of tokens."""
         for index, block in enumerate(self.block_ids):
             yield block, min(self.block_tokens, self.prompt_tokens - index * self.block_tokens)
@@ -104,7 +105,7 @@ def parse(number: int, record: Any, block_tokens: int, time_unit: str | None) ->
             f"{blocks:,} blocks of {block_tokens:,} tokens. For other blocks, give --block-tokens"
         )
     request = Request(number, _time(record, time_unit, is_mooncake=True), session, prompt, 0)
-    ids = list(map(str, ids))
+    ids = array("q", map(hash, map(str, ids)))  # A long trace has millions of them.
     return [
         replace(request, output_tokens=max(output, 1), block_ids=ids, block_tokens=block_tokens)
     ]

@@ -119,8 +119,11 @@ def full_size_test(
     except Exception as failure:
         return f"{name} raised {type(failure).__name__}: {failure}"
     rows = torch.linspace(0, prefill.query_len - 1, _SAMPLED_ROWS, device="cpu").long()
+    query, key, value = (tensor.transpose(1, 2) for tensor in probe[:3])
     expected = reference_attention(
-        *(tensor.transpose(1, 2) for tensor in probe[:3]),
+        query,
+        key,
+        value,
         probe.context_lens,
         scale=probe.scale,
         window=window,
