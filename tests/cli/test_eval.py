@@ -85,7 +85,6 @@ def test_a_failing_verdict_fails_the_command(servers, capsys):
 
 
 def test_loopback_is_reached_directly_whatever_the_proxy(tmp_path):
-    """In a new process, because urllib reads the variable when its opener is built."""
     code = """
 import sys
 from vllm_kvslice.tools.server import Server

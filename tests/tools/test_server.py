@@ -8,61 +8,25 @@ from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import server
 from vllm_kvslice.tools.server import Server
 
-ENGINE_FAILED = (
-    "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s):"
-)
-LEAK = (
-    "resource_tracker.py:254: UserWarning: resource_tracker: There appear to be 1 leaked objects\n"
-    "  warnings.warn('resource_tracker: There appear to be %d '"
-)
+FRAME = '  File "core.py", line 1, in run\n    start()\n    ^^^^^^^\n'
+CRASH = f"Traceback (most recent call last):\n{FRAME * 30}"
 
 
-@pytest.mark.parametrize(
-    ("output", "cause"),
-    [
-        (
-            "(EngineCore pid=7) ERROR 12-25 05:18:07 [core.py:1] ValueError: No memory.\n"
-            "(APIServer pid=6) RuntimeError: Engine core initialization failed. See root cause",
-            "No memory.",
-        ),
-        (
-            "pydantic_core._pydantic_core.ValidationError: 1 validation error for VllmConfig\n"
-            "  Value error, It cannot run: LoRA. [type=value_error, input_value=...]",
-            "It cannot run: LoRA.",
-        ),
-        (
-            "WARNING 12-25 05:18:07 [utils.py:1] ImportError: no optional kernel\n"
-            "OSError: No such model.",
-            "No such model.",
-        ),
-        ("usage: ...\nmain.py serve: error: unrecognized arguments: -x", "arguments: -x"),
-        (f"Loading\nKilled\n{LEAK}", "Killed"),
-        (f"{ENGINE_FAILED} {{'EngineCore': -11}}\n{LEAK}", "its engine was killed by SIGSEGV"),
-        (f"{ENGINE_FAILED} {{}}\n{LEAK}", "points to SIGKILL, perhaps for lack of memory"),
-        (f"Fatal Python error: Bus error\n{ENGINE_FAILED} {{}}", "Bus error"),
-        (
-            "ERROR 12-25 05:18:07 [executor.py:1] Worker proc VllmWorker-1 died unexpectedly "
-            "(exit code: -9), shutting down executor.\nRuntimeError: cancelled",
-            "its engine was killed by SIGKILL, perhaps for lack of memory",
-        ),
-        (
-            "ValidationError: 1 validation error for CacheConfig\nblock_size\n"
-            "  Input should be greater than 0 [type=greater_than]\n    For further information",
-            "Input should be greater than 0",
-        ),
-        (
-            "OSError: Repo id must be in the form 'name' or 'namespace/name': '/a/b'. Use `type`.",
-            "there is no folder /a/b",
-        ),
-    ],
-)
-def test_a_failed_start_is_one_line_with_its_cause(output, cause):
+def test_a_failed_start_shows_the_end_of_the_log_without_its_frames():
+    engine = f"{CRASH}ValueError: No memory.\n  Value error, indented\n".splitlines(keepends=True)
+    output = "".join(f"line {number}\n" for number in range(50))
+    output += "".join(f"(EngineCore pid=7) ERROR 12-25 05:18:07 [core.py:1] {x}" for x in engine)
+    output += f"{CRASH}RuntimeError: See root cause above."
     command = [sys.executable, "-c", "import sys; sys.exit(sys.argv[1])", output]
     with pytest.raises(UserError) as raised, server.child(command, {}) as (process, log_file):
         process.wait()
         Server(process, 0, log_file).wait_until_ready()
-    assert str(raised.value).endswith(f" {cause} (log: {log_file})")
-    assert "\n" not in str(raised.value)
+    assert str(raised.value).split("\n  ") == [
+        f"vllm serve did not start: it ended with status 1 (log: {log_file})",
+        *(f"line {number}" for number in range(33, 50)),
+        *("ValueError: No memory.", "  Value error, indented"),
+        "RuntimeError: See root cause above.",
+    ]
     log_file.unlink()  # it was kept
 
 
@@ -79,7 +43,7 @@ def test_a_server_that_was_killed_is_reported_by_its_signal():
     with socket.socket() as deaf, server.child(["sleep", "600"], {}) as (process, log_file):
         deaf.bind((server.HOST, 0))
         process.kill()
-        with pytest.raises(UserError, match="failed: it was killed by SIGKILL"):
+        with pytest.raises(UserError, match="failed: Killed"):
             Server(process, deaf.getsockname()[1], log_file).post("/v1/completions", {})
     log_file.unlink()  # it was kept
 

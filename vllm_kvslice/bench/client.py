@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from vllm_kvslice.tools.server import refusal
+from vllm_kvslice.tools.server import refusal, session
 
 # An API server that is handed hundreds of long prompts parses them all before it passes the first
 # to the engine. So only this many are on their way at a time, which also keeps them in order.
@@ -88,13 +88,7 @@ def time_requests(
                     due = await until_due(index, time.perf_counter())
                     await send(index, due or time.perf_counter())
 
-        async with aiohttp.ClientSession(
-            # The server may close an idle connection just as it is used again.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            headers={"Content-Type": "application/json"},
-            timeout=aiohttp.ClientTimeout(),
-            read_bufsize=2**24,  # an event is one line, and may hold a whole completion
-        ) as client:
+        async with session() as client:
             start = time.perf_counter()
             every = sessions or [[index] for index in range(count)]
             tasks = [asyncio.create_task(send_turns(turns)) for turns in every]

@@ -16,7 +16,7 @@ CACHE_BYTES = "--kv-cache-memory-bytes"
 
 _CACHE_BLOCKS = "--num-gpu-blocks-override"
 _CACHE_SIZES = (CACHE_BYTES, _CACHE_BLOCKS, "--gpu-memory-utilization")
-_TOO_LONG = re.compile(r"max_model_len|max seq len")
+_TOO_LONG = re.compile(r"[Ee]rror.*(?:max_model_len|max seq len)")
 _AVAILABLE = re.compile(r"Available KV cache memory: ([\d.]+) GiB")
 
 

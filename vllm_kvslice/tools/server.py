@@ -1,17 +1,18 @@
 """A `vllm serve` process of our own: start it, wait for it, ask it, and say why it failed."""
 
+import asyncio
 import json
 import socket
 import subprocess
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
-from http.client import HTTPException
 from pathlib import Path
+from signal import strsignal
 from typing import Any
+
+import aiohttp
 
 from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
@@ -35,7 +36,7 @@ _ENVIRONMENT = {
     "PYTHONFAULTHANDLER": "1",  # a process that crashes names the signal in the log
     "PYTHONUNBUFFERED": "1",
 }
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_UNREACHABLE = (aiohttp.ClientError, asyncio.TimeoutError)
 _ports_in_use: set[int] = set()  # a server that is still starting has not yet taken its own
 
 
@@ -68,16 +69,18 @@ class Server:
             self.check_start()
             lines = self.log_lines()
             try:
-                with _DIRECT.open(f"{self.url}/v1/models", timeout=_ANSWER_SECONDS) as response:
-                    model = json.load(response)["data"][0]
-                self.model_name, self.max_model_len = model["id"], model.get("max_model_len")
-                self._start_up_lines = len(lines)
-                return
-            except (OSError, HTTPException) as error:
-                patience -= any(_STARTED in line for line in lines)
-                if not patience:  # as with an API key or TLS in a --config file
-                    what = f"vllm serve does not answer at {self.url}"
-                    raise self._error(what, str(error)) from None
+                status, body = _fetch(f"{self.url}/v1/models", seconds=_ANSWER_SECONDS)
+                if status == HTTPStatus.OK:
+                    model = json.loads(body)["data"][0]
+                    self.model_name, self.max_model_len = model["id"], model.get("max_model_len")
+                    self._start_up_lines = len(lines)
+                    return
+                seen = f"status {status}"
+            except _UNREACHABLE as error:
+                seen = str(error) or "no answer"
+            patience -= any(_STARTED in line for line in lines)
+            if not patience:  # as with an API key or TLS in a --config file
+                raise self._error(f"vllm serve does not answer at {self.url}", seen)
             show(lines[-1] if lines else "importing vLLM")
             time.sleep(_POLL_SECONDS)
 
@@ -105,41 +108,37 @@ class Server:
         text = self.log_file.read_text(errors="replace")
         return server_log.lines_of(secrets.scrub(text, self._hidden))
 
-    def failure(self, what: str, fallback: str = "") -> UserError:
-        """One line with the cause. `fallback` is what the client saw, if it saw anything."""
-        if fallback and self._is_healthy():  # so it refused one request, and has said why
-            return self._error(what, fallback)
+    def failure(self, what: str, seen: str = "") -> UserError:
+        """With the end of the log, if the server is down. `seen` is what the client saw."""
+        if seen and self._is_healthy():  # so it refused one request, and has said why
+            return self._error(what, seen)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_ANSWER_SECONDS)  # its log is whole only when it has ended
-        lines = self.log_lines()[self._start_up_lines :]
-        cause = server_log.cause(lines, self.process.returncode)
-        return self._error(what, cause or fallback or server_log.last_words(lines))
+        cause, status = seen, self.process.returncode
+        if status is not None:
+            cause = f"it ended with status {status}" if status >= 0 else str(strsignal(-status))
+        return self._error(what, cause, server_log.end_of(self.log_lines()[self._start_up_lines :]))
 
-    def _error(self, what: str, cause: str) -> UserError:
+    def _error(self, what: str, cause: str, log: Sequence[str] = ()) -> UserError:
         keep(self.log_file)
         cause = " ".join(secrets.scrub(cause, self._hidden).split())
-        return UserError(f"{what}: {cause} (log: {self.log_file})")
+        return UserError("\n  ".join([f"{what}: {cause} (log: {self.log_file})", *log]))
 
     def _is_healthy(self) -> bool:
         try:
-            with _DIRECT.open(f"{self.url}/health", timeout=_ANSWER_SECONDS):
-                return True
-        except urllib.error.HTTPError as error:
-            return error.code != HTTPStatus.SERVICE_UNAVAILABLE  # its engine has died
-        except (OSError, HTTPException):
+            status, _ = _fetch(f"{self.url}/health", seconds=_ANSWER_SECONDS)
+        except _UNREACHABLE:
             return False
+        return status != HTTPStatus.SERVICE_UNAVAILABLE  # its engine has died
 
     def _request(self, path: str, data: bytes | None = None) -> bytes:
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
         try:
-            with _DIRECT.open(request) as response:
-                return response.read()
-        except urllib.error.HTTPError as error:
-            raise Refused(refusal(error.read().decode(errors="replace")) or str(error)) from None
-        except (OSError, HTTPException) as error:
-            raise self.failure(_REQUEST_FAILED, str(error)) from None
+            status, body = _fetch(self.url + path, data)
+        except _UNREACHABLE as error:
+            raise self.failure(_REQUEST_FAILED, str(error) or "no answer") from None
+        if status != HTTPStatus.OK:
+            raise Refused(refusal(body.decode(errors="replace")) or f"status {status}")
+        return body
 
     @contextmanager
     def _reporting_refusals(self) -> Iterator[None]:
@@ -147,6 +146,26 @@ class Server:
             yield
         except Refused as reason:
             raise self.failure(_REQUEST_FAILED, str(reason)) from None
+
+
+def session(seconds: float | None = None) -> aiohttp.ClientSession:
+    """The client for our servers. It ignores the environment's proxies."""
+    return aiohttp.ClientSession(
+        # The server may close an idle connection just as it is used again.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        headers={"Content-Type": "application/json"},
+        timeout=aiohttp.ClientTimeout(seconds),
+        read_bufsize=2**24,  # an event is one line, and may hold a whole completion
+    )
+
+
+def _fetch(url: str, data: bytes | None = None, seconds: float | None = None) -> tuple[int, bytes]:
+    async def fetch() -> tuple[int, bytes]:
+        method = "GET" if data is None else "POST"
+        async with session(seconds) as client, client.request(method, url, data=data) as response:
+            return response.status, await response.read()
+
+    return asyncio.run(fetch())
 
 
 def refusal(body: str) -> str:
