@@ -84,7 +84,8 @@ def test_the_batches_met_slicing_the_prefix_cache_and_preemption(run):
 def test_explain_agrees_with_the_engine(tiny, run, monkeypatch, capsys):
     monkeypatch.setenv("VLLM_KVSLICE_CPU", "1")
     monkeypatch.setenv("VLLM_BUCKETING_STRATEGY", "pad")
-    monkeypatch.setattr(report, "_ask", lambda *question: run.replies["explained"])
+    answer = run.replies["explained"]
+    monkeypatch.setattr(report, "_ask", lambda *_: (answer["layers"], answer["engine"]))
     assert main(["explain", tiny.folder, "--json"]) == 0
     layers = json.loads(capsys.readouterr().out)["layers"]
     facts = "count", "query_heads", "kv_heads", "head_size", "window", "backend"
