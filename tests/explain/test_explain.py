@@ -24,6 +24,7 @@ pytestmark = pytest.mark.vllm
 IS_NEWEST = backends.vllm_release() == backends.NEWEST_VLLM
 QWEN3, FAST = FAMILIES["Qwen3"], {settings.FAST: "1"}
 NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
+CACHING = "--enable-prefix-caching"  # vLLM 0.26 leaves it off for a hybrid model.
 DRAFTS = ["draft_model", "eagle"]
 GEMMA = "Gemma 4" if IS_NEWEST else "Gemma 3"
 IMAGES, SPARSE = FAMILIES[f"{GEMMA}, with images"], FAMILIES["DeepSeek-V3.2"]
@@ -61,7 +62,7 @@ QUESTIONS = {
     "speculation": (QWEN3, "H100", ["--speculative-config", NGRAM], FAST),
     "invariant": (QWEN3, "H100", [], FAST | {"VLLM_BATCH_INVARIANT": "1"}),
     "eager": (QWEN3, "H100", ["--enforce-eager"], FAST),
-    "hybrid": (FAMILIES["Qwen3.5"], "H100", ["--enforce-eager"], FAST),
+    "hybrid": (FAMILIES["Qwen3.5"], "H100", ["--enforce-eager", CACHING], FAST),
     "windows": (FAMILIES["Gemma 3, text only"], "H100", [], FAST),
     "mla": (FAMILIES["DeepSeek-V3, Kimi K2"], "H100", [], FAST),
     "alibi": (
@@ -169,7 +170,7 @@ def test_a_gpu_that_vllm_has_no_kernel_for_gets_vllms_reason(answers):
 
 
 @pytest.mark.parametrize(
-    "name", [(name, "H100") for name in ("Llama 3", "Qwen3", "Qwen3.5", "gpt-oss")] + DRAFTS
+    "name", [(name, "H100") for name in ("Llama 3", "Qwen3", "gpt-oss")] + ["hybrid", *DRAFTS]
 )
 def test_no_ordinary_layer_is_refused_for_an_option_that_the_plugin_does_not_know(answers, name):
     for layer in answers[name]:

@@ -103,7 +103,7 @@ def engine(
             attention(name=f"layers.{i}", **{"backend": backend} | each)
             for i, each in enumerate(layers or [{}])
         ]
-        _configure(config)
+        _configure(config, built[0])
         if change:
             change(config, built[0])
         window = max(layer.sliding_window or 0 for layer in built) or None
@@ -125,10 +125,13 @@ def engine(
         )
 
 
-def _configure(config):
+def _configure(config, layer):
     config.model_config = mock.MagicMock(
         max_model_len=BLOCK * BLOCKS_A_ROW, is_mm_prefix_lm=False, rswa_window=None
     )
+    config.model_config.get_num_kv_heads.return_value = KV_HEADS
+    config.model_config.get_head_size.return_value = layer.head_size
+    config.model_config.get_num_attention_heads.return_value = layer.num_heads
     config.scheduler_config.max_num_batched_tokens = 128
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     config.compilation_config.cudagraph_capture_sizes = [1, 512]
