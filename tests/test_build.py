@@ -62,7 +62,8 @@ def test_without_a_compiler_it_is_pure_python_and_requires_neither_torch_nor_vll
         names = wheel.namelist()
         metadata = wheel.read(next(n for n in names if n.endswith("METADATA"))).decode()
     required = [line for line in metadata.splitlines() if line.startswith("Requires-Dist")]
-    assert [line.split()[1] for line in required if "extra" not in line] == ["packaging", "rich"]
+    always = [line.split()[1] for line in required if "extra" not in line]
+    assert always == ["aiohttp", "packaging", "rich"]
     data = {str(path.relative_to(ROOT)) for path in (ROOT / "vllm_kvslice").rglob("*.yaml")}
     assert data and data <= set(names)
 
