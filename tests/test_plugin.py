@@ -67,9 +67,11 @@ LEVELS = [
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 # The benchmarks time vLLM's own kernels, and `check` and `explain` have vLLM build layers.
+# Its flags are read by its own parser.
 MAY_IMPORT_VLLM = (
     *("backends.", "bench.peers", "check.plain_layer"),
-    *("explain.engine", "explain.mocked", "explain.survey", "tools.engine_config"),
+    *("explain.engine", "explain.mocked", "explain.survey"),
+    *("tools.engine_config", "tools.server_arguments"),
 )
 
 

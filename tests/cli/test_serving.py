@@ -37,6 +37,12 @@ def test_demo():
     assert "query tokens by path: slice " in done.stdout
 
 
+def test_help_after_vllm_is_vllms(capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["explain", "model", "--vllm", "--help=max-num-seqs"])
+    assert ended.value.code == 0 and "--max-num-seqs MAX_NUM_SEQS" in capsys.readouterr().out
+
+
 def test_a_refusal_reaches_the_user(tiny, tmp_path):
     command = [*KVSLICE, "demo", "--model", tiny, "--vllm", "--kv-cache-dtype", "fp8"]
     done = python(command, SERVED | {"TMPDIR": str(tmp_path)})

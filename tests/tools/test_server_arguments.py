@@ -2,7 +2,9 @@ import pytest
 
 from vllm_kvslice import log
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools.server_arguments import check
+from vllm_kvslice.tools.server_arguments import check, values
+
+pytestmark = pytest.mark.vllm
 
 
 @pytest.mark.parametrize(
@@ -44,6 +46,29 @@ def test_an_address_in_a_config_file_is_not_overridden_silently(
     (tmp_path / "serve.yaml").write_text(text)
     check("model", ["--config", str(tmp_path / "serve.yaml")])
     assert len(warnings) == warned
+
+
+def test_flags_are_read_as_vllm_reads_them_and_in_silence(tmp_path, capfd):
+    (config := tmp_path / "serve.yaml").write_text("max_model_len: 1\nheadless: false")
+    words = f"--max-model-len 2 -cc.mode 0 --max_model_len=3 --config {config} --max-model-l -1"
+    assert values(words.split(), "--max-model-len") == ["1", "2", "3", "-1"]
+    assert values(words.split(), "--max-model-len", in_config=False) == ["2", "3", "-1"]
+    assert check("model", [*words.split(), "--port", "0", "--port", "0"]) is None
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("serve.yaml", "api-key: abc", "--api-key is refused"),
+        ("serve.yaml", "a: [", "cannot read its flags.*\n.*line 1"),
+        ("serve.json", "{}", "cannot read its flags.*yaml"),
+    ],
+)
+def test_a_config_file_that_could_not_work_is_refused(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=f"(?s){message}"):
+        check("model", ["--config", str(tmp_path / name)])
 
 
 def test_a_model_is_a_folder_or_could_be_fetched(tmp_path):

@@ -14,6 +14,7 @@ from vllm_kvslice.tools.variants import Variant
 
 CACHE_BYTES = "--kv-cache-memory-bytes"
 
+_LENGTH = "--max-model-len"  # Ours, on the command line, wins over one in a --config file.
 _CACHE_BLOCKS = "--num-gpu-blocks-override"
 _CACHE_SIZES = (CACHE_BYTES, _CACHE_BLOCKS, "--gpu-memory-utilization")
 _TOO_LONG = re.compile(r"[Ee]rror.*(?:max_model_len|max seq len)")
@@ -35,7 +36,7 @@ def check(variants: Sequence[Variant], shared: Sequence[str], traces: Sequence[R
                     f"variant '{variant.name}': {flag} is refused, because all variants get the "
                     f"same bytes of cache. Set them with --vllm {CACHE_BYTES}"
                 )
-        lengths = values([*shared, *variant.arguments], "--max-model-len")
+        lengths = values([*shared, *variant.arguments], _LENGTH, in_config=False)
         limit = settings.parse_number(lengths[-1]) if lengths else None
         for trace in traces:
             if limit and limit > 0 and not trace.has_text:
@@ -54,7 +55,7 @@ def for_workloads(workloads: Sequence[Workload]) -> list[str]:
     length = "auto" if has_text else str(max(each.longest for each in workloads))
     # Only a request's first and last token are timed, so the server need send no others.
     interval = max(each.output_tokens for each in workloads)
-    return ["--max-model-len", length, "--stream-interval", str(interval)]
+    return [_LENGTH, length, "--stream-interval", str(interval)]
 
 
 def for_one_gpu(servers: int) -> list[str]:
@@ -67,7 +68,7 @@ def for_one_gpu(servers: int) -> list[str]:
 
 def explained(error: UserError, arguments: Sequence[str], traces: Sequence[Replay]) -> UserError:
     """vLLM blames the user for a --max-model-len that we took from a trace."""
-    ours, *users = values(arguments, "--max-model-len")
+    ours, *users = values(arguments, _LENGTH, in_config=False)
     for trace in traces:
         if not users and str(trace.longest) == ours and _TOO_LONG.search(str(error)):
             return UserError(

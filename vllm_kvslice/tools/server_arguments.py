@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
+from typing import Any
 
 from vllm_kvslice import log, settings
 from vllm_kvslice.errors import UserError
@@ -15,7 +15,6 @@ VLLM_SERVE = sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"
 
 _LOOPBACK = (HOST, "localhost")
 _OUT_OF_REACH = ("--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile", "--headless", "--grpc")
-_SHORTEST_FLAG = 4  # vLLM takes any prefix that names one flag, such as --ho
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?")
 _MAX_PORT = 65535
 
@@ -36,42 +35,45 @@ def check_flags(arguments: Sequence[str], source: str) -> int | None:
             raise UserError(
                 f"{source} {flag} is refused: kvslice talks plain HTTP to its own server"
             )
-    for host in values(arguments, "--host"):
+    for host in values(arguments, "--host", in_config=False):
         if host not in _LOOPBACK:
             raise UserError(
                 f"{source} --host {host} is refused: this server listens on {HOST} only"
             )
-    for path in values(arguments, "--config", whole=True):
-        _warn_of_an_address_in(Path(path))
+    ports = values(arguments, "--port", in_config=False)
+    # A production server's file is fine to use here, but not with that server's address.
+    if set(values(arguments, "--host")) - {*_LOOPBACK} or values(arguments, "--port") != ports:
+        log.warning_once(
+            f"the host and port in the --config file are not used. This server listens on {HOST}, "
+            "on a free port unless you give --vllm --port"
+        )
     port = None
-    for text in values(arguments, "--port"):
+    for text in ports:
         port = settings.parse_number(text)
         if port is None or not 0 <= port <= _MAX_PORT:
             raise UserError(f"{source} --port '{text}' is not a number from 0 to {_MAX_PORT}")
     return port or None
 
 
-def values(arguments: Sequence[str], flag: str, *, whole: bool = False) -> list[str]:
-    """What follows each use of `flag`, however vLLM lets it be spelled."""
-    found = []
-    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        name, equals, value = word.partition("=")
-        shortest = len(flag) if whole else _SHORTEST_FLAG
-        if len(name) >= shortest and flag.startswith(name.replace("_", "-")):
-            found.append(value if equals else following)
-    return found
+def values(arguments: Sequence[str], flag: str, *, in_config: bool = True) -> list[str]:
+    """What follows each use of `flag`, as vLLM reads it. Those in a --config file come first."""
+    if not arguments:
+        return []
+    from vllm.utils import argparse_utils
 
+    class OneFlag(argparse_utils.FlexibleArgumentParser):
+        """vLLM's whole parser would settle on a platform, and fail where there is none."""
 
-def _warn_of_an_address_in(config: Path) -> None:
-    """A production server's file is fine to use here, but not with that server's address."""
-    import yaml
+        def parse_known_args(self, *given: Any) -> tuple[Any, list[str]]:
+            return super().parse_known_args(*given)[0], []
 
+        def load_config_file(self, file_path: str) -> list[str]:
+            return super().load_config_file(file_path) if in_config else []
+
+    argparse_utils.logger.disabled = True  # It would write to our standard output.
+    parser = OneFlag(add_help=False)
+    parser.add_argument(flag, dest="found", action="append", nargs="?", const="", default=[])
     try:
-        values = yaml.safe_load(config.read_bytes())
-    except yaml.YAMLError:
-        return  # vLLM will name the line
-    if isinstance(values, dict) and ("port" in values or values.get("host", HOST) not in _LOOPBACK):
-        log.warning_once(
-            f"the host and port in {config} are not used. This server listens on {HOST}, "
-            "on a free port unless you give --vllm --port"
-        )
+        return parser.parse_args(["serve", "MODEL", *arguments]).found
+    except Exception as error:
+        raise UserError(f"vLLM cannot read its flags: {error}") from None
