@@ -5,7 +5,7 @@ import torch
 VOCABULARY = 512
 
 
-def save(folder):
+def save(folder, head_size=32):
     """A Llama with grouped queries, one layer of full attention and one with a window."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import MinistralConfig, MinistralForCausalLM, PreTrainedTokenizerFast
@@ -17,7 +17,7 @@ def save(folder):
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
-        head_dim=32,
+        head_dim=head_size,
         max_position_embeddings=8192,
         initializer_range=0.25,  # sharp attention, so that each key matters
         tie_word_embeddings=False,

@@ -6,6 +6,7 @@ MAX_TOKENS = MAX_REQUESTS * MAX_QUERY_LEN
 MAX_GROUP = 32  # query heads for each KV head
 HEAD_SIZES = (64, 128, 256)
 BLOCK_MULTIPLE = 16
+COMPACT_BITS = {"kvslice_int8": (8, 8), "kvslice_k8v4": (8, 4)}  # of a key's and a value's elements
 MAX_SOFTCAP = 1000  # The kernel's error in a capped logit grows with the cap.
 
 

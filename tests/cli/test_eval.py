@@ -1,6 +1,7 @@
 """`kvslice eval` from its arguments to its exit status, on scripted servers."""
 
 import json
+import math
 from contextlib import contextmanager
 
 import pytest
@@ -21,9 +22,11 @@ def servers(monkeypatch, tmp_path):
 
     def script(shift, sliced):
         bodies = []
+        script.arguments = []
 
         @contextmanager
         def serve(model, arguments, environment):
+            script.arguments.append(arguments)
             is_plugin = environment.get(settings.SLICE_ENABLED) != "0"
             top = {"a": -0.5 - shift * is_plugin, "b": -4 - shift * is_plugin}
             choice = {"text": "a", "logprobs": {"tokens": ["a"], "top_logprobs": [top]}}
@@ -82,6 +85,36 @@ def test_a_failing_verdict_fails_the_command(servers, capsys):
         {(b["prompt"], b["cache_salt"]) for b in bodies[i : i + 3]} for i in (0, 3, 6)
     )
     assert first == plugin and not first & again and dict(first).keys() == dict(again).keys()
+
+
+def test_only_the_plugin_gets_the_cache_type_and_the_divergence_is_reported(servers, capsys):
+    servers(0.1, 9)
+    assert main([*WORDS, "--kv-cache-dtype", "kvslice_k8v4", "--vllm", "--seed", "1"]) == 0
+    assert servers.arguments == [["--seed", "1"], ["--seed", "1", "--kv-cache-dtype=kvslice_k8v4"]]
+    listed = math.exp(-0.5) + math.exp(-4)
+    others = math.log((1 - listed) / (1 - listed * math.exp(-0.1)))
+    expected = 0.1 * listed + (1 - listed) * others
+    assert f"on the likeliest tokens: {expected:.2g}\nVerdict: PASS" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "device", "release", "message"),
+    [
+        (["kvslice_int4"], "cpu", (0, 36, 0), "is none of kvslice_int8, kvslice_k8v4"),
+        (["kvslice_int8"], "cuda", (0, 36, 0), "only on the CPU platform"),
+        (["kvslice_int8"], "cpu", (0, 34, 0), "needs vLLM 0.35"),
+        (["fp8"], "cpu", (0, 36, 0), "the CPU platform has no fp8"),
+        (["fp8", "--vllm", "--kv_cache_dtype=fp8"], "cuda", (0, 36, 0), "or after it for both"),
+    ],
+)
+def test_a_cache_type_that_cannot_run_is_refused_before_any_server_starts(
+    words, device, release, message, servers, monkeypatch, capsys
+):
+    servers(0, 9)
+    monkeypatch.setattr(command.variants, "best_device", lambda: device)
+    monkeypatch.setattr(command.backends, "vllm_release", lambda: release)
+    assert main([*WORDS, "--kv-cache-dtype", *words]) == 2
+    assert message in capsys.readouterr().err and not servers.arguments
 
 
 def test_loopback_is_reached_directly_whatever_the_proxy(tmp_path):

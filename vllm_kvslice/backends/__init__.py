@@ -10,6 +10,7 @@ from vllm_kvslice import log, metrics, settings
 
 OLDEST_VLLM = (0, 26, 0)
 NEWEST_VLLM = (0, 36, 0)
+COMPACT_VLLM = (0, 35, 0)  # the first that lets a plugin add a cache type
 
 
 def vllm_release() -> tuple[int, ...]:
@@ -65,7 +66,9 @@ def install(chosen: settings.Settings) -> None:
         log.warning_once(f"inactive: {reason}")
         return
     try:
-        if not chosen.cpu:  # The CPU platform plugin brings its own backend.
+        if chosen.cpu:  # The platform plugin brings its own backend.
+            import_module(f"{__name__}.cpu.internals").register_compact_caches()
+        else:
             import_module(f"{__name__}.{device}").install(chosen)
     except (ImportError, AttributeError) as error:
         if supported:

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from vllm_kvslice import metrics
+from vllm_kvslice import backends, metrics, settings
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, describe, plain_console
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.evaluation import compare, problems, verdict
+from vllm_kvslice.limits import COMPACT_BITS
 from vllm_kvslice.tools import server_arguments, variants
 from vllm_kvslice.tools.server import Server, serve
 
@@ -26,6 +28,7 @@ _CONTEXT_TOKENS, _CPU_CONTEXT_TOKENS = 12000, 3000
 _DOCUMENTS = 50
 _MAX_RETRIEVAL_TOKENS = 2**25  # all the documents are written before the first is sent
 _CONCURRENCY = 16
+_CACHE_TYPE = "--kv-cache-dtype"
 _NOISE_QUESTIONS = 64
 _SENTENCES = {
     verdict.IDENTICAL: "PASS. The answers and their logprobs are identical.",
@@ -61,6 +64,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             flag, type=whole_number(1, high), default=default, metavar="N", help=meaning
         )
     parser.add_argument(
+        _CACHE_TYPE,
+        metavar="NAME",
+        help="give only the plugin's server this cache, to compare it with stock's default one",
+    )
+    parser.add_argument(
         "--strict",
         action="store_true",
         help="also exit with 1 if there is no verdict, or an option that is on has never run",
@@ -88,12 +96,15 @@ def run(args: argparse.Namespace) -> int:
 def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
     device = variants.best_device()
     baseline, plugin = variants.baseline(device), variants.plugin(device)
+    if args.kv_cache_dtype:
+        _check_cache_type(args.kv_cache_dtype, device, args.vllm)
+        plugin = replace(plugin, arguments=(f"{_CACHE_TYPE}={args.kv_cache_dtype}",))
     tasks = _load_tasks(args, device, status)
     other_concurrency = 1 if args.concurrency > 1 else _CONCURRENCY
 
     @contextmanager
     def running(variant: variants.Variant) -> Iterator[Server]:
-        with serve(args.model, args.vllm, variant.environment) as server:
+        with serve(args.model, [*args.vllm, *variant.arguments], variant.environment) as server:
             status.say(f"{variant.name}: starting vllm serve with {args.model} on {device}")
             server.wait_until_ready(status.show)
             variant.check(server.paths())
@@ -114,6 +125,8 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
         few = min(args.limit or _NOISE_QUESTIONS, _NOISE_QUESTIONS)
         again = score(server, baseline.name, few, other_concurrency)
         precision, baseline_paths = verdict.precision_of(server), server.paths()
+    if args.kv_cache_dtype:  # Such a cache is as good if it costs no more than 16 bits do.
+        precision = "bfloat16"
     with running(plugin) as server:
         after = score(server, plugin.name, args.limit, args.concurrency)
         paths = server.paths()
@@ -131,6 +144,20 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
         "tasks": judged,
         "verdict": verdict.overall(judged, paths),
     }
+
+
+def _check_cache_type(name: str, device: str, flags: list[str]) -> None:
+    """The plugin's server starts last, and would refuse it only after the baseline's long run."""
+    if server_arguments.values(flags, _CACHE_TYPE):
+        raise UserError(f"give {_CACHE_TYPE} before --vllm for the plugin, or after it for both")
+    if name.startswith("kvslice") and name not in COMPACT_BITS:
+        raise UserError(f"{_CACHE_TYPE} {name} is none of {', '.join(COMPACT_BITS)}")
+    if name in COMPACT_BITS and device != "cpu":
+        raise UserError(f"{name} runs only on the CPU platform: set {settings.CPU}=1")
+    if name not in ("auto", *COMPACT_BITS) and device == "cpu":
+        raise UserError(f"the CPU platform has no {name} cache, only {' and '.join(COMPACT_BITS)}")
+    if name in COMPACT_BITS and backends.vllm_release() < backends.COMPACT_VLLM:
+        raise UserError(f"{name} needs vLLM 0.35 or later")
 
 
 def _load_tasks(args: argparse.Namespace, device: str, status: Status) -> dict[str, Any]:
@@ -168,7 +195,10 @@ def print_report(report: dict[str, Any]) -> None:
     lines.append("Slicing ran." if report["slicing_ran"] else "Slicing did not run.")
 
     judged = report["verdict"]
-    lines += ["", f"Verdict: {_SENTENCES[judged['result']]}"]
+    lines.append("")
+    if (divergence := judged["kl_divergence"]) is not None:
+        lines.append(f"KL divergence from the baseline, on the likeliest tokens: {divergence:.2g}")
+    lines.append(f"Verdict: {_SENTENCES[judged['result']]}")
     lines += (f"  {fault}" for fault in judged["faults"])
     lines.append(f"Paths that it covers: {', '.join(judged['covers']) or 'none'}")
     if judged["never_ran"]:

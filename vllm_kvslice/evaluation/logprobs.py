@@ -8,6 +8,7 @@ from typing import Any
 
 TOP = 5  # candidates that the server reports for each token
 _IMPOSSIBLE = -9999.0  # vLLM's own stand-in for minus infinity
+_LEAST_CHANCE = 1e-7  # float32 logprobs cannot tell how much less is left for the unlisted tokens
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Drift:
     """Two runs, on the tokens for which both had the same context."""
 
     differences: list[float] = field(default_factory=list)  # the mean over a token's candidates
+    divergences: list[float] = field(default_factory=list)  # of the second run from the first
     largest: float = 0.0  # for any one candidate
     partings: list[Parting] = field(default_factory=list)
 
@@ -60,12 +62,21 @@ def drift(one: Mapping[int, Sequence[Token]], other: Mapping[int, Sequence[Token
         for index, (a, b) in enumerate(zip(one[question], other[question], strict=False)):
             differences = _differences(a.top, b.top)
             result.differences.append(fmean(differences))
+            result.divergences.append(_divergence(a.top, b.top))
             result.largest = max(result.largest, *differences)
             if a.chosen != b.chosen:
                 gap = abs(a.lead(b.chosen) + b.lead(a.chosen))
                 result.partings.append(Parting(question, index, gap))
                 break
     return result
+
+
+def _divergence(exact: Mapping[str, float], other: Mapping[str, float]) -> float:
+    """KL over the candidates that both list, with all others as one. The full one is no lower."""
+    pairs = [(math.exp(exact[name]), math.exp(other[name])) for name in exact if name in other]
+    pairs.append((1 - sum(p for p, _ in pairs), 1 - sum(q for _, q in pairs)))
+    floored = ((max(p, _LEAST_CHANCE), max(q, _LEAST_CHANCE)) for p, q in pairs)
+    return max(sum(p * math.log(p / q) for p, q in floored), 0)
 
 
 def _differences(one: Mapping[str, float], other: Mapping[str, float]) -> list[float]:

@@ -76,10 +76,12 @@ def judge_task(
             "tokens": len(noise.differences),
             "tokens_moved": len(moved),
             "mean_difference": noise_mean,
+            "kl_divergence": fmean(noise.divergences or [0.0]),
         },
         "logprobs": {
             "tokens": len(change.differences),
             "mean_difference": change.mean,
+            "kl_divergence": fmean(change.divergences or [0.0]),
             "limit": limit,
             "near_tie_limit": tie_limit,
             "partings": [
@@ -104,10 +106,14 @@ def overall(tasks: Mapping[str, Mapping[str, Any]], paths: Paths) -> dict[str, A
     """The worst task's result, and the paths that it speaks for."""
     order: Sequence[str] = (IDENTICAL, ROUNDING, UNKNOWN, DIFFERENT)
     result = max((task["result"] for task in tasks.values()), key=order.index)
+    logprobs = [task["logprobs"] for task in tasks.values()]
+    tokens = sum(each["tokens"] for each in logprobs)
+    divergence = sum(each["tokens"] * each["kl_divergence"] for each in logprobs)
     return {
         "result": result,
         "passed": result in PASSING,
         "faults": [f"{name}: {fault}" for name, task in tasks.items() for fault in task["faults"]],
+        "kl_divergence": divergence / tokens if tokens else None,
         "covers": list(paths.ran),
         "never_ran": paths.idle,
     }

@@ -2,13 +2,15 @@
 
 import json
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests import tiny_model
 from tests.processes import CPU, run_python
-from vllm_kvslice import settings
+from vllm_kvslice import backends, settings
 
 pytestmark = pytest.mark.vllm
 
@@ -21,6 +23,7 @@ ARGUMENTS = {
     "custom ops (+rms_norm)": {"compilation_config": {"custom_ops": ["+rms_norm"]}},
     "LoRA": {"enable_lora": True},
     "speculative decoding": {"speculative_config": NGRAM},
+    "KV offloading": {"kv_offloading_size": 1},
     "data parallelism": {"data_parallel_size": 2},
     "pooling models": {"runner": "pooling"},
 }
@@ -41,11 +44,15 @@ LAYERS = {
 }
 
 
+COMPACT = ["a --block-size that 16 does not divide", "heads of size 96", "values of another size"]
+HAS_COMPACT = backends.vllm_release() >= backends.COMPACT_VLLM
+
+
 def _try_everything(folder):
     from vllm import EngineArgs
     from vllm.config import ModelConfig
 
-    from vllm_kvslice.backends.cpu import attention, limits
+    from vllm_kvslice.backends.cpu import attention, compact, limits
 
     def error(action, *args, **kwargs):
         try:
@@ -65,6 +72,14 @@ def _try_everything(folder):
     plain = {"alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": "auto"}
     for name, options in LAYERS.items():
         errors[name] = error(attention.Impl, 1, 8, 1.0, 1, **plain | options)
+    int8 = {"kv_cache_dtype": "kvslice_int8"}
+    if HAS_COMPACT:
+        errors["a --block-size that 16 does not divide"] = error(configure, **int8, block_size=24)
+        errors["heads of size 96"] = error(compact.Impl, 1, 96, 1.0, 1, **plain | int8)
+        spec = SimpleNamespace(dtype=torch.uint8, head_size=128, head_size_v=64)
+        errors["values of another size"] = error(compact.Int8Backend.customize_spec, spec)
+    else:
+        errors["no hook"] = error(configure, **int8)
     cache = config.cache_config
     return {"errors": errors, "cache": [cache.block_size, cache.kv_cache_memory_bytes]}
 
@@ -77,10 +92,15 @@ def tried(tmp_path_factory):
     return json.loads(output.splitlines()[-1])
 
 
-@pytest.mark.parametrize("name", [*ARGUMENTS, *MODEL_KINDS, *LAYERS])
+@pytest.mark.parametrize("name", [*ARGUMENTS, *MODEL_KINDS, *LAYERS, *COMPACT * HAS_COMPACT])
 def test_refuses_by_name(tried, name):
     _, _, refused = tried["errors"][name].partition("The CPU platform (VLLM_KVSLICE_CPU=1) cannot")
     assert name in refused.split(" [type=")[0], tried["errors"][name]
+
+
+@pytest.mark.skipif(HAS_COMPACT, reason="this vLLM has the hook")
+def test_a_vllm_without_the_hook_refuses_a_compact_cache(tried):
+    assert "kvslice_int8" in tried["errors"]["no hook"]
 
 
 def test_default_cache_is_modest(tried):

@@ -92,9 +92,9 @@ class Builder(AttentionMetadataBuilder[Metadata]):
         )
         layers = vllm_config.compilation_config.static_forward_context
         self.windows = dict.fromkeys(layers[name].impl.window for name in layer_names)
-        metrics.announce(
-            "cpu", f"{settings.CPU}=1; reference cache write; {self.tiling.describe()}"
-        )
+        name = vllm_config.cache_config.cache_dtype
+        write = "reference cache write" + f" in {name}" * (name != "auto")
+        metrics.announce("cpu", f"{settings.CPU}=1; {write}; {self.tiling.describe()}")
 
     def build(
         self,
@@ -203,8 +203,12 @@ class Impl(AttentionImpl[Metadata]):
         first = request.first_key(self.window)
         skipped, offset = divmod(first, block_size)
         blocks = request.blocks[skipped : -(-request.length // block_size)]
-        tokens = kv_cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)
+        tokens = self.read(kv_cache.index_select(0, blocks)).transpose(0, 1).flatten(1, 2)
         return self._split(tokens[None, :, offset : offset + request.length - first])
+
+    def read(self, blocks: torch.Tensor) -> torch.Tensor:
+        """Blocks of the cache as [B, Hkv, N, 2D]."""
+        return blocks
 
     def _split(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return cache[..., : self.head_size], cache[..., self.head_size :]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from vllm.config import VllmConfig
 
 from vllm_kvslice import settings
+from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS
 
 
 def refuse(features: Mapping[str, object]) -> None:
@@ -28,12 +29,16 @@ def check_engine(config: VllmConfig) -> None:
             "encoder-decoder models": model.is_encoder_decoder,
             "diffusion models": model.is_diffusion,
             "pooling models": model.runner_type == "pooling",
-            f"--kv-cache-dtype {cache_dtype}": cache_dtype != "auto",
+            f"--kv-cache-dtype {cache_dtype}": cache_dtype not in ("auto", *COMPACT_BITS),
+            f"{cache_dtype} with a --block-size that {BLOCK_MULTIPLE} does not divide": (
+                cache_dtype in COMPACT_BITS and config.cache_config.block_size % BLOCK_MULTIPLE
+            ),
             f"--attention-backend {backend and backend.name}": backend and backend.name != "CUSTOM",
             f"vLLM's compiled custom ops ({' '.join(custom_ops)})": custom_ops,
             "LoRA": config.lora_config,
             "speculative decoding": config.speculative_config,
             "KV transfer": config.kv_transfer_config,
+            "KV offloading": config.cache_config.kv_offloading_size,
             "data parallelism": parallel.data_parallel_size > 1,
             "context parallelism": parallel.decode_context_parallel_size > 1
             or parallel.prefill_context_parallel_size > 1,

@@ -33,7 +33,11 @@ class KVSliceCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        return f"{__package__}.attention.KVSliceCpuBackend"
+        from vllm_kvslice.backends.cpu import attention, compact
+
+        name = attn_selector_config.kv_cache_dtype
+        backend = compact.BACKENDS.get(name, attention.KVSliceCpuBackend)
+        return f"{backend.__module__}.{backend.__name__}"
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

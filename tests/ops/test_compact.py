@@ -1,0 +1,111 @@
+"""The compact formats' reference, beside a scalar restatement of docs/cpu.md."""
+
+import hashlib
+import math
+import struct
+
+import pytest
+import torch
+
+from vllm_kvslice.limits import COMPACT_BITS, HEAD_SIZES
+from vllm_kvslice.ops import compact
+
+formats = pytest.mark.parametrize("name", COMPACT_BITS)
+sizes = pytest.mark.parametrize("size", HEAD_SIZES)
+UNUSED = 0xFF  # As a step, this is NaN.
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def empty_cache(name, size, blocks=3, heads=2, block_size=32):
+    shape = blocks, heads, block_size, compact.token_bytes(name, size)
+    return torch.full(shape, UNUSED, dtype=torch.uint8)
+
+
+def through(name, key, value):
+    """[T, H, D] as a cache gives it back."""
+    tokens, heads, size = key.shape
+    cache = empty_cache(name, size, 1, heads, -(-tokens // 16) * 16)
+    compact.write(key, value, cache, torch.arange(tokens), name)
+    return [each[0, :, :tokens].transpose(0, 1) for each in compact.read(cache, name, size)]
+
+
+def error(found, exact):
+    return (found.double() - exact.double()).norm(dim=-1) / exact.double().norm(dim=-1)
+
+
+def specified(vector, bits):
+    """The bytes of a vector's codes and of its step."""
+    digest = hashlib.sha256(b"kvslice").digest()
+    values = [-x if digest[i // 8] >> i % 8 & 1 else x for i, x in enumerate(vector)]
+    span = 1
+    while span < len(values):
+        values = [values[i ^ span] + (-x if i & span else x) for i, x in enumerate(values)]
+        span *= 2
+    values = [x / math.sqrt(len(values)) for x in values]
+    half = 2 ** (bits - 1)
+    step = struct.pack("<f", max(map(abs, values)) / (half - 0.5))
+    codes = [math.floor(x / struct.unpack("<f", step)[0]) + half for x in values]
+    if bits == 4:
+        codes = [low + 16 * high for low, high in zip(codes[::2], codes[1::2], strict=True)]
+    return bytes(codes), step
+
+
+@formats
+@sizes
+def test_the_bytes_are_as_specified_and_no_others_change(name, size):
+    key, value = random(2, 5, 2, size)
+    slots = [37, -1, 0, 95, 48]
+    cache = empty_cache(name, size)
+    compact.write(key, value, cache, torch.tensor(slots), name)
+
+    expected = bytearray([UNUSED]) * cache.numel()
+    for token, slot in enumerate(slots):
+        for head in range(2 * (slot >= 0)):
+            (keys, key_step), (values, value_step) = (
+                specified(each[token, head].tolist(), bits)
+                for each, bits in zip((key, value), COMPACT_BITS[name], strict=True)
+            )
+            plane = ((slot // 32 * 2 + head) * 32 + slot % 32 // 16 * 16) * cache.shape[3]
+            for part in (keys, values, key_step, value_step):
+                start = plane + slot % 16 * len(part)
+                expected[start : start + len(part)] = part
+                plane += 16 * len(part)
+    assert cache.numpy().tobytes() == expected
+
+
+@pytest.mark.parametrize(("name", "least"), [("kvslice_int8", 1.9), ("kvslice_k8v4", 2.5)])
+def test_tokens_in_the_bytes_of_one_in_16_bits(name, least):
+    assert 2 * 128 * 2 / compact.token_bytes(name, 128) >= least
+
+
+@formats
+@sizes
+@pytest.mark.parametrize("magnitude", [1e-30, 1e-3, 1, 1e30])
+def test_the_error_is_that_of_the_bits_at_any_magnitude_and_with_outliers(name, size, magnitude):
+    exact = random(2, 40, 2, size) * magnitude
+    exact[:, :20, :, 3] *= 100
+    for found, each, bits in zip(through(name, *exact), exact, COMPACT_BITS[name], strict=True):
+        # Rounding costs a step over the root of 12, and no rotated element is 5 deviations out.
+        assert error(found, each).max() < 5 / (2 ** (bits - 1) - 0.5) / 12**0.5
+
+
+@formats
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_own_head_alone(name, dtype):
+    key, value = random(2, 4, 2, 64).to(dtype)
+    clean = through(name, key, value)
+    key[0, 0], key[1, 1, 5], key[2, 0, 9], value[3, 1, 0] = 0, torch.nan, torch.inf, -torch.inf
+    clean[0][0, 0] = 0
+    clean[0][1, 1] = clean[0][2, 0] = clean[1][3, 1] = torch.nan
+    torch.testing.assert_close(through(name, key, value), clean, rtol=0, atol=0, equal_nan=True)
+
+
+@formats
+def test_a_slot_past_the_end_is_refused_and_nothing_is_written(name):
+    cache = empty_cache(name, 64)
+    with pytest.raises(RuntimeError, match="slot_mapping"):
+        compact.write(*random(2, 2, 2, 64), cache, torch.tensor([0, 96]), name)
+    assert (cache == UNUSED).all()
