@@ -97,6 +97,17 @@ def test_only_the_plugin_gets_the_cache_type_and_the_divergence_is_reported(serv
     assert f"on the likeliest tokens: {expected:.2g}\nVerdict: PASS" in capsys.readouterr().out
 
 
+def test_a_cache_type_is_held_to_bfloat16_but_the_report_names_the_real_precision(
+    servers, monkeypatch, capsys
+):
+    servers(0.1, 9)
+    monkeypatch.setattr(command.verdict, "precision_of", lambda server: "float32")
+    assert main([*WORDS, "--kv-cache-dtype", "kvslice_int8"]) == 0
+    out = capsys.readouterr().out
+    assert "on cpu, float32\n" in out and "the usual one for bfloat16" in out
+    assert main(WORDS) == 1
+
+
 @pytest.mark.parametrize(
     ("words", "device", "release", "message"),
     [

@@ -125,14 +125,14 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
         few = min(args.limit or _NOISE_QUESTIONS, _NOISE_QUESTIONS)
         again = score(server, baseline.name, few, other_concurrency)
         precision, baseline_paths = verdict.precision_of(server), server.paths()
-    if args.kv_cache_dtype:  # Such a cache is as good if it costs no more than 16 bits do.
-        precision = "bfloat16"
+    # Another cache type is as good if it costs no more than 16 bits do.
+    held_to = "bfloat16" if args.kv_cache_dtype else precision
     with running(plugin) as server:
         after = score(server, plugin.name, args.limit, args.concurrency)
         paths = server.paths()
     judged = {
         name: compare.side_by_side({baseline.name: before[name], plugin.name: after[name]})
-        | verdict.judge_task(before[name], again[name], after[name], precision)
+        | verdict.judge_task(before[name], again[name], after[name], held_to)
         for name in tasks
     }
     return {
@@ -189,7 +189,7 @@ def print_report(report: dict[str, Any]) -> None:
     for name, task in report["tasks"].items():
         for index, (variant, scores) in enumerate(task["scores"].items()):
             table.add_row("" if index else name, variant, *map(cell, scores.values()))
-        lines += _task_lines(name, task, report["variants"][0]["name"], report["precision"])
+        lines += _task_lines(name, task, report["variants"][0]["name"])
     for variant in report["variants"]:
         lines += describe(variant)
     lines.append("Slicing ran." if report["slicing_ran"] else "Slicing did not run.")
@@ -209,7 +209,7 @@ def print_report(report: dict[str, Any]) -> None:
     console.print("\n".join(lines), soft_wrap=True)
 
 
-def _task_lines(name: str, task: Mapping[str, Any], baseline: str, precision: str) -> Iterator[str]:
+def _task_lines(name: str, task: Mapping[str, Any], baseline: str) -> Iterator[str]:
     def differing(pair: Mapping[str, Any]) -> str:
         return (
             f"{len(pair['different_answers'])} of {pair['questions']} answers differ, "
@@ -237,5 +237,5 @@ def _task_lines(name: str, task: Mapping[str, Any], baseline: str, precision: st
     else:
         yield (
             f"  Noise:    another batch size does not change {baseline}'s logprobs, "
-            f"so the limit is the usual one for {precision}"
+            f"so the limit is the usual one for {logprobs['precision']}"
         )

@@ -83,6 +83,7 @@ def judge_task(
             "mean_difference": change.mean,
             "kl_divergence": fmean(change.divergences or [0.0]),
             "limit": limit,
+            "precision": precision,
             "near_tie_limit": tie_limit,
             "partings": [
                 {**asdict(each), "near_tie": each.gap <= tie_limit} for each in change.partings
