@@ -1,4 +1,4 @@
-# The plugin on vLLM's official image. This file has never been built: see docs/rollout.md.
+# The plugin on vLLM's official image. This file has never been built: see docs/operating.md.
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${VLLM_IMAGE}
 

@@ -4,7 +4,8 @@ import pytest
 
 from tests.processes import ROOT, run_python
 
-PAGES = [ROOT / "README.md", ROOT / "configs/README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "configs/README.md", *MANUAL]
 
 
 def anchors(page):
@@ -23,6 +24,11 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert not [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme]
+
+
+def test_the_manual_stays_short():
+    assert len(MANUAL) <= 10
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 11_000
 
 
 def test_the_apis_examples_run():

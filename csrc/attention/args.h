@@ -1,5 +1,5 @@
 // The plan of a step's attention, and the arguments of the kernels that write it and run it.
-// docs/attention.md explains the design.
+// docs/design.md explains the design.
 #pragma once
 
 #include "common/args.h"

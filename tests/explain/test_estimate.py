@@ -1,4 +1,4 @@
-"""The estimate beside the measurements in docs/cuda-speed.md, and where it must warn or refuse."""
+"""The estimate beside measurements by `kvslice bench serve`, and where it must warn or refuse."""
 
 import json
 from pathlib import Path

@@ -87,7 +87,7 @@ def install(chosen: settings.Settings) -> None:
         log.warning_once(
             "our metrics are not on /metrics, because vLLM's Rust front end serves only its own. "
             "Set VLLM_USE_RUST_FRONTEND=0, or serve them from PROMETHEUS_MULTIPROC_DIR as "
-            "docs/metrics.md shows"
+            "docs/operating.md shows"
         )
 
 
