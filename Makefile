@@ -5,6 +5,7 @@ OLDEST_VLLM := 0.26.0
 
 VENV := .venv
 OLDEST := $(VENV)/oldest
+ON_OLDEST := vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
 # The build reads the installed torch's headers.
@@ -21,23 +22,26 @@ NOT_ON_GAUDI = $(if $(GAUDI_SITE),$(error The tests use vLLM's PyPI wheel: delet
 # Without cached bytecode every process takes three times as long to import vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint test-newest test-oldest test-vllm test-serving test-rest test-gpu
+.PHONY: help demo test lint test-newest test-oldest test-engine test-serving test-rest test-gpu
 .DELETE_ON_ERROR:
 
 help:
-	@echo "make demo      serve a small model on the best device and ask about a long document"
-	@echo "make test      lint, every test on vLLM $(NEWEST_VLLM), those that use vLLM on $(OLDEST_VLLM) too"
-	@echo "make test-gpu  the tests that need a CUDA device, then compute-sanitizer"
+	@echo "make demo         serve a small model on the best device and ask about a long document"
+	@echo "make test         lint, every test on vLLM $(NEWEST_VLLM), and test-oldest without its slow tests"
+	@echo "make test-oldest  the tests that use vLLM, on $(OLDEST_VLLM)"
+	@echo "make test-gpu     the tests that need a CUDA device, then compute-sanitizer"
 
 demo: $(VENV)/.plugin
 	@$(BIN)/kvslice demo
 
 # Most of the time goes into importing vLLM, on one core, so two parts run at a time, longest first.
-# OpenMP threads that spin while they wait would slow them several times over.
+# Each gets one OpenMP thread, since threads that wait for a busy core slow them down.
 test:
 	@$(MAKE) --no-print-directory --jobs=2 lint $(OLDEST)/.plugin
-	@OMP_WAIT_POLICY=PASSIVE PYTHONPATH="$(CURDIR)/tests/startup$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(MAKE) --no-print-directory --jobs=2 test-oldest-held test-vllm-held test-serving-held test-rest-held
+	@OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE \
+		PYTHONPATH="$(CURDIR)/tests/startup$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(MAKE) --no-print-directory --jobs=2 ON_OLDEST='vllm and not slow' \
+		test-engine-held test-rest-held test-serving-held test-oldest-held
 
 # The target's output comes in one piece, when it ends.
 %-held:
@@ -52,18 +56,18 @@ test-newest: $(VENV)/.tools
 	$(BIN)/pytest
 
 # These three are test-newest in parts.
-test-vllm: $(VENV)/.tools
-	$(BIN)/pytest -m vllm
+test-engine: $(VENV)/.tools
+	$(BIN)/pytest tests/backends/cpu
 
 test-serving: $(VENV)/.tools
-	$(BIN)/pytest -m 'not vllm' tests/cli/test_serving.py
+	$(BIN)/pytest tests/cli/test_serving.py
 
 test-rest: $(VENV)/.tools
-	$(BIN)/pytest -m 'not vllm' --ignore tests/cli/test_serving.py
+	$(BIN)/pytest --ignore tests/backends/cpu --ignore tests/cli/test_serving.py
 
 # Releases that share a cache overwrite each other's model info, and each miss imports vLLM again.
 test-oldest: $(OLDEST)/.plugin
-	VLLM_CACHE_ROOT="$(CURDIR)/$(OLDEST)/cache" $(OLDEST)/bin/pytest -m vllm
+	VLLM_CACHE_ROOT="$(CURDIR)/$(OLDEST)/cache" $(OLDEST)/bin/pytest -m '$(ON_OLDEST)'
 
 test-gpu: $(VENV)/.tools
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("no CUDA device")'

@@ -181,6 +181,7 @@ def choose_toolchain() -> Toolchain | None:
 
 TOOLCHAIN = choose_toolchain()
 SOURCES = [str(path) for suffix in ("cu", "cpp") for path in Path("csrc").rglob(f"*.{suffix}")]
+SOURCES.sort(key=lambda path: Path(path).name != "write.cu")  # It takes half the time: start first.
 LIBRARY = Extension("vllm_kvslice.ops._C", SOURCES, py_limited_api=True)
 
 setup(

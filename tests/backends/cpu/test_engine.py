@@ -124,6 +124,7 @@ def test_samples_follow_the_distribution(tiny, run):
         assert abs(counts[token] - mean) < 4 * mean.sqrt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parallel", "environment"),
     [

@@ -8,7 +8,7 @@ from tests.tiny_model import assert_agrees
 from vllm_kvslice.evaluation import logbook
 from vllm_kvslice.tools.server import serve
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
