@@ -10,6 +10,11 @@ COMPACT_BITS = {"kvslice_int8": (8, 8), "kvslice_k8v4": (8, 4)}  # of a key's an
 MAX_SOFTCAP = 1000  # The kernel's error in a capped logit grows with the cap.
 
 
+def compact_bytes(name: str, head_size: int) -> int:
+    """Of one token of one KV head: the codes of its key and its value, and a float32 for each."""
+    return sum(COMPACT_BITS[name]) * head_size // 8 + 8
+
+
 def decode_fits(head_size: int, queries_per_key: int) -> bool:
     """Whether `paged_attention` takes these heads."""
     return head_size in HEAD_SIZES and queries_per_key <= MAX_GROUP

@@ -224,6 +224,12 @@ def read(name: str, environ: Mapping[str, str] = os.environ) -> Any:
     return value
 
 
+def for_compact_cache() -> Settings:
+    """Such a cache changes rounding anyway, and only our attention reads it."""
+    fast = "0" if read(FAST) is False else "1"
+    return load({**os.environ, FAST: fast, DECODE: "1", PREFILL: "1", PREFILL_THRESHOLD: "1"})
+
+
 def load(environ: Mapping[str, str] = os.environ) -> Settings:
     """Read every variable. A plugin that is switched off judges no other value."""
     if read(ENABLED, environ) is False:

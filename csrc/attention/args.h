@@ -49,9 +49,14 @@ struct alignas(kPieceBytes) PlanHeader {
 // The sizes that a plan depends on. All are known to the host.
 struct StepShape {
   int requests, tokens, max_query_len;
-  int query_heads, kv_heads, head_size, block_size, element_bytes;
-  int window;  // kMaxLength if there is none.
+  int query_heads, kv_heads, head_size, block_size;
+  int token_bytes;  // Of one head's key and value in the cache. They tell its format.
+  int window;       // kMaxLength if there is none.
   bool share;
+
+  __host__ __device__ bool is_16_bit() const { return token_bytes == 4 * head_size; }
+  __host__ __device__ bool is_fp8() const { return token_bytes == 2 * head_size; }
+  __host__ __device__ bool is_compact() const { return !is_16_bit() && !is_fp8(); }
 };
 
 // The arrays in a plan's buffer, and their bounds.
@@ -72,7 +77,8 @@ struct BlockTable {
   int row, column;
 };
 
-// A [blocks, block size, heads, head size] tensor, with strides in bytes.
+// A [blocks, block size, heads, head size] tensor, with strides in bytes. In a compact cache,
+// `slot` holds only within a tile.
 struct PagedCache {
   const char* data;
   int64_t head;
@@ -107,7 +113,7 @@ struct AttentionArgs {
   float* workspace;
   Divider block_size, group;
   float scale, softcap;  // See `set_scale`.
-  Dtype dtype;           // Of `out`, and of the query and the caches unless they are fp8.
+  Dtype dtype;           // Of `out`, and of the query and the caches where they have 16 bits.
   bool query_is_fp8;
 
   // The kernel scales a product to a power of two, or under a cap to the power of two that is e^2x

@@ -5,26 +5,50 @@
 namespace kvslice {
 
 template <class Element>
-void launch_attend(const AttentionArgs& args, cudaStream_t stream);  // In attend.cuh.
+void launch_attend(const AttentionArgs& args, cudaStream_t stream);  // In launch.cuh.
+
+namespace {
+
+int most_combine_blocks() { return 6 * device_attribute(cudaDevAttrMultiProcessorCount); }
+
+// Enough threads for a request that spans all partitions. The kernel itself adapts to the plan.
+void launch_combine(const AttentionArgs& args, cudaStream_t stream) {
+  const StepShape& shape = args.shape;
+  const int64_t quads = int64_t{shape.tokens} * shape.query_heads * shape.head_size / kQuad;
+  const int most = most_combine_blocks() * kCombineThreads;
+  const int64_t threads =
+      std::min<int64_t>(quads << ways_shift(quads, args.plan.partitions, most), most);
+  launch<combine_partials>(ceil_div(threads, kCombineThreads), kCombineThreads, stream, args);
+}
+
+void launch_combine_rotated(const AttentionArgs& args, cudaStream_t stream) {
+  const Divider heads(args.shape.query_heads);
+  const int blocks = std::min(args.shape.tokens * args.shape.query_heads, most_combine_blocks());
+  switch (args.shape.head_size / kWarp) {
+    case 2:
+      return launch<combine_rotated<2>>(blocks, kCombineThreads, stream, args, heads);
+    case 4:
+      return launch<combine_rotated<4>>(blocks, kCombineThreads, stream, args, heads);
+    default:
+      return launch<combine_rotated<8>>(blocks, kCombineThreads, stream, args, heads);
+  }
+}
+
+}  // namespace
 
 void launch_attention(const AttentionArgs& args, cudaStream_t stream) {
   const StepShape& shape = args.shape;
-  if (shape.element_bytes == 1) {
+  if (shape.is_fp8()) {
     launch_attend<uint8_t>(args, stream);
+  } else if (shape.is_compact()) {
+    shape.token_bytes > 2 * shape.head_size ? launch_attend<Compact<8>>(args, stream)
+                                            : launch_attend<Compact<4>>(args, stream);
   } else if (args.dtype == Dtype::kHalf) {
     launch_attend<__half>(args, stream);
   } else {
     launch_attend<__nv_bfloat16>(args, stream);
   }
-
-  // Enough threads for a request that spans all partitions. The kernel itself adapts to the plan.
-  constexpr int kBlocksPerSm = 6;
-  const int64_t quads = int64_t{shape.tokens} * shape.query_heads * shape.head_size / kQuad;
-  const int most =
-      kBlocksPerSm * device_attribute(cudaDevAttrMultiProcessorCount) * kCombineThreads;
-  const int64_t threads =
-      std::min<int64_t>(quads << ways_shift(quads, args.plan.partitions, most), most);
-  launch<combine_partials>(ceil_div(threads, kCombineThreads), kCombineThreads, stream, args);
+  shape.is_compact() ? launch_combine_rotated(args, stream) : launch_combine(args, stream);
 }
 
 }  // namespace kvslice

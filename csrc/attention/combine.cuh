@@ -8,10 +8,11 @@ namespace kvslice {
 constexpr int kCombineThreads = 128;
 constexpr int kFewPartials = 3, kManyPartials = 9;  // That a thread loads at once.
 
-// Four adjacent elements of a result over some keys, before the division by the sum of weights.
+// Adjacent elements of a result over some keys, before the division by the sum of weights.
+template <int kElements>
 struct PartialResult {
   Weight weight;
-  Quad values = {};
+  Pack<float, kElements> values = {};
 
   __device__ void rebase(float top) {
     const float kept = power_of_two(weight.top - top);
@@ -37,7 +38,7 @@ struct PartialResult {
       const float kept = power_of_two(each.weight.top - top);
       weight.sum += each.weight.sum * kept;
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) values.at[i] += each.values.at[i] * kept;
+      for (int i = 0; i < kElements; ++i) values.at[i] += each.values.at[i] * kept;
     }
   }
 
@@ -57,6 +58,29 @@ struct PartialResult {
     }
   }
 };
+
+// Adds up every 2^shift-th of a token's partial results, from number `way` on.
+template <int N>
+__device__ inline PartialResult<N> sum_partials(const AttentionArgs& args, const Combination& job,
+                                                int head, int dimension, int way, int shift) {
+  const Weight* weights = partial_weight(args, job.partial, head);
+  const float* values = partial_values(args, job.partial, head) + dimension;
+  const auto part = [&](int i) {
+    const int rows = (way + (i << shift)) * args.shape.query_heads;
+    return PartialResult<N>{weights[rows], load<N>(values + rows * args.shape.head_size)};
+  };
+  PartialResult<N> total;
+  const int own_count = (job.count - way + (1 << shift) - 1) >> shift;
+  if (job.count <= kFewPartials << shift) {
+    total.template add<kFewPartials>(own_count, part);
+  } else {
+#pragma unroll 1
+    for (int done = 0; done < own_count; done += kManyPartials) {
+      total.template add<kManyPartials>(own_count - done, [&](int i) { return part(done + i); });
+    }
+  }
+  return total;
+}
 
 // 2^shift lanes share the partial results of each quad. They are enough that each lane loads its
 // part at once, and more while all thread blocks still fit beside those of the attention kernel.
@@ -81,7 +105,7 @@ __global__ void __launch_bounds__(kCombineThreads)
   const int threads = gridDim.x * kCombineThreads;
   const int shift = ways_shift(int64_t{header.combinations} * quads, header.most_partials, threads);
 
-  const int lane = threadIdx.x % kWarp, ways = 1 << shift, task_quads = kWarp >> shift;
+  const int lane = threadIdx.x % kWarp, task_quads = kWarp >> shift;
   const uint32_t token_tasks = (quads + task_quads - 1) >> (5 - shift);
   const uint32_t first_task = (blockIdx.x * kCombineThreads + threadIdx.x) / kWarp;
   const uint32_t tasks = header.combinations * token_tasks;
@@ -94,38 +118,63 @@ __global__ void __launch_bounds__(kCombineThreads)
   Combination next = job_of(first_task);
 #pragma unroll 1
   for (uint32_t task = first_task; task < tasks; task += threads / kWarp) {
-    const Combination job = next;
+    Combination job = next;
     next = job_of(task + threads / kWarp);
     const int quad = task % token_tasks * task_quads + (lane & (task_quads - 1)),
               way = lane >> (5 - shift);
     const int head = quad * kQuad >> size_shift, dimension = quad * kQuad - (head << size_shift);
-    const int count = quad < quads ? job.count : 0;
-    const Weight* weights = partial_weight(args, job.partial, head);
-    const float* values = partial_values(args, job.partial, head) + dimension;
+    if (quad >= quads) job.count = 0;
     uint16_t* out = address<uint16_t>(args.out, job.token, head, dimension);
     if (task == first_task) pdl_wait();
 
-    PartialResult total;
-    const auto part = [&](int i) {
-      const int partial = way + i * ways;
-      return PartialResult{weights[partial * args.shape.query_heads],
-                           load<kQuad>(values + partial * quads * kQuad)};
-    };
-    const int own_count = (count - way + ways - 1) >> shift;
-    if (job.count <= kFewPartials * ways) {
-      total.add<kFewPartials>(own_count, part);
-    } else {
-#pragma unroll 1
-      for (int done = 0; done < own_count; done += kManyPartials) {
-        total.add<kManyPartials>(own_count - done, [&](int i) { return part(done + i); });
-      }
-    }
+    auto total = sum_partials<kQuad>(args, job, head, dimension, way, shift);
     total.add_across(task_quads);
     if (way > 0 || quad >= quads) continue;
     const float factor = normalizer(args, total.weight, job.token, head, dimension == 0);
 #pragma unroll
     for (float& each : total.values.at) each *= factor;
     store_rounded(args, out, total.values);
+  }
+}
+
+// On a compact cache, the results are sums of levels and are still rotated. Turning one back takes
+// its whole head, so a warp has one, with N elements a lane. Where the heads are few and their
+// partial results many, the warps of a thread block share each.
+template <int N>
+__global__ void __launch_bounds__(kCombineThreads)
+    combine_rotated(const __grid_constant__ AttentionArgs args, const Divider heads) {
+  constexpr int kWarpsShift = 2, kWarps = 1 << kWarpsShift;
+  static_assert(kWarps * kWarp == kCombineThreads);
+  __shared__ Weight weights[kWarps];
+  __shared__ Pack<float, N> sums[kWarps][kWarp];
+  pdl_launch_dependents();
+  const uint32_t tasks = args.shape.tokens * heads.divisor;
+  const int shift =
+      tasks <= gridDim.x && args.plan.header->most_partials > kFewPartials ? kWarpsShift : 0;
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const uint32_t first_task = (blockIdx.x * kWarps + warp) >> shift;
+#pragma unroll 1
+  for (uint32_t task = first_task; task < tasks; task += gridDim.x * kWarps) {
+    const auto [token, head] = divide(task, heads);
+    const Combination job = args.plan.combinations[token];
+    if (task == first_task) pdl_wait();
+
+    auto total = sum_partials<N>(args, job, head, lane * N, shift ? warp : 0, shift);
+    if (shift) {
+      if (lane == 0) weights[warp] = total.weight;
+      sums[warp][lane] = total.values;
+      __syncthreads();
+      if (warp > 0) return;
+      total.template add<kWarps - 1>(
+          kWarps - 1, [&](int i) { return PartialResult<N>{weights[i + 1], sums[i + 1][lane]}; });
+    }
+    const float factor = normalizer(args, total.weight, token, head, lane == 0) *
+                         (rsqrtf(N * kWarp) / kLevelUnit<__nv_bfloat16>);
+#pragma unroll
+    for (float& each : total.values.at) each *= factor;
+    hadamard(total.values, kWarp);
+    flip_signs<N>(total.values.at, lane * N);
+    store_rounded(args, address<uint16_t>(args.out, token, head, lane * N), total.values);
   }
 }
 

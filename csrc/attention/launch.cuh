@@ -7,10 +7,9 @@
 
 namespace kvslice {
 
-template <class Element>
-void launch_attend(const AttentionArgs& args, cudaStream_t stream) {
+template <class Element, int kBytes>
+void launch_with_shared_bytes(const AttentionArgs& args, cudaStream_t stream) {
   const dim3 grid(args.shape.kv_heads, args.plan.partitions);
-  constexpr int kBytes = sizeof(SharedMemory);
   switch (args.shape.head_size) {
     case 64:
       return launch<attend_paged<Element, 64>, kBytes>(grid, kAttentionThreads, stream, args);
@@ -20,6 +19,14 @@ void launch_attend(const AttentionArgs& args, cudaStream_t stream) {
       return launch<attend_paged<Element, 256>, kBytes>(grid, kAttentionThreads, stream, args);
   }
   throw std::invalid_argument("kvslice: head_size must be 64, 128 or 256");
+}
+
+template <class Element>
+void launch_attend(const AttentionArgs& args, cudaStream_t stream) {
+  if (kCompactValueBits<Element> && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9) {
+    return launch_with_shared_bytes<Element, sizeof(SharedMemory) + kStepBytes>(args, stream);
+  }
+  launch_with_shared_bytes<Element, sizeof(SharedMemory)>(args, stream);
 }
 
 }  // namespace kvslice

@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "attention/args.h"
+#include "formats/compact.cuh"
 #include "ptx/mma.cuh"
 
 namespace kvslice {
@@ -46,6 +47,18 @@ __device__ inline SharedMemory& shared_memory() {
   return *reinterpret_cast<SharedMemory*>(dynamic_shared_memory());
 }
 
+// A stage of a compact cache also has, for each 16 keys, their steps and then their values' steps.
+// Hopper has room for those after `SharedMemory`. Other GPUs give up their last stage for them.
+constexpr int kTileSteps = 2 * kMmaKeys, kStageSteps = 16 * kTileSteps;
+constexpr int kStepBytes = kStages * kStageSteps * sizeof(float);
+static_assert(kMmaKeys == kTileTokens && sizeof(SharedMemory) + kStepBytes <= 113 * 1024);
+
+__device__ inline float* steps_of_stage(int buffer) {
+  char* const steps = kHasWgmma ? dynamic_shared_memory() + sizeof(SharedMemory)
+                                : shared_memory().stages[kStages - 1];
+  return reinterpret_cast<float*>(steps) + buffer * kStageSteps;
+}
+
 // A tile in shared memory, cut into panels that are 128 bytes wide. Within a panel, the 16-byte
 // pieces of a row are permuted by the row's number, so that a column has no bank conflicts. This is
 // also the layout that wgmma reads.
@@ -67,14 +80,40 @@ struct Swizzled {
 // One kernel's types and sizes. A row of a stage holds a key and then its value, as cached.
 template <class Element, int kHeadSize>
 struct Format {
-  static constexpr bool kIsFp8 = sizeof(Element) == 1;
-  static constexpr int kSize = kHeadSize, kElementBytes = sizeof(Element);
+  static constexpr int kSize = kHeadSize, kValueBits = kCompactValueBits<Element>;
+  static constexpr bool kIsWidened = sizeof(Element) == 1, kIsCompact = kValueBits > 0;
+  static constexpr bool kIsFp8 = kIsWidened && !kIsCompact;
+  static constexpr int kValuesPerByte = kValueBits == 4 ? 2 : 1;  // Where they are widened.
   static constexpr int kHeadPieces = kSize / kPiece<Element>;
+  static constexpr int kValuePieces = kHeadPieces / kValuesPerByte;
+  static constexpr int kBuffers = kIsCompact && !kHasWgmma ? kStages - 1 : kStages;
   static constexpr int kStageKeys = kStageBytes / (2 * kHeadPieces * kPieceBytes);
 
-  // What the tensor cores multiply. Every fp8 value is also a float16.
-  using Half = std::conditional_t<kIsFp8, __half, Element>;
+  // What the tensor cores multiply. Every fp8 value and every level is also a float16. A weight
+  // times a value's step needs the range of bfloat16, which holds the levels too.
+  using KeyHalf = std::conditional_t<kIsWidened, __half, Element>;
+  using ValueHalf = std::conditional_t<kIsCompact, __nv_bfloat16, KeyHalf>;
   using Stage = Swizzled<kStageKeys>;
+
+  // Four bytes as two words of 16-bit numbers.
+  __device__ static Pack<uint32_t, 2> widen_key(uint32_t bytes) {
+    if constexpr (kIsFp8) return widen_e4m3(bytes);
+    return {{levels<__half, 8>(__byte_perm(bytes, 0, 0x4140)),
+             levels<__half, 8>(__byte_perm(bytes, 0, 0x4342))}};
+  }
+
+  // If `kByParity`, the first word has bytes 0 and 2. Otherwise it has bytes 0 and 1.
+  template <bool kByParity>
+  __device__ static Pack<uint32_t, 2> widen_value(uint32_t bytes, int nibble) {
+    if constexpr (kIsCompact) {
+      return {{levels<ValueHalf, kValueBits>(__byte_perm(bytes, 0, kByParity ? 0x4240 : 0x4140),
+                                             nibble),
+               levels<ValueHalf, kValueBits>(__byte_perm(bytes, 0, kByParity ? 0x4341 : 0x4342),
+                                             nibble)}};
+    } else {
+      return widen_e4m3(kByParity ? __byte_perm(bytes, 0, 0x3120) : bytes);
+    }
+  }
 };
 
 // In the comments of `mma`, a lane is 4g + t.

@@ -30,7 +30,7 @@ struct ItemInputs {
 };
 
 // Where this lane's part of its two rows begins in the query; null for a row past the item's last.
-// With an fp8 cache, a lane holds four adjacent dimensions of each 16, as it does of the keys.
+// Where keys are widened, a lane holds four adjacent dimensions of each 16, as it does of the keys.
 template <class F>
 struct RowPlaces {
   const char* of[2];
@@ -38,7 +38,7 @@ struct RowPlaces {
   // The first of the two dimensions in word `2 * second + half` of a fragment.
   __device__ static int dimension(int step, int second) {
     return 16 * step +
-           (F::kIsFp8 ? 4 * lane_column() + 2 * second : 2 * lane_column() + 8 * second);
+           (F::kIsWidened ? 4 * lane_column() + 2 * second : 2 * lane_column() + 8 * second);
   }
 
   __device__ static int element_bytes(const AttentionArgs& args) {
@@ -81,7 +81,7 @@ struct Queries {
         const char* from = places.of[half] + 16 * i * bytes;
         fragments[i].at[half] = load_words<4>(from).at[0];
         if (bytes == 2)
-          fragments[i].at[2 + half] = load_words<4>(from + (F::kIsFp8 ? 4 : 16)).at[0];
+          fragments[i].at[2 + half] = load_words<4>(from + (F::kIsWidened ? 4 : 16)).at[0];
       }
     }
   }
@@ -90,7 +90,9 @@ struct Queries {
   // If `kHalves` is 1, only rows 0 to 7 count.
   template <int kHalves = 2>
   __device__ void convert(const AttentionArgs& args, float (&scales)[2]) {
-    if (F::kIsFp8 && args.query_is_fp8) {
+    if constexpr (F::kIsCompact) {
+      rotate<kHalves>(args.dtype, scales);
+    } else if (F::kIsFp8 && args.query_is_fp8) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) widen_bytes(half);
     } else if (F::kIsFp8 && args.dtype == Dtype::kBfloat16) {
@@ -108,8 +110,22 @@ struct Queries {
     }
   }
 
-  // bfloat16 has a wider range than float16. A power of two moves the row's largest element to
-  // 2^14, which keeps exact every element above 2^-31 of it. Returns the inverse of that power.
+  // float16 has a narrow range. A power of two moves a row's largest element to 2^14, which keeps
+  // exact every bfloat16 above 2^-31 of it.
+  struct Normalization {
+    float factor, inverse;
+
+    // From the exponent's bits in the largest of this lane's elements.
+    __device__ explicit Normalization(uint32_t exponent) {
+      for (int step : {1, 2}) exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, step));
+      constexpr int kBias = 127, kLargestShift = 116;
+      const int shift = min(kBias + 14 - static_cast<int>(exponent), kLargestShift);
+      factor = bit_cast<float>((kBias + shift) << 23);
+      inverse = bit_cast<float>((kBias - shift) << 23);
+    }
+  };
+
+  // Returns the factor that undoes it.
   __device__ float normalize_to_float16(int half) {
     __nv_bfloat162 sizes = {};
 #pragma unroll
@@ -117,18 +133,61 @@ struct Queries {
       const uint32_t word = fragments[i / 2].at[i % 2 * 2 + half];
       sizes = __hmax2(sizes, __habs2(bit_cast<__nv_bfloat162>(word)));
     }
-    uint32_t exponent = bit_cast<uint16_t>(__hmax(sizes.x, sizes.y)) >> 7;
-    for (int step : {1, 2}) exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, step));
-    constexpr int kBias = 127, kLargestShift = 64;
-    const int shift = min(kBias + 14 - static_cast<int>(exponent), kLargestShift);
-    const float factor = bit_cast<float>((kBias + shift) << 23);
+    const auto [factor, inverse] = Normalization(bit_cast<uint16_t>(__hmax(sizes.x, sizes.y)) >> 7);
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       uint32_t& word = fragments[i / 2].at[i % 2 * 2 + half];
       const auto pair = unpack_pair<__nv_bfloat16>(word);
       word = pack_pair<__half>(pair.at[0] * factor, pair.at[1] * factor);
     }
-    return bit_cast<float>((kBias - shift) << 23);
+    return inverse;
+  }
+
+  // The rotation within each 16 dimensions, which span four lanes, as products with the 16 x 16
+  // Hadamard matrix. `rotated[i][j]` gets dimensions 16i + 4t + 2j and the next.
+  template <class Half>
+  __device__ void rotate_within_steps(Accumulator (&rotated)[kSteps][2]) const {
+    constexpr uint32_t kSigns = 0x80008000;
+    const uint32_t g = lane_row(), t = lane_column();
+    const uint32_t entries = pack_pair<Half>(1, 1) ^ g << 31 ^ __popc(t & g / 2) % 2 * kSigns;
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      // The products spread two bits to the signs of a word's halves.
+      const uint32_t signs = signs_from(16 * i) >> 4 * t;
+      const uint32_t first = entries ^ (signs & 3) * 0x40008000 & kSigns;
+      const uint32_t second = entries ^ (signs & 12) * 0x10002000 & kSigns;
+      mma<Half>(rotated[i][0], fragments[i], first, second);
+      mma<Half>(rotated[i][1], fragments[i], first, second ^ kSigns);
+    }
+  }
+
+  // The keys' rotation leaves the scores as they were.
+  template <int kHalves>
+  __device__ void rotate(Dtype dtype, float (&scales)[2]) {
+    Accumulator rotated[kSteps][2] = {};
+    dtype == Dtype::kHalf ? rotate_within_steps<__half>(rotated)
+                          : rotate_within_steps<__nv_bfloat16>(rotated);
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const auto at = [&](int step, int i) -> float& {
+        return rotated[step][i / 2].at[2 * half + i % 2];
+      };
+      float peaks[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        hadamard<kSteps>([&](int step) -> float& { return at(step, i); });
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) peaks[i] = fmaxf(peaks[i], fabsf(at(step, i)));
+      }
+      const float peak = fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3]));
+      const auto [factor, inverse] = Normalization(bit_cast<uint32_t>(peak) >> 23);
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps; i += 2) {
+        fragments[i / 4].at[i % 4 + half] =
+            pack_pair<__half>(at(i / 4, i % 4) * factor, at(i / 4, i % 4 + 1) * factor);
+      }
+      scales[half] *= inverse * (rsqrtf(F::kSize) / kLevelUnit<__half>);
+    }
   }
 };
 

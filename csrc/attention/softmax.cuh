@@ -21,6 +21,9 @@ struct Visible {
 struct Softmax {
   // The largest weight is 2^8, not 1, which keeps small weights clear of float16's subnormals.
   static constexpr float kHeadroom = 8;
+  // A fused multiply-add subtracts the rounded maximum from products that are not rounded. Beyond
+  // this size the difference could take a weight out of range, so those are rounded first.
+  static constexpr float kLargestFused = 0x1p16f;
 
   Weight weights[2];  // The sums are over this lane's keys only.
   float scales[2];
@@ -42,13 +45,20 @@ struct Softmax {
     Pack<float, 2> kept;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const float scale = is_plain ? scales[half] : 1;
+      float scale = is_plain ? scales[half] : 1;
       float tops[2] = {-INFINITY, -INFINITY}, sums[2] = {};
 #pragma unroll
       for (int i = 0; i < 2 * N; ++i) tops[i % 2] = fmaxf(tops[i % 2], at(scores, half, i));
-      float top = fmaf(fmaxf(tops[0], tops[1]), scale, -kHeadroom);
+      float top = fmaxf(tops[0], tops[1]) * scale;
       for (int step : {1, 2}) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
-      top = fmaxf(top, weights[half].top);
+      if (__builtin_expect(__any_sync(kAllLanes, fabsf(top) > kLargestFused), false)) {
+        const float factor = fabsf(top) > kLargestFused ? scale : 1;
+#pragma unroll
+        for (int i = 0; i < 2 * N; ++i)
+          at(scores, half, i) = __fmul_rn(at(scores, half, i), factor);
+        if (fabsf(top) > kLargestFused) scale = 1;
+      }
+      top = fmaxf(__fadd_ru(top, -kHeadroom), weights[half].top);
       kept.at[half] = power_of_two(weights[half].top - top);
 #pragma unroll
       for (int i = 0; i < 2 * N; ++i) {
@@ -106,6 +116,18 @@ template <int N>
 __device__ inline void rescale(Accumulator (&out)[N], const Pack<float, 2>& kept) {
 #pragma unroll
   for (int i = 0; i < 4 * N; ++i) out[i / 4].at[i % 4] *= kept.at[i % 4 / 2];
+}
+
+// Multiplies each key's column by its step, or by its value's. See `steps_of_stage`.
+template <int kHalves = 2, int N>
+__device__ inline void apply_steps(Accumulator (&columns)[N], const float* steps) {
+  steps += 2 * lane_column();
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const auto pair = load<2>(steps + i / 2 * kTileSteps + i % 2 * 8);
+#pragma unroll
+    for (int j = 0; j < 2 * kHalves; ++j) columns[i].at[j] *= pair.at[j % 2];
+  }
 }
 
 // The weights of 16 keys, rounded, as the left operand of `mma`.

@@ -35,8 +35,9 @@ class KeyStream {
 
   // Starts to copy the next stage, if there is one. Either way it commits one group of copies.
   // With `kIsFirst`, it does all that it can before it waits for the previous kernel.
+  // A compact cache's steps go to the buffer `steps`.
   template <bool kIsFirst = false>
-  __device__ void fetch(uint32_t to) {
+  __device__ void fetch(int buffer, int steps) {
     if (kIsFirst && args_.shape.requests == 1) prefetch_first_stage();
     if (kIsFirst || stage_ < stages_) {
       Tile tiles[kTiles];
@@ -48,7 +49,7 @@ class KeyStream {
       }
       // These loads go first, or they would queue behind the copies.
       if (++stage_ % kStagesAtOnce == 0 && !kIsFirst) look_up();
-      copy<kIsFirst>(tiles, to);
+      copy<kIsFirst>(tiles, shared_address(shared_memory().stages[buffer]), steps);
     }
     commit_copies();
   }
@@ -61,11 +62,18 @@ class KeyStream {
   static constexpr int kTiles = kTeam / kRowPieces;
   static constexpr uint32_t kStagesAtOnce = kWarp / kTiles;
 
+  static constexpr int kTileBytes = CompactTile{F::kSize, F::kValueBits}.bytes();
+  static constexpr int kStepsOffset = CompactTile{F::kSize, F::kValueBits}.steps();
+
   struct Tile {
     int block;
     uint32_t rows;  // Its place in the block, then 5 bits each for the unused rows at either end.
 
-    __device__ uint32_t first_slot() const { return (rows >> 10) * kMmaKeys; }
+    // Where one of its rows lies within a head of the block.
+    __device__ uint64_t offset(const PagedCache& cache, uint32_t row) const {
+      if constexpr (F::kIsCompact) return (rows >> 10) * kTileBytes + row * cache.slot;
+      return uint64_t{(rows >> 10) * kMmaKeys + row} * cache.slot;
+    }
     __device__ bool is_whole() const { return rows % 1024 == 0; }
     __device__ int begin() const { return rows >> 5 & 31; }
     __device__ int end() const { return kMmaKeys - (rows & 31); }
@@ -107,16 +115,18 @@ class KeyStream {
       const uint32_t block = tile.block;
       if (block >= args_.blocks.limit || row < tile.begin() || row >= tile.end()) continue;
       const char* from = cache.data + own_kv_head() * cache.head + uint64_t{block} * cache.block +
-                         uint64_t{tile.first_slot() + row} * cache.slot;
+                         tile.offset(cache, row);
 #pragma unroll
       for (int byte = 0; byte < F::kHeadPieces * kPieceBytes; byte += kLineBytes) {
         prefetch(from + byte);
       }
+      if (F::kIsCompact && lane == 2 * tile.begin())
+        prefetch(from - row * cache.slot + kStepsOffset);
     }
   }
 
   template <bool kIsFirst>
-  __device__ void copy(const Tile (&tiles)[kTiles], uint32_t to) const {
+  __device__ void copy(const Tile (&tiles)[kTiles], uint32_t to, int steps) const {
     const uint32_t piece = thread_index() % kRowPieces,
                    own_row = thread_index() % kTeam / kRowPieces;
     const PagedCache& cache = piece < F::kHeadPieces ? args_.key : args_.value;
@@ -131,8 +141,17 @@ class KeyStream {
         const int block = are_whole ? tile.block : checked(args_.blocks, tile.block);
         const uint32_t first = own_row - tile.begin(),
                        count = block < 0 ? 0 : tile.end() - tile.begin();
-        const char* from = head + uint64_t{static_cast<uint32_t>(max(block, 0))} * cache.block +
-                           uint64_t{tile.first_slot() + own_row} * cache.slot;
+        const uint64_t to_block = uint64_t{static_cast<uint32_t>(max(block, 0))} * cache.block;
+        if constexpr (F::kIsCompact) {
+          const uint32_t lane = thread_index() % kWarp;
+          copy_word_async(
+              shared_address(steps_of_stage(steps) + 2 * team_row() + i * kTileSteps + lane),
+              args_.key.data + own_kv_head() * cache.head + to_block + tile.offset(cache, 0) +
+                  kStepsOffset + lane * sizeof(float),
+              are_whole || lane % kMmaKeys - tile.begin() < count);
+          if (piece >= F::kHeadPieces + F::kValuePieces) continue;
+        }
+        const char* from = head + to_block + tile.offset(cache, own_row);
 #pragma unroll
         for (uint32_t row = 0; row < kMmaKeys; row += kTiles) {
           copy_async((to ^ row % 8 * kPieceBytes) + (i * kMmaKeys + row) * kLineBytes,

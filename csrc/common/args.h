@@ -8,7 +8,7 @@
 namespace kvslice {
 
 enum class Dtype { kHalf, kBfloat16, kFloat };
-enum class Encoding { kCopy, kE4M3, kE5M2 };
+enum class Encoding { kCopy, kE4M3, kE5M2, kCompact };
 
 constexpr int kPieceBytes = 16;  // The widest access; the paged layout's x is this many bytes.
 
@@ -35,6 +35,26 @@ struct Rows {
 struct Cache {
   void* data;
   int64_t block, head, dim_hi, dim_lo, slot_hi, slot_lo;
+};
+
+constexpr int kTileTokens = 16;
+
+// Where the parts of a compact cache's tile begin, in bytes: the keys' codes at 0, then the values'
+// codes, then the keys' steps and the values' steps.
+struct CompactTile {
+  int head_size, value_bits;
+
+  __host__ __device__ constexpr int values() const { return kTileTokens * head_size; }
+  __host__ __device__ constexpr int steps() const { return values() + values() / 8 * value_bits; }
+  __host__ __device__ constexpr int bytes() const { return steps() + kTileTokens * 2 * 4; }
+  __host__ __device__ constexpr int token_bytes() const { return bytes() / kTileTokens; }
+};
+
+// Each head of a block is a run of tiles. Strides are in bytes.
+struct CompactCache {
+  char* data;
+  int64_t block, head;
+  CompactTile tile;
 };
 
 struct Scale {
@@ -72,6 +92,7 @@ struct Write {
   int tokens, heads;
   Dtype dtype;
   Encoding encoding;
+  CompactCache compact;  // With kCompact, in place of each side's cache.
 };
 
 // What precedes a fused write. `write.tokens` may be less than `tokens`: the rest is padding.
@@ -96,6 +117,18 @@ struct Gather {
   Dtype widened;
 };
 
+// Row i of `key` and `value` from slot `slots[i]` of a compact cache.
+struct Widen {
+  static constexpr int kZeros = -1;  // As a slot. A lower one leaves the row as it is.
+
+  Rows key, value;
+  CompactCache cache;
+  Indices slots;
+  Divider block_size;
+  int tokens, heads;
+  Dtype dtype;
+};
+
 // A [heads, tokens] fp32 tensor of log-sum-exps.
 struct Lse {
   float* data;
@@ -115,8 +148,10 @@ struct Merge {
 int64_t write_scratch(const Write& write);
 
 void launch_write(const Write& write, int32_t* scratch, cudaStream_t stream);
+void launch_compact_write(const Write& write, cudaStream_t stream);
 void launch_rope_write(const Rope& rope, const Write& write, cudaStream_t stream);
 void launch_gather(const Gather& gather, cudaStream_t stream);
+void launch_widen(const Widen& widen, cudaStream_t stream);
 void launch_merge(const Merge& merge, cudaStream_t stream);
 
 }  // namespace kvslice

@@ -67,11 +67,10 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 template <auto kKernel, class First, class... Rest>
 void launch_per_token(int64_t tokens, int64_t width, cudaStream_t stream, const First& first,
                       const Rest&... rest) {
-  constexpr int kThreads = 128;
   const int64_t span = std::clamp<int64_t>((int64_t{1} << 30) / width, 1, tokens);
   const TokenGrid grid{Divider(width), static_cast<uint32_t>(span), static_cast<uint32_t>(tokens)};
-  launch<kKernel>(dim3(ceil_div(span * width, kThreads), ceil_div(tokens, span)), kThreads, stream,
-                  first, grid, rest...);
+  launch<kKernel>(dim3(ceil_div(span * width, kTokenGridThreads), ceil_div(tokens, span)),
+                  kTokenGridThreads, stream, first, grid, rest...);
 }
 
 // Whether every address reached from `data` by these strides suits an access of `count` elements.

@@ -10,6 +10,7 @@ namespace kvslice {
 
 constexpr int kWarp = 32;
 constexpr int kLineBytes = 128;
+constexpr int kTokenGridThreads = 128;  // In a thread block of a `TokenGrid`.
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 template <class T>

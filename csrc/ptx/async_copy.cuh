@@ -20,6 +20,13 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool is_valid, 
                : "memory");
 }
 
+// The same for 4 bytes.
+__device__ inline void copy_word_async(uint32_t to, const void* from, bool is_valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(is_valid ? 4 : 0)
+               : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's groups of copies but the newest `kPending`.

@@ -26,7 +26,7 @@ void require(bool holds, const char* rule) {
 
 // The kernels' limits. vllm_kvslice/limits.py states them for callers.
 StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, int64_t query_heads,
-                     int64_t kv_heads, int64_t head_size, int64_t block_size, int64_t element_bytes,
+                     int64_t kv_heads, int64_t head_size, int64_t block_size, int64_t token_bytes,
                      std::optional<int64_t> window, bool share) {
   require(requests <= kMaxRequests, "block_table must have at most 2048 requests");
   require(tokens >= 0 && tokens <= kMaxTokens, "tokens must be from 0 to 16384");
@@ -39,7 +39,12 @@ StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, in
           "query must have a head size of 64, 128 or 256");
   require(block_size > 0 && block_size <= kMaxLength && block_size % kMmaKeys == 0,
           "key_cache must have blocks of a size that 16 divides");
-  require(element_bytes == 1 || element_bytes == 2, "key_cache must have 8 or 16 bits an element");
+  const auto is_compact = [&](int value_bits) {
+    return token_bytes == CompactTile{static_cast<int>(head_size), value_bits}.token_bytes();
+  };
+  require(token_bytes == 4 * head_size || token_bytes == 2 * head_size || is_compact(8) ||
+              is_compact(4),
+          "key_cache must have 8 or 16 bits an element, or a compact format");
   require(!window || *window >= 1, "window must be at least 1");
   const auto narrow = [](int64_t n) { return static_cast<int>(n); };
   return {narrow(requests),
@@ -49,7 +54,7 @@ StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, in
           narrow(kv_heads),
           narrow(head_size),
           narrow(block_size),
-          narrow(element_bytes),
+          narrow(token_bytes),
           narrow(std::min<int64_t>(window.value_or(kMaxLength), kMaxLength)),
           share};
 }
@@ -62,29 +67,40 @@ BlockTable table_of(const Arg& table) {
           static_cast<int>(table.step(1))};
 }
 
-// Whether each head is dense, and starts at a multiple of `bytes`.
-bool has_aligned_heads(const Arg& arg, int64_t bytes) {
-  const int last = arg.size.size() - 1;
-  uint64_t bits = reinterpret_cast<uintptr_t>(arg.tensor.data_ptr());
-  for (int dim = 0; dim < last; ++dim) bits |= arg.step(dim) * arg.tensor.element_size();
-  return arg.stride[last] == 1 && bits % bytes == 0;
-}
-
 Rows rows_of(const Arg& arg) {
-  arg.require(has_aligned_heads(arg, 4 * arg.tensor.element_size()),
+  arg.require(arg.has_aligned_heads(4 * arg.tensor.element_size()),
               "must have dense heads that are aligned to 4 elements");
   return arg.rows();
 }
 
 PagedCache cache_of(const Arg& cache) {
   const int64_t bytes = cache.tensor.element_size();
-  cache.require(has_aligned_heads(cache, kPieceBytes),
+  cache.require(cache.has_aligned_heads(kPieceBytes),
                 "must have dense heads that are aligned to 16 bytes");
   cache.require(cache.step(0) <= kMaxIndex && cache.step(1) <= kMaxSlotStride,
                 "has too large a stride");
   return {static_cast<const char*>(cache.tensor.data_ptr()), cache.step(2) * bytes,
           static_cast<uint32_t>(cache.step(0) * bytes),
           static_cast<uint32_t>(cache.step(1) * bytes)};
+}
+
+void read_compact_cache(AttentionArgs& args, const Arg& query, const Arg& keys, const Arg& values) {
+  const auto [data, block, head, tile] = keys.compact_cache(kAny, query.size[2]);
+  values.require_alias_of(keys);
+  query.require(query.is_16_bit_float(), "must be float16 or bfloat16 for a compact cache");
+  keys.require(block <= kMaxIndex, "has too large a stride");
+  args.key = {data, head, static_cast<uint32_t>(block), static_cast<uint32_t>(tile.head_size)};
+  args.value = args.key;
+  args.value.data += tile.values(), args.value.slot = tile.head_size * tile.value_bits / 8;
+}
+
+void read_plain_caches(AttentionArgs& args, const Arg& query, const Arg& keys, const Arg& values) {
+  keys.require_shape(kCache, {kAny, kAny, kAny, query.size[2]});
+  values.require_shape(kCache, {keys.size[0], keys.size[1], keys.size[2], keys.size[3]});
+  keys.require(keys.type == query.type || keys.type == ScalarType::Float8_e4m3fn,
+               "must be float8_e4m3fn or have query's dtype");
+  values.require(values.type == keys.type, "must have key_cache's dtype");
+  args.key = cache_of(keys), args.value = cache_of(values);
 }
 
 Indices int32_vector(const Arg& arg, const char* meaning, int64_t size, int64_t limit) {
@@ -97,19 +113,19 @@ Indices int32_vector(const Arg& arg, const char* meaning, int64_t size, int64_t 
 AttentionArgs tensors_of(const Arg& out, const Arg& query, const Arg& keys, const Arg& values) {
   query.require_shape(kRows, {kAny, kAny, kAny});
   out.require_shape(kRows, {query.size[0], query.size[1], query.size[2]});
-  keys.require_shape(kCache, {kAny, kAny, kAny, query.size[2]});
-  values.require_shape(kCache, {keys.size[0], keys.size[1], keys.size[2], keys.size[3]});
   AttentionArgs args{};
   args.query_is_fp8 = query.type == ScalarType::Float8_e4m3fn;
   out.require(out.is_16_bit_float(), "must be float16 or bfloat16");
   query.require(args.query_is_fp8 || query.type == out.type,
                 "must be float8_e4m3fn or have out's dtype");
-  keys.require(keys.type == query.type || keys.type == ScalarType::Float8_e4m3fn,
-               "must be float8_e4m3fn or have query's dtype");
-  values.require(values.type == keys.type, "must have key_cache's dtype");
+  if (keys.type == ScalarType::Byte) {
+    read_compact_cache(args, query, keys, values);
+    out.require_compact_rows();
+  } else {
+    read_plain_caches(args, query, keys, values);
+  }
   keys.require(keys.size[0] > 0 && keys.size[0] <= kMaxIndex, "must have 1 to 2^31 blocks");
   args.query = rows_of(query), args.out = rows_of(out);
-  args.key = cache_of(keys), args.value = cache_of(values);
   args.blocks.limit = keys.size[0];
   args.dtype = out.float_type();
   return args;
@@ -120,14 +136,14 @@ std::tuple<Tensor, int64_t> plan_attention(Tensor block_table, Tensor seq_lens, 
                                            Optional key_counts, int64_t tokens,
                                            int64_t max_query_len, int64_t query_heads,
                                            int64_t kv_heads, int64_t head_size, int64_t block_size,
-                                           int64_t element_bytes, std::optional<int64_t> window,
+                                           int64_t token_bytes, std::optional<int64_t> window,
                                            bool share) {
   const Arg table{"block_table", block_table}, lengths{"seq_lens", seq_lens};
   const Arg starts{"query_starts", query_starts};
   PlanArgs args{};
   args.table = table_of(table);
   args.shape = step_shape(table.size[0], tokens, max_query_len, query_heads, kv_heads, head_size,
-                          block_size, element_bytes, window, share);
+                          block_size, token_bytes, window, share);
   const int64_t longest = std::min<int64_t>(table.size[1] * block_size, kMaxLength);
   args.lengths = int32_vector(lengths, "[requests]", table.size[0], longest + 1);
   args.query_starts = int32_vector(starts, "[requests + 1]", table.size[0] + 1, tokens + 1);
@@ -164,8 +180,10 @@ void paged_attention(Tensor out_tensor, Optional lse, Tensor workspace_tensor, T
   require(softcap >= 0, "softcap must not be negative");
   args.set_scale(scale, softcap);
   args.table = table_of(table);
+  const int64_t token_bytes =
+      keys.size[3] * (keys.type == ScalarType::Byte ? 1 : 2 * key_cache.element_size());
   args.shape = step_shape(table.size[0], tokens, max_query_len, heads, kv_heads, query.size[2],
-                          keys.size[1], key_cache.element_size(), window, share);
+                          keys.size[1], token_bytes, window, share);
   if (sinks) {
     const Arg arg{"sinks", *sinks};
     arg.require_shape("[heads]", {heads});
@@ -192,7 +210,7 @@ void paged_attention(Tensor out_tensor, Optional lse, Tensor workspace_tensor, T
   plan.require(plan.type == ScalarType::Int && plan_buffer.numel() == args.plan.ints,
                "was made for other sizes");
   workspace.require(workspace.type == ScalarType::Float && workspace.size.size() == 1 &&
-                        has_aligned_heads(workspace, kPieceBytes) &&
+                        workspace.has_aligned_heads(kPieceBytes) &&
                         workspace.size[0] >= workspace_floats(args.shape, args.plan),
                     "must be dense, aligned float32, with at least the plan's workspace_floats");
   if (!tokens) return;

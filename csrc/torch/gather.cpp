@@ -1,4 +1,4 @@
-// The CUDA side of the gather and merge ops. Their schemas are in vllm_kvslice/ops.
+// The CUDA side of the ops around a prefill's attention. Their schemas are in vllm_kvslice/ops.
 #include <torch/csrc/stable/library.h>
 
 #include "faults.h"
@@ -50,6 +50,27 @@ void gather_cache(Tensor key_tensor, Tensor value_tensor, Tensor key_cache_tenso
                 device.stream);
 }
 
+void widen_cache(Tensor key_tensor, Tensor value_tensor, Tensor cache_tensor, Tensor slots_tensor) {
+  const Arg key{"key", key_tensor}, value{"value", value_tensor};
+  const Arg cache{"cache", cache_tensor}, slots{"slots", slots_tensor};
+  constexpr auto kRows = "[tokens, heads, head size]";
+  slots.require_shape("[tokens]", {kAny});
+  key.require_shape(kRows, {slots.size[0], kAny, kAny});
+  value.require_shape(kRows, {key.size[0], key.size[1], key.size[2]});
+  value.require(value.type == key.type, "must have key's dtype");
+  for (const Arg* rows : {&key, &value}) rows->require_compact_rows();
+  Widen widen{key.rows(), value.rows(), cache.compact_cache(key.size[1], key.size[2])};
+  widen.slots = slots.indices(cache.size[0] * cache.size[1], /*negative_is_padding=*/true);
+  for (const Arg* arg : {&key, &value, &cache, &slots}) arg->require_beside(key);
+  if (key_tensor.numel() == 0) return;
+
+  const OnDevice device(key);
+  widen.slots.fault = fault_record(IndexKind::kSlot);
+  widen.block_size = Divider(std::max<int64_t>(cache.size[1], 1));
+  widen.tokens = key.size[0], widen.heads = key.size[1], widen.dtype = key.float_type();
+  launch_widen(widen, device.stream);
+}
+
 // All are [batch, heads, tokens, ...]. A launch takes one sequence.
 void merge_attention(Tensor out_tensor, Tensor out_lse_tensor, Tensor a_tensor, Tensor a_lse_tensor,
                      Tensor b_tensor, Tensor b_lse_tensor) {
@@ -96,6 +117,7 @@ void merge_attention(Tensor out_tensor, Tensor out_lse_tensor, Tensor a_tensor, 
 
 STABLE_TORCH_LIBRARY_IMPL(kvslice, CUDA, m) {
   m.impl("gather_cache", TORCH_BOX(&gather_cache));
+  m.impl("widen_cache", TORCH_BOX(&widen_cache));
   m.impl("merge_attention", TORCH_BOX(&merge_attention));
 }
 

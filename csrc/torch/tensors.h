@@ -66,6 +66,44 @@ struct Arg {
             stride[3],         piece() * step(1), step(1)};
   }
 
+  // Whether each head is dense, and starts at a multiple of `bytes`.
+  bool has_aligned_heads(int64_t bytes) const {
+    const int last = size.size() - 1;
+    uint64_t bits = reinterpret_cast<uintptr_t>(tensor.data_ptr());
+    for (int dim = 0; dim < last; ++dim) bits |= step(dim) * tensor.element_size();
+    return stride[last] == 1 && bits % bytes == 0;
+  }
+
+  // Of a [tokens, heads, head size] tensor that goes into a compact cache, or comes out of one.
+  void require_compact_rows() const {
+    require(is_16_bit_float(), "must be float16 or bfloat16 for a compact cache");
+    require(has_aligned_heads(kPieceBytes), "must have dense heads that are aligned to 16 bytes");
+  }
+
+  // Of a [blocks, block size, heads, token bytes] tensor. Its last size tells the format.
+  CompactCache compact_cache(int64_t heads, int64_t head_size) const {
+    require_shape("[blocks, block size, heads, token bytes]", {kAny, kAny, heads, kAny});
+    require(head_size == 64 || head_size == 128 || head_size == 256,
+            "must be for heads of 64, 128 or 256 to be compact");
+    const CompactTile tile{static_cast<int>(head_size), size[3] > 2 * head_size ? 8 : 4};
+    require(type == ScalarType::Byte && size[3] == tile.token_bytes(),
+            "must be uint8, with a compact format's bytes for each token");
+    require(size[1] % kTileTokens == 0 && size[1] * size[3] <= kMaxIndex,
+            "must have blocks of a size that 16 divides");
+    const uint64_t starts = reinterpret_cast<uintptr_t>(tensor.data_ptr()) | step(0) | step(2);
+    require(
+        !tensor.numel() || (stride[3] == 1 && stride[1] == size[3] && starts % kPieceBytes == 0),
+        "must hold each head of a block in one run that is aligned to 16 bytes");
+    return {static_cast<char*>(tensor.data_ptr()), step(0), step(2), tile};
+  }
+
+  // A compact cache holds both the keys and the values.
+  void require_alias_of(const Arg& keys) const {
+    require(tensor.data_ptr() == keys.tensor.data_ptr() && size.equals(keys.size) &&
+                stride.equals(keys.stride),
+            "must be key_cache itself in a compact format");
+  }
+
   // Its fault record is left for the caller to fill in, once all arguments have been checked.
   Indices indices(int64_t limit, bool negative_is_padding) const {
     require_shape("[tokens]", {kAny});

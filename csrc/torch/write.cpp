@@ -16,8 +16,11 @@ Encoding encoding_of(const std::string& name) {
   if (name == "auto" || name == "float16" || name == "bfloat16") return Encoding::kCopy;
   if (name == "fp8" || name == "fp8_e4m3") return Encoding::kE4M3;
   if (name == "fp8_e5m2") return Encoding::kE5M2;
+  if (name == "kvslice_int8" || name == "kvslice_k8v4") return Encoding::kCompact;
   throw std::invalid_argument(
-      "kvslice: kv_cache_dtype must be auto, fp8, fp8_e4m3 or fp8_e5m2, not '" + name + "'");
+      "kvslice: kv_cache_dtype must be auto, fp8, fp8_e4m3, fp8_e5m2, kvslice_int8 or "
+      "kvslice_k8v4, not '" +
+      name + "'");
 }
 
 // The arguments that all writes share.
@@ -45,6 +48,12 @@ struct WriteCall {
     write.heads = key.size[1];
     write.key = side(key, key_cache, k_scale);
     write.value = side(value, value_cache, v_scale);
+    if (write.encoding != Encoding::kCompact) return;
+    value.require_shape("[tokens, heads, head size]", {kAny, key.size[1], key.size[2]});
+    write.compact = key_cache.compact_cache(write.heads, key.size[2]);
+    key_cache.require(write.compact.tile.value_bits == (kv_cache_dtype == "kvslice_k8v4" ? 4 : 8),
+                      "must have kv_cache_dtype's bytes for each token");
+    value_cache.require_alias_of(key_cache);
   }
 
   Side side(const Arg& rows, const Arg& cache, const Arg& scale) const {
@@ -54,6 +63,8 @@ struct WriteCall {
     Side side{rows.rows(), {}, {}, static_cast<int>(rows.size[2])};
     if (write.encoding == Encoding::kCopy) {
       cache.require(cache.type == key.type, "must have key's dtype unless kv_cache_dtype is fp8");
+    } else if (write.encoding == Encoding::kCompact) {
+      rows.require_compact_rows();
     } else {
       const bool e4m3 = write.encoding == Encoding::kE4M3;
       cache.require(cache.type == ScalarType::Byte ||
@@ -65,6 +76,8 @@ struct WriteCall {
   }
 
   void read_flash_layout() {
+    if (write.encoding == Encoding::kCompact)
+      return read_slots(key_cache.size[0], key_cache.size[1]);
     constexpr auto kShape = "[blocks, block size, heads, head size]";
     key_cache.require_shape(kShape, {kAny, kAny, write.heads, key.size[2]});
     const int64_t blocks = key_cache.size[0], block_size = key_cache.size[1];
@@ -114,7 +127,7 @@ struct WriteCall {
   void require_one_device() const {
     for (const Arg* arg : {&key, &value, &key_cache, &value_cache, &slots})
       arg->require_beside(key);
-    if (write.encoding == Encoding::kCopy) return;  // As in vLLM, the scales are not read.
+    if (!write.key.scale.data) return;  // As in vLLM, only fp8 reads the scales.
     for (const Arg* arg : {&k_scale, &v_scale}) arg->require_beside(key);
   }
 
@@ -124,6 +137,7 @@ struct WriteCall {
     if (write.tokens == 0 || write.heads == 0) return;
     const OnDevice device(key);
     write.slots.fault = fault_record(IndexKind::kSlot);
+    if (write.encoding == Encoding::kCompact) return launch_compact_write(write, device.stream);
     std::optional<Tensor> scratch;
     if (const int64_t count = write_scratch(write)) {
       scratch = torch::stable::new_empty(slots.tensor, {count}, ScalarType::Int);
@@ -208,6 +222,7 @@ void rope_and_cache(Tensor out_tensor, Tensor query_tensor, Tensor key, Tensor v
   if (k_weight) rope.key_weight = weight({"k_weight", *k_weight});
   if (q_scale) {
     const Arg scale{"q_scale", *q_scale};
+    scale.require(call.write.encoding != Encoding::kCompact, "must be None for a compact cache");
     rope.out_scale = scale.scale(heads);
     scale.require_beside(call.key);
   }

@@ -12,31 +12,34 @@ constexpr int kMaxNarrowTokens = 32;
 bool allows(const Rope& rope, const Write& write, int count) {
   const int size = write.key.head_size;
   const int cache_bytes = write.encoding == Encoding::kCopy ? kElementBytes : 1;
+  const auto fits = [&](const Side& side) {
+    return is_wide(side.rows, size, count, kElementBytes) &&
+           (write.encoding == Encoding::kCompact || is_wide(side.cache, count, cache_bytes));
+  };
   const auto table = [&](const void* data) { return aligned(data, {}, count, kElementBytes); };
   return size % (2 * count) == 0 && size <= 2 * count * kWarp &&
          rope.rotary_dim % (2 * count) == 0 && is_wide(rope.query, size, count, kElementBytes) &&
          is_wide(rope.out, size, count, rope.out_scale.data ? 1 : kElementBytes) &&
-         is_wide(write.key, count, kElementBytes, cache_bytes) &&
-         is_wide(write.value, count, kElementBytes, cache_bytes) && table(rope.cos_sin) &&
-         table(rope.query_weight) && table(rope.key_weight);
+         fits(write.key) && fits(write.value) && table(rope.cos_sin) && table(rope.query_weight) &&
+         table(rope.key_weight);
 }
 
-template <class T, bool kQuantizes, int N>
+template <class T, Stores kStores, int N>
 void launch_runs_of(const Rope& rope, const Write& write, cudaStream_t stream) {
   int lanes = 1;
   while (2 * N * lanes < write.key.head_size) lanes *= 2;
-  launch_per_token<rope_write<T, N, kQuantizes>>(
+  launch_per_token<rope_write<T, N, kStores>>(
       rope.tokens, (rope.query_heads + 2 * write.heads) * lanes, stream, rope, write,
       Divider(lanes), Divider(rope.query_heads / write.heads));
 }
 
-template <class T, bool kQuantizes>
+template <class T, Stores kStores>
 void launch_best_width(const Rope& rope, const Write& write, cudaStream_t stream) {
   const bool narrow = allows(rope, write, 2), wide = allows(rope, write, 8);
   if (narrow && (!wide || rope.tokens <= kMaxNarrowTokens)) {
-    return launch_runs_of<T, kQuantizes, 2>(rope, write, stream);
+    return launch_runs_of<T, kStores, 2>(rope, write, stream);
   }
-  if (wide) return launch_runs_of<T, kQuantizes, 8>(rope, write, stream);
+  if (wide) return launch_runs_of<T, kStores, 8>(rope, write, stream);
   throw std::invalid_argument(
       "kvslice: query, key, value and the caches need dense, aligned heads. The head size and "
       "cos_sin_cache's width must be multiples of 16 up to 512, or multiples of 4 up to 128");
@@ -44,9 +47,12 @@ void launch_best_width(const Rope& rope, const Write& write, cudaStream_t stream
 
 template <class T>
 void launch_for(const Rope& rope, const Write& write, cudaStream_t stream) {
+  if (write.encoding == Encoding::kCompact) {
+    return launch_best_width<T, Stores::kCompact>(rope, write, stream);
+  }
   rope.out_scale.data || write.encoding != Encoding::kCopy
-      ? launch_best_width<T, true>(rope, write, stream)
-      : launch_best_width<T, false>(rope, write, stream);
+      ? launch_best_width<T, Stores::kFp8>(rope, write, stream)
+      : launch_best_width<T, Stores::kNothingElse>(rope, write, stream);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Per-head RMSNorm, RoPE and the flash write in one pass, in fp32 with a single rounding.
 #pragma once
 
-#include "formats/codec.cuh"
+#include "formats/compact.cuh"
 
 namespace kvslice {
 
@@ -23,14 +23,31 @@ __device__ inline void rotate(Pack<float, N> (&x)[2], const Pack<float, N>& cos,
   }
 }
 
+// What a fused write stores besides 16-bit elements.
+enum class Stores { kNothingElse, kFp8, kCompact };
+
+// Hands a head's runs round through shared memory, into the order of `CompactVector`.
+template <int N>
+__device__ inline Pack<float, 2 * N> by_halves(const Pack<float, N> (&x)[2],
+                                               const uint32_t (&dims)[2], uint32_t lane,
+                                               uint32_t lanes) {
+  __shared__ alignas(kPieceBytes) float memory[kTokenGridThreads * 2 * N];
+  float* const head = memory + (threadIdx.x - lane) * 2 * N;
+  store(head + dims[0], x[0]), store(head + dims[1], x[1]);
+  __syncwarp();
+  const Pack<float, N> runs[] = {load<N>(head + lane * N), load<N>(head + (lanes + lane) * N)};
+  return bit_cast<Pack<float, 2 * N>>(runs);
+}
+
 // A token's query, key and value heads each get `lanes` adjacent threads, a power of two within a
 // warp. A thread holds two runs of N elements, chosen so that it has both ends of every pair that
 // it rotates. In a decode step the GPU fetches this code from memory, so shorter code ends sooner.
-// That is why only the `kQuantizes` instances hold the conversion to fp8.
-template <class T, int N, bool kQuantizes>
+// That is why each conversion has instances of its own.
+template <class T, int N, Stores kStores>
 __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid grid,
                            const __grid_constant__ Write write, const Divider lanes,
                            const Divider queries_per_key) {
+  constexpr bool kQuantizes = kStores == Stores::kFp8;
   const Division cell = grid.locate(), thread = divide(cell.remainder, lanes);
   const uint32_t token = cell.quotient, any_head = thread.quotient, lane = thread.remainder;
   const bool is_query = any_head < rope.query_heads;
@@ -87,8 +104,15 @@ __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid gr
       }
     }
   }
-  if (!has_work || (!is_query && slot < 0)) return;
   if (rotates) rotate(x, convert<float>(cos), convert<float>(sin), rope.neox);
+  if constexpr (kStores == Stores::kCompact) {
+    if (__any_sync(kAllLanes, slot >= 0)) {
+      CompactVector<N>(write.compact, slot, write.block_size, head, is_value)
+          .write(by_halves(x, dims, lane, lanes.divisor));
+    }
+    if (!is_query) return;
+  }
+  if (!has_work || (!is_query && slot < 0)) return;
 
   const Division place = divide(slot, write.block_size);
   const auto put = [&](int i, auto pack) {

@@ -144,6 +144,26 @@ for group in (DECODING, ADAPTERS):
     for name, (model, variables, arguments) in group.items():
         if variables is not STOCK:
             group[name] = model, variables, arguments | {"splits_mixed_steps": True}
-RUNS = ADAPTERS | FIRST | SECOND | DECODING
+
+# For test_compact_engine.py. These need no variable.
+INT8, IN_PIECES = {"kv_cache_dtype": "kvslice_int8"}, {"VLLM_KVSLICE_PREFILL_CHUNK_SIZE": "2048"}
+COMPACT = {}
+if backends.vllm_release() >= backends.COMPACT_VLLM:
+    LONG_DRAFTS = NGRAM | {"num_speculative_tokens": 15}
+    COMPACT = {
+        "qwen3.5 int8": ("qwen3.5", {}, INT8 | HYBRID),
+        "llama int8": ("llama", IN_PIECES, INT8 | SMALL_CACHE),
+        "qwen3 int8": ("qwen3", {}, INT8),
+        "gemma int8": ("gemma", {}, INT8 | GRAPHS),
+        "gpt-oss stock": ("window sinks", STOCK, EAGER),
+        "gpt-oss int8": ("window sinks", {}, INT8 | GRAPHS),
+        "plain int8 draft": ("qwen3", {}, INT8 | GRAPHS | {"speculative_config": DRAFT}),
+        "plain int8 ngram": ("qwen3", {}, INT8 | GRAPHS | {"speculative_config": LONG_DRAFTS}),
+        "plain int8 offloading": ("qwen3", {}, INT8 | GRAPHS | {"kv_offloading_size": 0.25}),
+        "plain int8 skipping": ("qwen3", {}, INT8 | EAGER | {"kv_cache_dtype_skip_layers": ["1"]}),
+        "crowd int8": ("qwen3", {}, INT8 | CROWD),
+        "crowd k8v4": ("qwen3", {}, CROWD | {"kv_cache_dtype": "kvslice_k8v4"}),
+    }
+RUNS = ADAPTERS | COMPACT | FIRST | SECOND | DECODING
 # `kvslice explain` is asked about these too, with the same flags.
 EXPLAINED = ["qwen3-fp8 fast", "window fast", "wide sliced"]

@@ -8,9 +8,12 @@ from typing import NamedTuple
 import torch
 
 from vllm_kvslice import ops
+from vllm_kvslice.limits import COMPACT_BITS
+from vllm_kvslice.ops import compact
 
 FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, torch.float16, FP8]
+COMPACT = list(COMPACT_BITS)
 NULL_BLOCK, STALE_BLOCK = 0, 1
 
 
@@ -24,7 +27,7 @@ class Row(NamedTuple):
 class Step:
     device: str
     rows: list
-    dtype: torch.dtype = torch.bfloat16
+    dtype: torch.dtype | str = torch.bfloat16
     query_dtype: torch.dtype | None = None
     kv_heads: int = 2
     group: int = 4
@@ -37,12 +40,15 @@ class Step:
     padding: int = 0  # tokens that belong to no request
     head_major: bool = False
     sharpness: float = 2.0
+    magnitudes: object = None  # the keys and values [n, H, 2D] -> the same, scaled
 
     def __post_init__(self):
         torch.manual_seed(0)
         self.starts = [0, *accumulate(row.tokens for row in self.rows)]
         self.tokens = self.starts[-1] + self.padding
-        self.query_dtype = self.query_dtype or self.dtype
+        self.query_dtype = self.query_dtype or (
+            torch.bfloat16 if self.dtype in COMPACT else self.dtype
+        )
         self.out_dtype = torch.bfloat16 if self.query_dtype == FP8 else self.query_dtype
         table, blocks = self._block_table()
         with torch.device(self.device):
@@ -92,6 +98,8 @@ class Step:
                 [torch.arange(0), *(self.slots(r, self.keys(row)) for r, row in rows)]
             ).unique()
             cache[used] = torch.randn(len(used), *cache.shape[1:])
+            if self.magnitudes:
+                cache[used] = self.magnitudes(cache[used])
             self.options = {"scale": self.size**-0.5, "softcap": self.softcap}
             if self.dtype == FP8:
                 self.options |= {
@@ -102,6 +110,11 @@ class Step:
                 self.options["q_scale"] = torch.rand(self.kv_heads) + 0.5
             if self.sinks:
                 self.options["sinks"] = (torch.randn(heads) * 4).to(self.sinks)
+        if self.dtype in COMPACT:
+            sizes = self.cache_blocks, self.block, self.kv_heads, self.size
+            self.cache = compact.zeros(self.dtype, *sizes, device=self.device).fill_(0xFF)
+            compact.write(*cache[used].chunk(2, -1), self.cache, used)
+            return self
         cache = cache.unflatten(0, (-1, self.block))
         if self.head_major:
             cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
@@ -125,9 +138,15 @@ class Step:
     def run(self, **changes):
         out = torch.full_like(self.query, torch.nan, dtype=self.out_dtype)
         lse = torch.full(out.shape[:2], torch.nan, device=self.device)
-        caches, plan = self.cache.chunk(2, dim=-1), self.plan(**changes)
+        caches = [self.cache] * 2 if self.dtype in COMPACT else self.cache.chunk(2, dim=-1)
+        plan = self.plan(**changes)
         ops.paged_attention(out, self.query, *caches, plan, lse=lse, **self.options)
         return out, lse
+
+    def read(self, slots):
+        if self.dtype in COMPACT:
+            return torch.cat(compact.read(self.cache, slots, self.size), -1)
+        return self.cache[slots // self.block, slots % self.block]
 
     def exact(self):
         """Attention by its definition, one request at a time, in float64."""
@@ -145,7 +164,7 @@ class Step:
             if not (span and row.tokens):
                 continue
             slots = self.slots(request, span)
-            keys, values = self.cache[slots // self.block, slots % self.block].double().chunk(2, -1)
+            keys, values = self.read(slots).double().chunk(2, -1)
             scores = torch.einsum("thgd,khd->thgk", queries[tokens], keys * k_scale * q_scale)
             scores *= self.options["scale"]
             if self.softcap:
@@ -159,13 +178,16 @@ class Step:
             out[tokens] = torch.einsum("thgk,khd->thgd", weights, values * v_scale)
         return out.flatten(1, 2), lse.flatten(1)
 
-    def check(self, result=None, tokens=slice(None)):
+    def check(self, result=None, tokens=slice(None), floor=1e-6):
         """Every head of every token is as near as rounding its weights and its result allows."""
         (out, lse), (exact, exact_lse) = result or self.run(), self.exact()
         error = (out - exact)[tokens].norm(dim=-1)
-        limit = 0.001 if self.out_dtype == torch.float16 else 0.005
-        assert (error <= limit * exact[tokens].norm(dim=-1) + 1e-6).all()
-        torch.testing.assert_close(lse[tokens], exact_lse[tokens].float(), rtol=2e-5, atol=1e-4)
+        # On a compact cache, the rotated query is rounded to float16, and weights to bfloat16.
+        is_compact = self.dtype in COMPACT
+        limit = 0.001 if self.out_dtype == torch.float16 and not is_compact else 0.005
+        assert (error <= limit * exact[tokens].norm(dim=-1) + floor).all()
+        atol = 2**-9 * self.sharpness if is_compact else 1e-4
+        torch.testing.assert_close(lse[tokens], exact_lse[tokens].float(), rtol=2e-5, atol=atol)
         ops.raise_if_faulted()
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.ops.steps import DTYPES, FP8, Row, Step, on_prefix, random_forest
+from tests.ops.steps import COMPACT, DTYPES, FP8, Row, Step, on_prefix, random_forest
 from tests.ops.writes import DEVICES
 from vllm_kvslice import ops
 
@@ -14,7 +14,7 @@ RAGGED = [Row(1), Row(0), Row(15, 2), Row(16), Row(17, 8), Row(0, 0), Row(2, 5),
 
 
 @on_each_device
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES + COMPACT)
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_every_kernel(device, dtype, size):
     """The groups have 4 to 160 rows, which takes each way of dividing a thread block."""
@@ -51,7 +51,7 @@ def test_random_steps(device, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8, *COMPACT])
 @pytest.mark.parametrize(
     ("rows", "kv_heads"),
     [
@@ -71,6 +71,15 @@ def test_a_bfloat16_query_keeps_its_range_on_an_fp8_cache(device, factor):
     step = Step(device, [Row(90), *on_prefix(20, 20, 3)], FP8, torch.bfloat16).fill()
     step.query *= factor
     step.options["scale"] /= factor
+    step.check()
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [1e5, 1e7, 1e8, 1e9, 1e20])
+def test_huge_logits_give_a_finite_and_right_result(device, dtype, size):
+    step = Step(device, [Row(900, 3), *on_prefix(40, 20, 3)], dtype).fill()
+    step.options["scale"] *= size
     step.check()
 
 

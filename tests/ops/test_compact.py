@@ -1,4 +1,4 @@
-"""The compact formats' reference, beside a scalar restatement of docs/cpu.md."""
+"""The compact formats' reference, beside a scalar restatement of docs/compact.md."""
 
 import hashlib
 import math
@@ -7,7 +7,7 @@ import struct
 import pytest
 import torch
 
-from vllm_kvslice.limits import COMPACT_BITS, HEAD_SIZES
+from vllm_kvslice.limits import COMPACT_BITS, HEAD_SIZES, compact_bytes
 from vllm_kvslice.ops import compact
 
 formats = pytest.mark.parametrize("name", COMPACT_BITS)
@@ -20,16 +20,15 @@ def random(*shape, seed=0):
 
 
 def empty_cache(name, size, blocks=3, heads=2, block_size=32):
-    shape = blocks, heads, block_size, compact.token_bytes(name, size)
-    return torch.full(shape, UNUSED, dtype=torch.uint8)
+    return compact.zeros(name, blocks, block_size, heads, size).fill_(UNUSED)
 
 
 def through(name, key, value):
     """[T, H, D] as a cache gives it back."""
     tokens, heads, size = key.shape
     cache = empty_cache(name, size, 1, heads, -(-tokens // 16) * 16)
-    compact.write(key, value, cache, torch.arange(tokens), name)
-    return [each[0, :, :tokens].transpose(0, 1) for each in compact.read(cache, name, size)]
+    compact.write(key, value, cache, torch.arange(tokens))
+    return list(compact.read(cache, torch.arange(tokens), size))
 
 
 def error(found, exact):
@@ -49,7 +48,8 @@ def specified(vector, bits):
     step = struct.pack("<f", max(map(abs, values)) / (half - 0.5))
     codes = [math.floor(x / struct.unpack("<f", step)[0]) + half for x in values]
     if bits == 4:
-        codes = [low + 16 * high for low, high in zip(codes[::2], codes[1::2], strict=True)]
+        middle = len(codes) // 2
+        codes = [low + 16 * high for low, high in zip(codes[:middle], codes[middle:], strict=True)]
     return bytes(codes), step
 
 
@@ -59,7 +59,7 @@ def test_the_bytes_are_as_specified_and_no_others_change(name, size):
     key, value = random(2, 5, 2, size)
     slots = [37, -1, 0, 95, 48]
     cache = empty_cache(name, size)
-    compact.write(key, value, cache, torch.tensor(slots), name)
+    compact.write(key, value, cache, torch.tensor(slots))
 
     expected = bytearray([UNUSED]) * cache.numel()
     for token, slot in enumerate(slots):
@@ -73,12 +73,12 @@ def test_the_bytes_are_as_specified_and_no_others_change(name, size):
                 start = plane + slot % 16 * len(part)
                 expected[start : start + len(part)] = part
                 plane += 16 * len(part)
-    assert cache.numpy().tobytes() == expected
+    assert cache.transpose(1, 2).numpy().tobytes() == expected
 
 
 @pytest.mark.parametrize(("name", "least"), [("kvslice_int8", 1.9), ("kvslice_k8v4", 2.5)])
 def test_tokens_in_the_bytes_of_one_in_16_bits(name, least):
-    assert 2 * 128 * 2 / compact.token_bytes(name, 128) >= least
+    assert 2 * 128 * 2 / compact_bytes(name, 128) >= least
 
 
 @formats
@@ -107,5 +107,16 @@ def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_own_head_alone(name
 def test_a_slot_past_the_end_is_refused_and_nothing_is_written(name):
     cache = empty_cache(name, 64)
     with pytest.raises(RuntimeError, match="slot_mapping"):
-        compact.write(*random(2, 2, 2, 64), cache, torch.tensor([0, 96]), name)
+        compact.write(*random(2, 2, 2, 64), cache, torch.tensor([0, 96]))
     assert (cache == UNUSED).all()
+
+
+@formats
+@pytest.mark.parametrize(("byte", "change", "apart"), [(0, 0, 0), (3, 1, 1), (3, 2, 2), (-1, 1, 9)])
+def test_the_distance_between_caches_counts_steps(name, byte, change, apart):
+    cache = empty_cache(name, 64, blocks=1, heads=1, block_size=16)
+    compact.write(*random(2, 16, 1, 64), cache, torch.arange(16))
+    other = cache.clone()
+    other.view(-1)[byte] += change  # a key's code, or the exponent of a value's step
+    assert min(compact.steps_apart(other, cache, 64), 9) == pytest.approx(apart)
+    assert compact.steps_apart(other.fill_(UNUSED), cache, 64) == math.inf

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from packaging.version import Version
 
 from vllm_kvslice import log, metrics, settings
+from vllm_kvslice.backends import compact
 
 OLDEST_VLLM = (0, 26, 0)
 NEWEST_VLLM = (0, 36, 0)
@@ -56,6 +57,8 @@ def install(chosen: settings.Settings) -> None:
         log.warning_once(f"vLLM {version('vllm')} is outside the tested {oldest} to {newest}")
 
     device = "cuda" if current_platform.is_cuda() else current_platform.device_name
+    if not chosen.cpu and device != "cuda":
+        compact.explain_absence(f"it needs CUDA or {settings.CPU}=1")
     if not chosen.cpu and device not in ("cuda", "hpu"):
         log.warning_once(
             f"inactive: there is no backend for {device or 'this machine'}; "
@@ -64,10 +67,11 @@ def install(chosen: settings.Settings) -> None:
         return
     if device == "cuda" and (reason := cuda_obstacle()):
         log.warning_once(f"inactive: {reason}")
+        compact.explain_absence(reason)
         return
     try:
         if chosen.cpu:  # The platform plugin brings its own backend.
-            import_module(f"{__name__}.cpu.internals").register_compact_caches()
+            compact.register()
         else:
             import_module(f"{__name__}.{device}").install(chosen)
     except (ImportError, AttributeError) as error:
@@ -98,6 +102,7 @@ def roll_back() -> None:
 
     for name in settings.given():  # --fail-on-environ-validation refuses one that is not declared.
         envs.environment_variables.setdefault(name, lambda: None)
+    compact.explain_absence(f"{settings.ENABLED} is off")
     if current_platform.is_cuda():
         import_module(f"{__name__}.cuda").roll_back()
     elif current_platform.device_name == "hpu":

@@ -8,12 +8,15 @@ from functools import cache, partial
 import torch
 
 from vllm_kvslice import ops
-from vllm_kvslice.backends.cuda.support.features import Engine
+from vllm_kvslice.backends.cuda.step import Step
+from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
+from vllm_kvslice.backends.cuda.support.verdicts import Support
 from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench import peers
 from vllm_kvslice.bench.layer_steps import Batch, Shape
-from vllm_kvslice.ops import attention_reference
+from vllm_kvslice.limits import compact_bytes
+from vllm_kvslice.ops import attention_reference, compact
 from vllm_kvslice.ops.plan import own_item
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, worst_head_error
@@ -44,6 +47,8 @@ class Inputs:
         dtype = torch.float8_e4m3fn if shape.fp8 else torch.bfloat16
         block = shape.block_size, shape.kv_heads, 2 * shape.head_size
         self.key_bytes = shape.kv_heads * 2 * shape.head_size * dtype.itemsize
+        if shape.compact:
+            self.key_bytes = shape.kv_heads * compact_bytes(shape.compact, shape.head_size)
         self.flash_version = peers.flash_attention_version(shape.head_size, shape.fp8)
         torch.manual_seed(0)
         with torch.device("cuda"):
@@ -59,10 +64,19 @@ class Inputs:
                 torch.randn(calls * used, *block, dtype=torch.bfloat16).to(dtype).chunk(2, -1)
             )
             self.caches = keys, values
+            self.our_caches = self._compacted(shape.compact) if shape.compact else self.caches
             rows = step.requests * step.query_len, shape.heads, shape.head_size
             self.out = torch.empty(rows, dtype=torch.bfloat16)
             self.query = torch.randn(rows).to(dtype)
             self.query_starts = torch.arange(0, rows[0] + 1, step.query_len, dtype=torch.int32)
+
+    def _compacted(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        cache = compact.zeros(name, *self.caches[0].shape)
+        key, value = (each.flatten(0, 1) for each in self.caches)
+        ops.reshape_and_cache_flash(
+            key, value, cache, cache, torch.arange(len(key)), name, key, key
+        )
+        return cache, cache
 
     def _block_table(self) -> torch.Tensor:
         """The distinct blocks, numbered from 0. Requests take the prefixes in turn."""
@@ -86,7 +100,7 @@ class Inputs:
             kv_heads=shape.kv_heads,
             head_size=shape.head_size,
             block_size=shape.block_size,
-            cache_dtype=self.query.dtype,
+            cache_dtype=shape.compact or self.query.dtype,
             window=shape.window,
             share=share,
         )
@@ -98,11 +112,26 @@ class Inputs:
     def ours(self, table: torch.Tensor, chunk_size: int | None = None) -> Callable[[], object]:
         scale, query_len, length = self.query.shape[2] ** -0.5, self.step.query_len, self.lengths[0]
         if self.step.is_decode:
-            inputs = self.out, self.query, *self.caches, self.plan(table)
+            inputs = self.out, self.query, *self.our_caches, self.plan(table)
             return partial(ops.paged_attention, *inputs, scale=scale)
-        from vllm_kvslice.backends.cuda.prefill import PrefillCall  # It imports vLLM.
+        # These import vLLM.
+        from vllm_kvslice.backends.cuda.prefill import PrefillCall
+        from vllm_kvslice.backends.cuda.speedcheck import uniform_batch
+        from vllm_kvslice.backends.cuda.widened import WidenedCall
 
-        slicing = Slicing.of(Settings(prefill_chunk_size=chunk_size), Engine(query_len, length))
+        shape, chosen, engine = (
+            self.shape,
+            Settings(prefill_chunk_size=chunk_size),
+            Engine(query_len, length),
+        )
+        if shape.compact:
+            kind = LayerKind(shape.heads, shape.kv_heads, shape.head_size, compact=shape.compact)
+            step = Step(uniform_batch(table, query_len, length))
+            widened = WidenedCall(step, step.rows, Support(chosen, engine, kind))
+            call = partial(widened.launch, self.query, self.our_caches[0], self.out, scale)
+            call()  # The first finds the slots, as a step's first layer does for the others.
+            return call
+        slicing = Slicing.of(chosen, engine)
         prefill = PrefillCall(slice(0, query_len), length, table[0], slicing)
         return partial(prefill.launch, self.query, *self.caches, self.out, scale=scale)
 
@@ -119,14 +148,15 @@ class Inputs:
             items.append(item._replace(visible={token: item.visible[token] for token in sampled}))
         exact = torch.empty_like(self.out, dtype=torch.float64)
         scale, checked = self.query.shape[2] ** -0.5, [t for item in items for t in item.visible]
-        inputs = self.query, *self.caches, self.tables[0]
-        attention_reference.attend(exact, *inputs, items, scale, [None] * 3)
 
         def by_head(tokens: torch.Tensor) -> torch.Tensor:
             return tokens[checked].unflatten(0, (len(items), -1)).transpose(1, 2)
 
         errors = {}
-        for name, call in calls.items():
+        for index, (name, call) in enumerate(calls.items()):
+            if index == 0 or self.shape.compact:  # FlashAttention comes first.
+                inputs = self.query, *(self.our_caches if index else self.caches), self.tables[0]
+                attention_reference.attend(exact, *inputs, items, scale, [None] * 3)
             self.out.fill_(torch.nan)
             call()
             is_complete = bool(self.out.isfinite().all())

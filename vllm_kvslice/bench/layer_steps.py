@@ -30,6 +30,7 @@ class Shape:
     block_size: int
     fp8: bool
     window: int | None = None
+    compact: str | None = None  # Our cache's format. FlashAttention then reads 16 bits.
 
 
 @dataclass(frozen=True)

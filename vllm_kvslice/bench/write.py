@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
 from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench.write_cases import CACHE_BYTES, Case
-from vllm_kvslice.ops import reference
+from vllm_kvslice.limits import COMPACT_BITS, compact_bytes
+from vllm_kvslice.ops import compact, reference
 
 OURS, COPY = "kvslice", "copy"
 _SENTINEL = 0xA5
@@ -41,7 +43,11 @@ class _Workload:
         self.case, self.dtype = case, getattr(torch, case.dtype)
         self.stored = self.dtype if case.kv_cache_dtype == "auto" else torch.uint8
         row = case.heads * case.head_size
-        block_bytes = 2 * row * case.block_size * self.stored.itemsize
+        self.is_compact = case.kv_cache_dtype in COMPACT_BITS
+        self.token_bytes = 2 * row * self.stored.itemsize
+        if self.is_compact:
+            self.token_bytes = case.heads * compact_bytes(case.kv_cache_dtype, case.head_size)
+        block_bytes = case.block_size * self.token_bytes
         needed = case.tokens // case.block_size + 2
         self.blocks = case.blocks or max(min(CACHE_BYTES // block_bytes, 2**16), needed)
         self.memory = torch.empty(self.blocks * block_bytes, dtype=torch.uint8, device="cuda")
@@ -62,10 +68,14 @@ class _Workload:
         places = torch.arange(tokens, device="cuda") + (5 if self.case.slots == "offset" else 0)
         return torch.randperm(self.blocks, device="cuda")[places // size] * size + places % size
 
-    def arguments(self, call: int, memory: torch.Tensor) -> tuple[object, ...]:
+    def arguments(self, call: int, memory: torch.Tensor) -> tuple[Any, ...]:
         case, cache = self.case, memory.view(self.stored)
         blocks, slots, heads, size = self.blocks, case.block_size, case.heads, case.head_size
-        if case.layout == "flash":
+        if self.is_compact:
+            caches: tuple[torch.Tensor, ...] = (
+                cache.view(blocks, heads, slots, -1).transpose(1, 2),
+            ) * 2
+        elif case.layout == "flash":
             caches = cache.view(blocks, slots, heads, 2 * size).chunk(2, dim=-1)
         elif case.layout == "flash-split":
             caches = cache.view(2, blocks, slots, heads, size).unbind()
@@ -77,7 +87,7 @@ class _Workload:
 
     def copies(self) -> list[Callable[[], object]]:
         """Contiguous copies that read and write as many bytes in all as a write does."""
-        size = self.inputs[0][0].numel() * (self.dtype.itemsize + self.stored.itemsize)
+        size = self.inputs[0][0].nbytes + self.case.tokens * self.token_bytes // 2
         pairs = torch.randint(256, (self.calls, 2, size), dtype=torch.uint8, device="cuda")
         return [partial(target.copy_, source) for target, source in pairs]
 
@@ -106,6 +116,12 @@ def _verdicts(work: _Workload, writers: Mapping[str, Writer]) -> dict[str, str]:
             verdicts[name] = f"unsupported: {(str(error) or repr(error)).splitlines()[0]}"
             continue
         same = torch.equal(work.memory.view(torch.int64), expected.view(torch.int64))
+        if work.is_compact and not same:
+            caches = (work.arguments(0, each)[2] for each in (work.memory, expected))
+            same = (
+                compact.steps_apart(next(caches), next(caches), work.case.head_size)
+                <= compact.ONE_STEP
+            )
         verdicts[name] = "ok" if same else "wrong"
     return verdicts
 
@@ -115,7 +131,7 @@ def measure(case: Case, peers: Mapping[str, Writer]) -> dict[str, Timing]:
     torch.manual_seed(0)
     work = _Workload(case)
     ours = ops.reshape_and_cache if case.layout == "paged" else ops.reshape_and_cache_flash
-    writers = {OURS: plain(ours), **peers}
+    writers = {OURS: plain(ours), **({} if work.is_compact else peers)}
     verdicts = _verdicts(work, writers)
 
     calls = {

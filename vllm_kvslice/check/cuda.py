@@ -11,6 +11,8 @@ from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.check.attention import CONTEXT, QUERY, Case
 from vllm_kvslice.check.outcome import Check, Finding, within
+from vllm_kvslice.limits import COMPACT_BITS
+from vllm_kvslice.ops.compact import ONE_STEP
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
 from vllm_kvslice.tools.device import has_flash_attention_3
@@ -22,6 +24,7 @@ _LAYERS = {
     "fp8, heads of 128": LayerKind(8, 2, 128, features=(features.FP8_CACHE,)),
     "fp8, heads of 256": LayerKind(8, 2, 256, features=(features.FP8_CACHE,)),
     "window and sinks": LayerKind(16, 2, 64, window=128, features=(features.SINKS,)),
+    **{name: LayerKind(8, 2, 128, compact=name) for name in COMPACT_BITS},
 }
 
 
@@ -33,6 +36,8 @@ def checks() -> dict[str, Check]:
     for name, layer in _LAYERS.items():
         found[f"decode, {name}"] = partial(_decode, layer, share=False)
         found[f"shared prefixes, {name}"] = partial(_decode, layer, share=True)
+        if layer.compact:
+            found[f"write and widening, {name}"] = partial(_compact_write, layer)
     if has_flash_attention_3():
         found["sliced prefill, bfloat16"] = partial(_prefill, torch.bfloat16)
         found["sliced prefill, fp8"] = partial(_prefill, torch.float8_e4m3fn)
@@ -48,6 +53,11 @@ def _decode(layer: LayerKind, share: bool) -> Finding:
     finally:
         torch.set_num_threads(threads)
     return within(error, selfcheck.tolerance(layer))
+
+
+def _compact_write(layer: LayerKind) -> Finding:
+    steps = selfcheck.compact_error(layer, torch.device("cuda"))
+    return Finding(steps <= ONE_STEP, f"codes differ by at most {steps:.0f} from the reference's")
 
 
 def _prefill(cache_dtype: torch.dtype) -> Finding:

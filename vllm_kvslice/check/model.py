@@ -8,6 +8,7 @@ from vllm_kvslice.backends.cuda.support.speed import SLOWER, DecodeTimes
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SHARE, TITLES, Verdict
 from vllm_kvslice.check import plain_layer
 from vllm_kvslice.check.flags import Flags
+from vllm_kvslice.limits import COMPACT_BITS
 from vllm_kvslice.settings import Settings
 
 Layers = Sequence[Mapping[str, Any]]  # as in `kvslice explain --json`
@@ -29,6 +30,7 @@ def _for_layer(flags: Flags, layer: Mapping[str, Any]) -> Flags:
         kv_heads=layer["kv_heads"] or layer["query_heads"],
         head_size=layer["head_size"],
         window=layer["window"],
+        cache_dtype="auto" if flags.cache_dtype in COMPACT_BITS else flags.cache_dtype,
         backend=layer["backend"],
         flash_attention=layer.get("flash_attention"),
     )
@@ -43,7 +45,8 @@ def judge(
         verdicts = {
             n: Verdict(path["active"], path["reason"]) for n, path in layer["paths"].items()
         }
-        if is_timed and layer["paths"][DECODE]["available"]:
+        # A compact cache has no backend of vLLM's to be timed beside.
+        if is_timed and layer["paths"][DECODE]["available"] and not layer.get("compact"):
             plain, times = plain_layer.judge(chosen, _for_layer(flags, layer), is_timed)
             timings += [times] if times else []
             for name in (DECODE, SHARE):

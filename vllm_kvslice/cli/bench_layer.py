@@ -68,7 +68,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="a sliding window, for decodes",
     )
-    parser.add_argument("--fp8", action="store_true", help="an fp8 cache, not bfloat16")
+    cache = parser.add_mutually_exclusive_group()
+    cache.add_argument("--fp8", action="store_true", help="an fp8 cache, not bfloat16")
+    cache.add_argument(
+        "--kv-cache-dtype",
+        choices=limits.COMPACT_BITS,
+        help="a compact cache for our kernels, beside FlashAttention on bfloat16",
+    )
     parser.add_argument(
         "--chunk-size",
         type=whole_number(1),
@@ -98,14 +104,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _shape(args: argparse.Namespace) -> Shape:
-    return Shape(args.heads, args.kv_heads, args.head_size, args.block_size, args.fp8, args.window)
+    sizes = args.heads, args.kv_heads, args.head_size, args.block_size
+    return Shape(*sizes, args.fp8, args.window, args.kv_cache_dtype)
 
 
 def _cases(args: argparse.Namespace) -> list[_Case]:
     steps = dict(args.steps or map(_step, () if args.survey else _STEPS.split()))
     cases = [(name, _shape(args), Batch(*fields)) for name, fields in steps.items()]
     for heads, kv_heads, size, window, names in SURVEY if args.survey else ():
-        shape = Shape(heads, kv_heads, size, args.block_size, args.fp8, window)
+        shape = Shape(heads, kv_heads, size, args.block_size, args.fp8, window, args.kv_cache_dtype)
         cases += [(name, shape, Batch(*fields)) for name, fields in map(_step, names.split())]
     return cases
 
@@ -117,6 +124,8 @@ def _check(name: str, shape: Shape, step: Batch) -> None:
             raise UserError(f"{option} {value} is not a multiple of {limits.BLOCK_MULTIPLE}")
     if shape.head_size > _MAX_HEAD_SIZE:
         raise UserError(f"FlashAttention 3 takes a --head-size of at most {_MAX_HEAD_SIZE}")
+    if shape.compact and shape.head_size not in limits.HEAD_SIZES:
+        raise UserError(f"{shape.compact} takes a --head-size in {limits.HEAD_SIZES}")
     if shape.heads > _MAX_HEADS:
         raise UserError(f"--heads {shape.heads} is above the limit of {_MAX_HEADS}")
     if step.is_decode and not limits.decode_fits(shape.head_size, shape.heads // shape.kv_heads):
@@ -180,7 +189,7 @@ def _print(report: dict[str, Any]) -> None:
     console, shape = Console(markup=False, highlight=False), report["shape"]
     console.print(
         f"{report['device']}, torch {report['torch']}; blocks of {shape['block_size']}, "
-        f"{'fp8' if shape['fp8'] else 'bfloat16'}"
+        f"{shape['compact'] or ('fp8' if shape['fp8'] else 'bfloat16')}"
     )
     table = Table("Step", "Kernel", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("us", "Speed", "Of limit", "Error", "Plan, us"):

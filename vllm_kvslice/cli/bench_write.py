@@ -14,6 +14,7 @@ from vllm_kvslice.bench.write_cases import PRESETS, Case
 from vllm_kvslice.cli import _plot
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, HEAD_SIZES
 
 _DEFAULT = Case("flash", 0, "run")
 _SHAPE = {
@@ -23,7 +24,7 @@ _SHAPE = {
     "head_size": None,
     "block_size": None,
     "dtype": ("bfloat16", "float16", "float32"),
-    "kv_cache_dtype": ("auto", "fp8", "fp8_e5m2"),
+    "kv_cache_dtype": ("auto", "fp8", "fp8_e5m2", *COMPACT_BITS),
 }
 
 
@@ -50,6 +51,16 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     case = replace(_DEFAULT, **shape)
     if case.head_size % (16 if case.layout == "paged" else 4):
         raise UserError("--head-size must be a multiple of 4, and of 16 for the paged layout")
+    if case.kv_cache_dtype in COMPACT_BITS and not (
+        case.layout == "flash"
+        and case.dtype != "float32"
+        and case.head_size in HEAD_SIZES
+        and case.block_size % BLOCK_MULTIPLE == 0
+    ):
+        raise UserError(
+            f"{case.kv_cache_dtype} takes the flash layout, a 16-bit --dtype, a --head-size in "
+            f"{HEAD_SIZES}, and a --block-size that {BLOCK_MULTIPLE} divides"
+        )
     return [replace(case, tokens=tokens) for tokens in args.tokens]
 
 

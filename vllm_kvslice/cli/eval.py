@@ -152,8 +152,8 @@ def _check_cache_type(name: str, device: str, flags: list[str]) -> None:
         raise UserError(f"give {_CACHE_TYPE} before --vllm for the plugin, or after it for both")
     if name.startswith("kvslice") and name not in COMPACT_BITS:
         raise UserError(f"{_CACHE_TYPE} {name} is none of {', '.join(COMPACT_BITS)}")
-    if name in COMPACT_BITS and device != "cpu":
-        raise UserError(f"{name} runs only on the CPU platform: set {settings.CPU}=1")
+    if name in COMPACT_BITS and device == "hpu":
+        raise UserError(f"{name} needs CUDA or {settings.CPU}=1")
     if name not in ("auto", *COMPACT_BITS) and device == "cpu":
         raise UserError(f"the CPU platform has no {name} cache, only {' and '.join(COMPACT_BITS)}")
     if name in COMPACT_BITS and backends.vllm_release() < backends.COMPACT_VLLM:

@@ -43,7 +43,9 @@ def _entry(layer: Any, chosen: Settings, mixed_graphs: str | None) -> dict[str, 
     if (support := support_of(layer)) is None:
         refused = Verdict(False, f"the plugin has no adapter for the {backend} backend")
         return entry | {"paths": dict.fromkeys(TITLES, verdict(refused, refused))}
-    if chosen.layout == "paged":
+    if support.kind.compact:
+        entry["compact"], chosen = support.kind.compact, support.chosen
+    elif chosen.layout == "paged":
         entry["backend"] = "FLASH_ATTN"  # vLLM's choice, for which the paged layout stands in
     elif version := getattr(private.impls(layer)[-1], "vllm_flash_attn_version", None):
         entry["flash_attention"] = version

@@ -1,9 +1,11 @@
 """The references' argument checks. csrc/torch/ makes the same ones, under the same tests."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from vllm_kvslice.limits import MAX_SOFTCAP
+from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, HEAD_SIZES, MAX_SOFTCAP, compact_bytes
 
 FP8_TYPES = {
     "fp8": torch.float8_e4m3fn,
@@ -62,8 +64,9 @@ def check_write(
     """All but the caches' shapes."""
     fp8 = FP8_TYPES.get(kv_cache_dtype)
     require(
-        fp8 is not None or kv_cache_dtype in _PLAIN_TYPES,
-        f"kv_cache_dtype must be auto, fp8, fp8_e4m3 or fp8_e5m2, not {kv_cache_dtype!r}",
+        fp8 is not None or kv_cache_dtype in (*_PLAIN_TYPES, *COMPACT_BITS),
+        "kv_cache_dtype must be auto, fp8, fp8_e4m3, fp8_e5m2, kvslice_int8 or kvslice_k8v4, "
+        f"not {kv_cache_dtype!r}",
     )
     require_indices("slot_mapping", slot_mapping)
     require_shape("key", key, _ROWS, None, None, None)
@@ -82,13 +85,40 @@ def check_write(
         require(rows.shape[2] > 0, f"{name} has a head size of 0")
         require(rows.device == key.device, f"{name} must be on key's device")
         require(cache.device == key.device, f"{name}_cache must be on key's device")
-        if fp8 is None:
+        if kv_cache_dtype in COMPACT_BITS:
+            require_shape("value", value, _ROWS, None, *key.shape[1:])
+            check_compact(key_cache, value_cache, key.shape[1], key.shape[2], [kv_cache_dtype])
+        elif fp8 is None:
             rule = "must have key's dtype unless kv_cache_dtype is fp8"
             require(cache.dtype == key.dtype, f"{name}_cache {rule}")
         else:
             rule = "must be uint8, or the fp8 type that kv_cache_dtype names"
             require(cache.dtype in (torch.uint8, fp8), f"{name}_cache {rule}")
             require_scale(f"{name[0]}_scale", scale, key)
+
+
+def check_compact(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    heads: int | None,
+    size: int,
+    formats: Iterable[str] = COMPACT_BITS,
+    name: str = "key_cache",
+) -> None:
+    meaning = "[blocks, block size, heads, token bytes]"
+    require_shape(name, key_cache, meaning, None, None, heads, None)
+    require(size in HEAD_SIZES, f"{name} must be for heads of 64, 128 or 256 to be compact")
+    _, block_size, _, token_bytes = key_cache.shape
+    require(
+        key_cache.dtype == torch.uint8 and token_bytes in (compact_bytes(f, size) for f in formats),
+        f"{name} must be uint8, with its compact format's bytes for each token",
+    )
+    require(block_size % BLOCK_MULTIPLE == 0, f"{name} must have blocks of a size that 16 divides")
+    require(
+        key_cache[:1, :, :1].is_contiguous(), f"{name} must hold each head of a block in one run"
+    )
+    layouts = {(each.data_ptr(), each.shape, each.stride()) for each in (key_cache, value_cache)}
+    require(len(layouts) == 1, "value_cache must be key_cache itself in a compact format")
 
 
 def check_flash(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
@@ -186,6 +216,15 @@ def check_gather(
     )
 
 
+def check_widen(key: Tensor, value: Tensor, cache: Tensor, slots: Tensor) -> None:
+    require_indices("slots", slots)
+    require_shape("key", key, _ROWS, len(slots), None, None)
+    require_shape("value", value, _ROWS, *key.shape)
+    require_floats("key", key)
+    require(value.dtype == key.dtype, "value must have key's dtype")
+    check_compact(cache, cache, key.shape[1], key.shape[2], name="cache")
+
+
 def check_merge(
     out: Tensor, out_lse: Tensor, a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor
 ) -> None:
@@ -227,7 +266,11 @@ def check_layer(
     require_shape("query", query, _ROWS, None, None, None)
     _, heads, size = query.shape
     require_shape("out", out, _ROWS, *query.shape)
-    require_shape("key_cache", key_cache, cache, None, None, None, size)
+    if is_compact := key_cache.dtype == torch.uint8:
+        check_compact(key_cache, value_cache, None, size)
+        require(query.dtype in HALF_TYPES, "query must be float16 or bfloat16 for a compact cache")
+    else:
+        require_shape("key_cache", key_cache, cache, None, None, None, size)
     require_shape("value_cache", value_cache, cache, *key_cache.shape)
     kv_heads = key_cache.shape[2]
     require(
@@ -239,7 +282,7 @@ def check_layer(
         "query must have a multiple of key_cache's heads",
     )
     require(
-        key_cache.dtype in (torch.float8_e4m3fn, query.dtype),
+        is_compact or key_cache.dtype in (torch.float8_e4m3fn, query.dtype),
         "key_cache must be float8_e4m3fn or have query's dtype",
     )
     require(value_cache.dtype == key_cache.dtype, "value_cache must have key_cache's dtype")

@@ -13,11 +13,11 @@ from vllm_kvslice.ops._library import declare, has_kernels_for
 from vllm_kvslice.ops._types import naming_wrong_types
 from vllm_kvslice.ops.plan import AttentionPlan
 
-_CACHE_TYPES = (*_checks.HALF_TYPES, torch.float8_e4m3fn)
+_CACHE_TYPES = (*_checks.HALF_TYPES, torch.float8_e4m3fn, *limits.COMPACT_BITS)
 _plan = declare(
     "plan_attention(Tensor block_table, Tensor seq_lens, Tensor query_starts, "
     "Tensor(a!)? key_counts, int tokens, int max_query_len, int query_heads, int kv_heads, "
-    "int head_size, int block_size, int element_bytes, int? window, bool share) -> (Tensor, int)"
+    "int head_size, int block_size, int token_bytes, int? window, bool share) -> (Tensor, int)"
 )
 _attend = declare(
     "paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) workspace, Tensor query, "
@@ -39,7 +39,7 @@ def plan_attention(
     kv_heads: int,
     head_size: int,
     block_size: int,
-    cache_dtype: torch.dtype,
+    cache_dtype: torch.dtype | str,  # or a compact format's name
     window: int | None = None,
     share: bool = True,
     key_counts: Tensor | None = None,  # [2], int64
@@ -59,12 +59,15 @@ def plan_attention(
     _check_sizes(len(seq_lens), tokens, max_query_len, query_heads, kv_heads, head_size, block_size)
     require(
         cache_dtype in _CACHE_TYPES,
-        f"cache_dtype must be torch.float16, bfloat16 or float8_e4m3fn, not {cache_dtype!r}",
+        "cache_dtype must be torch.float16, bfloat16 or float8_e4m3fn, or a compact format's name, "
+        f"not {cache_dtype!r}",
     )
     sizes = tokens, max_query_len, query_heads, kv_heads, head_size, block_size
     if has_kernels_for("plan_attention", block_table):
         inputs = block_table, seq_lens, query_starts, key_counts
-        work, floats = _plan(*inputs, *sizes, cache_dtype.itemsize, window, share)
+        dtype, width = _stored(cache_dtype, head_size)
+        token_bytes = width if dtype == torch.uint8 else 2 * width * dtype.itemsize
+        work, floats = _plan(*inputs, *sizes, token_bytes, window, share)
     else:
         for whole in (*sizes, window or 0, share):  # The op's schema refuses any other.
             operator.index(whole)
@@ -82,8 +85,8 @@ def plan_attention(
 def paged_attention(
     out: Tensor,  # [tokens, Hq, D], float16 or bfloat16
     query: Tensor,  # [tokens, Hq, D], of that dtype or, with an e4m3 cache, e4m3
-    key_cache: Tensor,  # [B, N, H, D], of the query's dtype or e4m3
-    value_cache: Tensor,  # [B, N, H, D]
+    key_cache: Tensor,  # [B, N, H, D], of the query's dtype or e4m3; or a compact cache
+    value_cache: Tensor,  # [B, N, H, D]; or that same compact cache
     plan: AttentionPlan,
     *,
     scale: float,
@@ -103,8 +106,9 @@ def paged_attention(
     """
     _checks.check_logits(scale, softcap)
     rows = plan.tokens, plan.query_heads, plan.head_size
-    blocks = plan.block_size, plan.kv_heads, plan.head_size
-    if query.shape != rows or key_cache.shape[1:] != blocks or key_cache.dtype != plan.cache_dtype:
+    dtype, width = _stored(plan.cache_dtype, plan.head_size)
+    blocks = plan.block_size, plan.kv_heads, width
+    if query.shape != rows or key_cache.shape[1:] != blocks or key_cache.dtype != dtype:
         require_shape("query", query, "the plan's [tokens, heads, head size]", *rows)
         meaning = "the plan's [blocks, block size, heads, head size]"
         require_shape("key_cache", key_cache, meaning, None, *blocks)
@@ -134,6 +138,13 @@ def paged_attention(
     exact_lse = attention_reference.attend(*layer, scale, scales.values(), sinks, softcap)
     if lse is not None:
         lse.copy_(exact_lse)
+
+
+def _stored(cache_dtype: torch.dtype | str, head_size: int) -> tuple[torch.dtype, int]:
+    """A cache tensor's type and last size."""
+    if isinstance(cache_dtype, str):
+        return torch.uint8, limits.compact_bytes(cache_dtype, head_size)
+    return cache_dtype, head_size
 
 
 def _check_sizes(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_kvslice.ops import _checks
+from vllm_kvslice.ops import _checks, compact
 from vllm_kvslice.ops.plan import WorkItem, own_item
 
 _WINDOW_STEPS = 8
@@ -116,8 +116,12 @@ def attend(
         places = torch.arange(item.keys.start, item.keys.stop, device=query.device)
         blocks = block_table[item.request, places // block_size]
         _checks.require_within("block_table", blocks, len(key_cache))
-        keys = key_cache[blocks, places % block_size].double() * k_scale * q_scale * scale
-        values = value_cache[blocks, places % block_size].double() * v_scale
+        if key_cache.dtype == torch.uint8:
+            slots = blocks.long() * block_size + places % block_size
+            keys, values = compact.read(key_cache, slots, query.shape[2])
+        else:
+            keys, values = (each[blocks, places % block_size] for each in (key_cache, value_cache))
+        keys, values = keys.double() * k_scale * q_scale * scale, values.double() * v_scale
         for token, visible in item.visible.items():
             if not visible:
                 continue

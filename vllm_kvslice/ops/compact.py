@@ -1,54 +1,87 @@
-"""The compact cache formats in plain PyTorch. docs/cpu.md specifies their bytes."""
+"""The compact cache formats in plain PyTorch. docs/compact.md specifies their bytes."""
 
 import hashlib
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS
+from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, compact_bytes
 from vllm_kvslice.ops._checks import require_within
 
+ONE_STEP = 1.01  # as a limit for `steps_apart`, since the steps themselves differ by rounding
 _STEP_BYTES = 4
 _SIGNS = int.from_bytes(hashlib.sha256(b"kvslice").digest(), "little")
 
 
-def token_bytes(name: str, head_size: int) -> int:
-    """For one token of one KV head."""
-    return sum(_plane_bytes(name, head_size))
+def zeros(name: str, blocks: int, block_size: int, heads: int, size: int, **where: Any) -> Tensor:
+    """A cache as the ops take it: [B, N, H, token bytes], with each head of a block in one run."""
+    shape = blocks, heads, block_size, compact_bytes(name, size)
+    return torch.zeros(shape, dtype=torch.uint8, **where).transpose(1, 2)
 
 
-def write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor, name: str) -> None:
-    """Store [T, H, D] in a cache of [B, H, N, token bytes]. A negative slot is skipped."""
+def write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
+    """Store [T, H, D]. A negative slot is skipped."""
     (tokens,) = (slots >= 0).nonzero(as_tuple=True)
-    slots, block_size = slots[tokens], kv_cache.shape[2]
-    require_within("slot_mapping", slots, len(kv_cache) * block_size)
-    block, tile = slots // block_size, slots % block_size // BLOCK_MULTIPLE
-    key_bits, value_bits = COMPACT_BITS[name]
+    place = _places(kv_cache, slots[tokens], "slot_mapping")
+    key_bits, value_bits = _bits(kv_cache, key.shape[2])
     keys, key_steps = _encode(key[tokens], key_bits)
     values, value_steps = _encode(value[tokens], value_bits)
-    planes = _planes(kv_cache, name, key.shape[2])
+    planes = _planes(kv_cache, key.shape[2])
     for plane, rows in zip(planes, (keys, values, key_steps, value_steps), strict=True):
-        plane[block, :, tile, slots % BLOCK_MULTIPLE] = rows
+        plane[place] = rows
 
 
-def read(blocks: Tensor, name: str, head_size: int) -> tuple[Tensor, Tensor]:
-    """The keys and values that [B, H, N, token bytes] stand for, each [B, H, N, D] in float32."""
-    keys, values, key_steps, value_steps = (
-        plane.flatten(2, 3) for plane in _planes(blocks, name, head_size)
-    )
-    key_bits, value_bits = COMPACT_BITS[name]
+def read(kv_cache: Tensor, slots: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
+    """The keys and values that these slots stand for, each [T, H, D] in float32."""
+    place = _places(kv_cache, slots, "slots")
+    keys, values, key_steps, value_steps = (plane[place] for plane in _planes(kv_cache, head_size))
+    key_bits, value_bits = _bits(kv_cache, head_size)
     return _decode(keys, key_steps, key_bits), _decode(values, value_steps, value_bits)
 
 
-def _plane_bytes(name: str, head_size: int) -> tuple[int, ...]:
-    return *(head_size * bits // 8 for bits in COMPACT_BITS[name]), _STEP_BYTES, _STEP_BYTES
+def steps_apart(found: Tensor, expected: Tensor, head_size: int) -> float:
+    """The largest difference between two caches in any rotated element, in `expected`'s steps.
+
+    The kernels round in float32, so now and then a code is one off. NaN equals only NaN.
+    """
+    differs = (found != expected).flatten(1).any(1)
+    planes, worst = [_planes(_blocks(each, differs), head_size) for each in (found, expected)], 0.0
+    for side, bits in enumerate(_bits(found, head_size) if differs.any() else ()):
+        (a, a_step), (b, b_step) = (
+            (_levels(each[side], bits), _steps(each[2 + side]).double()) for each in planes
+        )
+        apart = (a * a_step - b * b_step).abs()
+        is_equal = (apart == 0) | (a_step.isnan() & b_step.isnan())
+        apart = (apart / b_step.abs()).masked_fill(is_equal, 0)
+        worst = max(worst, float(apart.nan_to_num(nan=torch.inf, posinf=torch.inf).max()))
+    return worst
 
 
-def _planes(kv_cache: Tensor, name: str, head_size: int) -> list[Tensor]:
+def _blocks(kv_cache: Tensor, chosen: Tensor) -> Tensor:
+    return kv_cache.transpose(1, 2)[chosen].contiguous().transpose(1, 2)
+
+
+def _bits(kv_cache: Tensor, head_size: int) -> tuple[int, int]:
+    """The bytes of a token tell the format."""
+    by_size = {compact_bytes(name, head_size): bits for name, bits in COMPACT_BITS.items()}
+    return by_size[kv_cache.shape[3]]
+
+
+def _places(kv_cache: Tensor, slots: Tensor, name: str) -> tuple[Any, ...]:
+    block_size = kv_cache.shape[1]
+    require_within(name, slots, len(kv_cache) * block_size)
+    tile = slots % block_size // BLOCK_MULTIPLE
+    return slots // block_size, slice(None), tile, slots % BLOCK_MULTIPLE
+
+
+def _planes(kv_cache: Tensor, head_size: int) -> list[Tensor]:
     """Views [B, H, tiles, 16, bytes] of the keys' and values' codes, and then of their steps."""
-    sizes = [BLOCK_MULTIPLE * size for size in _plane_bytes(name, head_size)]
-    tiles = kv_cache.view(*kv_cache.shape[:2], kv_cache.shape[2] // BLOCK_MULTIPLE, sum(sizes))
+    codes = (head_size * bits // 8 for bits in _bits(kv_cache, head_size))
+    sizes = [BLOCK_MULTIPLE * size for size in (*codes, _STEP_BYTES, _STEP_BYTES)]
+    blocks, block_size, heads, _ = kv_cache.shape
+    tiles = kv_cache.transpose(1, 2).view(blocks, heads, block_size // BLOCK_MULTIPLE, sum(sizes))
     return [plane.unflatten(3, (BLOCK_MULTIPLE, -1)) for plane in tiles.split(sizes, dim=3)]
 
 
@@ -71,13 +104,26 @@ def _encode(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     levels = (rotated / step).floor().clamp(-half, half - 1).where(step > 0, 0)
     codes = (levels + half).to(torch.uint8)
     if bits == 4:
-        codes = codes[..., 0::2] | codes[..., 1::2] << 4
-    return codes, step.view(torch.uint8)
+        first, second = codes.chunk(2, dim=-1)
+        codes = first | second << 4
+    return codes, _dense(step).view(torch.uint8)
+
+
+def _levels(codes: Tensor, bits: int) -> Tensor:
+    if bits == 4:
+        codes = torch.cat([codes & 15, codes >> 4], dim=-1)
+    return codes.float() - (2 ** (bits - 1) - 0.5)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Unlike `contiguous`, this also gives an empty tensor the strides that `view` asks for."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _steps(step: Tensor) -> Tensor:
+    return _dense(step).view(torch.float32)
 
 
 def _decode(codes: Tensor, step: Tensor, bits: int) -> Tensor:
-    if bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
-    levels = codes.float() - (2 ** (bits - 1) - 0.5)
-    back = _rotation(codes.shape[-1]).to(levels).T
-    return levels @ back * step.contiguous().view(torch.float32)
+    levels = _levels(codes, bits)
+    return levels @ _rotation(levels.shape[-1]).to(levels).T * _steps(step)

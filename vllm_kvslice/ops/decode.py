@@ -32,6 +32,7 @@ def decode_attention(
     """
     scales: dict[str, Any] = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
     _checks.check_logits(scale)
+    _checks.require(key_cache.dtype != torch.uint8, "key_cache must hold floats")
     _checks.check_layer(out, query, key_cache, value_cache, scales)
     _checks.require_shape("block_table", block_table, "[requests, blocks]", len(query), None)
     _checks.check_step(block_table, seq_lens, window)

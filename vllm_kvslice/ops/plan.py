@@ -39,7 +39,7 @@ class AttentionPlan:
     kv_heads: int
     head_size: int
     block_size: int
-    cache_dtype: torch.dtype
+    cache_dtype: torch.dtype | str
     window: int | None
     share: bool
     workspace_floats: int  # what a call needs for its partial results

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from vllm_kvslice.ops import _checks
+from vllm_kvslice.limits import COMPACT_BITS
+from vllm_kvslice.ops import _checks, compact
 
 _FP8_NAN = 0x7F
+ZEROS, SKIPPED = -1, -2  # as slots for `widen_cache`
 
 
 def encode(rows: Tensor, kv_cache_dtype: str, scale: Tensor) -> Tensor:
@@ -46,6 +48,8 @@ def reshape_and_cache_flash(
     _checks.check_write(
         key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale
     )
+    if kv_cache_dtype in COMPACT_BITS:
+        return compact.write(key, value, key_cache, slot_mapping)
     _checks.check_flash(key, value, key_cache, value_cache)
     _scatter(key_cache, encode(key, kv_cache_dtype, k_scale).contiguous(), slot_mapping)
     _scatter(value_cache, encode(value, kv_cache_dtype, v_scale).contiguous(), slot_mapping)
@@ -117,7 +121,10 @@ def rope_and_cache(
     write = (key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
     weights = {"q_weight": q_weight, "k_weight": k_weight}
     _checks.check_write(key, value, *write)
-    _checks.check_flash(key, value, key_cache, value_cache)
+    if kv_cache_dtype in COMPACT_BITS:
+        _checks.require(q_scale is None, "q_scale must be None for a compact cache")
+    else:
+        _checks.check_flash(key, value, key_cache, value_cache)
     _checks.check_rope(out, query, key, value, positions, cos_sin_cache, weights, q_scale)
     cos_sin = cos_sin_cache
     if positions is not None:
@@ -130,7 +137,7 @@ def rope_and_cache(
     else:
         group = query.shape[1] // q_scale.numel()
         out.view(torch.uint8).copy_(encode(queries, "fp8", q_scale.repeat_interleave(group)))
-    stored = torch.float32 if kv_cache_dtype in _checks.FP8_TYPES else key.dtype
+    stored = torch.float32 if key_cache.itemsize == 1 else key.dtype
     reshape_and_cache_flash(keys.to(stored), value.to(stored), *write)
 
 
@@ -153,6 +160,13 @@ def gather_cache(
     for rows, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
         cached = cache[blocks, tokens % block_size]
         rows.copy_(cached if scale is None else cached.float() * scale.reshape(-1, 1))
+
+
+def widen_cache(key: Tensor, value: Tensor, cache: Tensor, slots: Tensor) -> None:
+    _checks.check_widen(key, value, cache, slots)
+    decoded = compact.read(cache, slots[slots >= 0], key.shape[2])
+    for rows, found in zip((key, value), decoded, strict=True):
+        rows[slots >= 0], rows[slots == ZEROS] = found.to(rows.dtype), 0
 
 
 def merge_attention(

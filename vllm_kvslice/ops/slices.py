@@ -1,4 +1,4 @@
-"""The two ops around attention in a sliced prefill on CUDA."""
+"""The ops around FlashAttention in a prefill on CUDA."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,10 @@ _gather = define(
     "gather_cache(Tensor(a!) key, Tensor(b!) value, Tensor key_cache, Tensor value_cache, "
     "Tensor block_table, int start, Tensor? k_scale=None, Tensor? v_scale=None) -> ()",
     reference.gather_cache,
+)
+_widen = define(
+    "widen_cache(Tensor(a!) key, Tensor(b!) value, Tensor cache, Tensor slots) -> ()",
+    reference.widen_cache,
 )
 _merge = define(
     "merge_attention(Tensor(a!) out, Tensor(b!) out_lse, Tensor a, Tensor a_lse, Tensor b, "
@@ -35,6 +39,17 @@ def gather_cache(
     An e4m3 cache may be widened into 16-bit tensors, and then multiplied by the scales.
     """
     _gather(key, value, key_cache, value_cache, block_table, start, k_scale, v_scale)
+
+
+@naming_wrong_types
+def widen_cache(
+    key: Tensor,  # [S, H, D]
+    value: Tensor,  # [S, H, D]
+    cache: Tensor,  # [B, N, H, token bytes]
+    slots: Tensor,  # [S]
+) -> None:
+    """Decode these slots of a compact cache. A slot of -1 gives zeros, and -2 leaves its row."""
+    _widen(key, value, cache, slots)
 
 
 @naming_wrong_types

@@ -6,6 +6,9 @@ A negative slot is skipped. A slot past the cache's end is skipped too, and repo
 
 `kv_cache_dtype` is auto, fp8, fp8_e4m3 or fp8_e5m2. fp8 is the element divided by its scale,
 rounded to nearest even and saturated. A scale is one float32, or one for each head.
+
+The `flash` writes also take kvslice_int8 and kvslice_k8v4. One tensor is then both `key_cache` and
+`value_cache`, as `compact.zeros` makes it, and the scales are not read.
 """
 
 import torch

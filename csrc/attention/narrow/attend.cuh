@@ -15,10 +15,9 @@ enum class Weights {
   kRounded,
 };
 
-// One warp's products with `kKeys` keys of a stage. An fp8 cache is widened in registers.
+// One warp's products with `kKeys` keys of a stage. Bytes are widened in registers.
 template <class F>
 struct WarpProducts {
-  using Half = typename F::Half;
   using Stage = typename F::Stage;
   static constexpr int kTiles = F::kStageKeys >= 128 ? 2 : 1, kKeys = kTiles * kMmaKeys;
 
@@ -28,6 +27,7 @@ struct WarpProducts {
   template <int kHalves>
   __device__ static void score(Accumulator (&scores)[2 * kTiles], const Queries<F>& queries,
                                uint32_t keys) {
+    using Half = typename F::KeyHalf;
     Accumulator odd[2 * kTiles] = {};
     const auto add = [&](int column, int step, uint32_t first_dims, uint32_t last_dims) {
       if constexpr (kHalves == 1) {
@@ -48,10 +48,10 @@ struct WarpProducts {
             load_matrices<false>(Stage::right_of(keys, piece) + tile * kMmaKeys * kLineBytes);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          if constexpr (F::kIsFp8) {
+          if constexpr (F::kIsWidened) {
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
-              const auto wide = widen_e4m3(k.at[2 * half + i]);
+              const auto wide = F::widen_key(k.at[2 * half + i]);
               add(2 * tile + half, piece + i, wide.at[0], wide.at[1]);
             }
           } else {
@@ -70,6 +70,7 @@ struct WarpProducts {
   template <Weights kForm>
   __device__ static void add_values(Accumulator (&out)[F::kSize / 8],
                                     const Accumulator (&weights)[2 * kTiles], uint32_t keys) {
+    using Half = typename F::ValueHalf;
     constexpr int kTerms = kForm == Weights::kTwoProducts ? 2 : 1;
     const int lane = threadIdx.x % kWarp;
     keys += Stage::offset(lane % 16, lane / 16);
@@ -85,17 +86,21 @@ struct WarpProducts {
         for (const Fragment& term : terms) mma<Half>(sum, term, first_keys, last_keys);
       };
 #pragma unroll
-      for (int piece = 0; piece < F::kHeadPieces; piece += 2) {
+      for (int piece = 0; piece < F::kValuePieces; piece += 2) {
         const Fragment v = load_matrices<true>(Stage::right_of(keys, F::kHeadPieces + piece) +
                                                tile * kMmaKeys * kLineBytes);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          if constexpr (F::kIsFp8) {
-            // A word holds two dimensions of two keys. Sort its bytes by dimension.
-            const auto first = widen_e4m3(__byte_perm(v.at[2 * i], 0, 0x3120));
-            const auto last = widen_e4m3(__byte_perm(v.at[2 * i + 1], 0, 0x3120));
-            add(out[2 * (piece + i)], first.at[0], last.at[0]);
-            add(out[2 * (piece + i) + 1], first.at[1], last.at[1]);
+          if constexpr (F::kIsWidened) {
+#pragma unroll
+            for (int nibble = 0; nibble < F::kValuesPerByte; ++nibble) {
+              // A word holds two dimensions of two keys. Sort its bytes by dimension.
+              const auto first = F::template widen_value<true>(v.at[2 * i], nibble);
+              const auto last = F::template widen_value<true>(v.at[2 * i + 1], nibble);
+              Accumulator* const pair = out + 2 * (nibble * F::kValuePieces + piece + i);
+              add(pair[0], first.at[0], last.at[0]);
+              add(pair[1], first.at[1], last.at[1]);
+            }
           } else {
             add(out[piece + i], v.at[2 * i], v.at[2 * i + 1]);
           }
@@ -123,17 +128,17 @@ class WarpAttention {
       const WorkItem& item = shared.items[i];
       const WarpShare share(rows_of(args_, item));
       const RowPlaces<F> places(args_, item, share.first_row);
-      if (i == 0 && item.tokens) stream_.template fetch<true>(shared_address(shared.stages[0]));
+      if (i == 0 && item.tokens) stream_.template fetch<true>(0, 0);
       Queries<F> queries(args_, places);
       const ItemInputs inputs(args_, item);
-      next_stage(/*fills_pipeline=*/i == 0);
+      next_stage(/*fills_pipeline=*/i == 0 && F::kBuffers > 2);
       Softmax softmax(args_, item, inputs.publish(args_));
       const int tokens = item.tokens ? item.tokens : args_.shape.max_query_len;
       if (tokens * args_.group.divisor <= kWarpRows / 2) {
         attend<Weights::kStacked>(item, share, queries, softmax);
       } else {
-        attend<F::kIsFp8 ? Weights::kRounded : Weights::kTwoProducts>(item, share, queries,
-                                                                      softmax);
+        attend<F::kIsWidened ? Weights::kRounded : Weights::kTwoProducts>(item, share, queries,
+                                                                          softmax);
       }
     }
   }
@@ -147,12 +152,13 @@ class WarpAttention {
 #pragma unroll 1
     for (int is_ahead = fills_pipeline; is_ahead >= 0; --is_ahead) {
       if (!is_ahead) {
-        await_copies<kStages - 2>();
+        await_copies<F::kBuffers - 2>();
         __syncthreads();
       }
-      stream_.fetch(shared_address(shared_memory().stages[is_ahead ? 1 : buffer_]));
+      const int buffer = is_ahead ? 1 : buffer_;
+      stream_.fetch(buffer, buffer);
     }
-    buffer_ = buffer_ == kStages - 1 ? 0 : buffer_ + 1;
+    buffer_ = buffer_ == F::kBuffers - 1 ? 0 : buffer_ + 1;
   }
 
   template <Weights kForm>
@@ -174,7 +180,10 @@ class WarpAttention {
         const uint32_t tile = shared_address(shared_memory().stages[buffer_]) + key * kLineBytes;
         Accumulator scores[2 * Products::kTiles] = {};
         Products::template score<kHalves>(scores, queries, tile);
+        const float* steps = steps_of_stage(buffer_) + 2 * key;
+        if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps);
         const auto kept = softmax.update<kHalves>(scores, args_, item, first_row, first_key + key);
+        if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps + kMmaKeys);
         if (has_output && __any_sync(kAllLanes, kept.at[0] != 1 || kept.at[1] != 1))
           rescale(out, kept);
         Products::template add_values<kForm>(out, scores, tile);
@@ -187,14 +196,14 @@ class WarpAttention {
 #pragma unroll
       for (Accumulator& each : out) each.at[0] += each.at[2], each.at[1] += each.at[3];
     }
-    write_results<kHalves, F::kIsFp8>(args_, item, share, softmax, out,
-                                      shared_memory().stages[buffer_]);
+    write_results<kHalves, F::kIsWidened>(args_, item, share, softmax, out,
+                                          shared_memory().stages[buffer_]);
   }
 
   const AttentionArgs& args_;
   const int count_;
   KeyStream<F> stream_;
-  int buffer_ = kStages - 1;  // That of the current stage.
+  int buffer_ = F::kBuffers - 1;  // That of the current stage.
 };
 
 }  // namespace kvslice

@@ -63,15 +63,15 @@ struct Costs {
   __device__ int tile_tokens(int tokens) const { return divide_up(tokens, tiles(tokens)); }
 
   // Of reading 64 keys.
-  __device__ int read() const { return shape.head_size * shape.element_bytes / 4; }
+  __device__ int read() const { return shape.token_bytes / 8; }
 
   // Of 64 keys in a work item with this many tokens. With many rows, the arithmetic takes longer
   // than the read. Rows on a 16-bit cache cost more because they also wait for memory.
   __device__ int chunk(int tokens) const {
     const int rows = tokens * group();
-    const bool is_fp8 = shape.element_bytes == 1;
-    const int for_128 = rows > kBlockRows      ? (is_fp8 ? 72 : 112)
-                        : rows > 2 * kWarpRows ? (is_fp8 ? 48 : 72)
+    const bool is_widened = !shape.is_16_bit();
+    const int for_128 = rows > kBlockRows      ? (is_widened ? 72 : 112)
+                        : rows > 2 * kWarpRows ? (is_widened ? 48 : 72)
                         : rows > kWarpRows     ? 44
                                                : 0;
     return max(read(), for_128 * shape.head_size / 128);

@@ -36,11 +36,12 @@ Plan lay_out_plan(const StepShape& shape, int32_t* buffer) {
   const int members = shared + own_ranges * tokens;  // This also bounds the tiles.
 
   // A token that shares has a partial result for each of its tiles. Splitting a tile between
-  // two partitions adds one for each of its tokens, or two if they had none.
+  // two partitions adds one for each of its tokens, or two if they had none. On a compact cache,
+  // every token has one.
   const int item_tokens = std::min(shared ? tokens : shape.max_query_len, kMaxItemRows / group);
-  plan.max_partials = shared + own_ranges * std::min(tokens, shared) +
-                      plan.partitions * item_tokens +
-                      std::min(tokens, plan.partitions * shape.max_query_len);
+  plan.max_partials =
+      shared + own_ranges * std::min(tokens, shared) + plan.partitions * item_tokens +
+      (shape.is_compact() ? tokens : std::min(tokens, plan.partitions * shape.max_query_len));
 
   const auto take = [&](auto*& array, int64_t count) {
     array = buffer ? reinterpret_cast<std::decay_t<decltype(array)>>(buffer + plan.ints) : nullptr;

@@ -80,16 +80,18 @@ __device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles)
       plan.token_partials[member.token] += splits;
     });
   }
+  // On a compact cache every result passes through the combine, which turns it back.
+  const auto is_direct = [&](int count) { return count == 1 && !args.shape.is_compact(); };
   const int64_t total = prefix_sum(
       args.shape.tokens,
       [&](int token) {
         const int count = plan.token_partials[token];
-        return count == 1 ? 0 : pair_of(count, 1);
+        return is_direct(count) ? 0 : pair_of(count, 1);
       },
       [&](int token, int64_t before) {
         const int count = plan.token_partials[token];
-        plan.token_partials[token] = count == 1 ? -1 : low_of(before);
-        if (count == 1) return;
+        plan.token_partials[token] = is_direct(count) ? -1 : low_of(before);
+        if (is_direct(count)) return;
         plan.combinations[high_of(before)] = {token, low_of(before), count};
         atomicMax(&most_partials, count);
       });

@@ -24,7 +24,7 @@ class WarpgroupAttention {
     RowPlaces<F> places[kRowTiles];
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) places[i] = {args_, item_, first_row(i)};
-    stream_.template fetch<true>(shared_address(shared_memory().stages[2]));
+    stream_.template fetch<true>(2, 0);
     Queries<F> queries[kRowTiles];
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) queries[i] = {args_, places[i]};
@@ -51,11 +51,12 @@ class WarpgroupAttention {
   }
 
  private:
-  using Half = typename F::Half;
+  using Half = typename F::KeyHalf;
+  using ValueHalf = typename F::ValueHalf;
   static constexpr int kKeys = F::kSize <= 128 ? 64 : 32;               // In one product.
   static constexpr int kPanels = F::kSize * sizeof(Half) / kLineBytes;  // Of one head.
   using QueryTile = Swizzled<kRowTiles * kBlockRows>;
-  using KeyTile = Swizzled<F::kIsFp8 ? kKeys : F::kStageKeys>;
+  using KeyTile = Swizzled<F::kIsWidened ? kKeys : F::kStageKeys>;
 
   __device__ static int first_row(int row_tile) {
     return row_tile * kBlockRows + thread_index() / kWarp * kWarpRows;
@@ -85,18 +86,24 @@ class WarpgroupAttention {
     const uint32_t row = thread_index() % kKeys, first_piece = thread_index() / kKeys;
     const uint32_t from = F::Stage::offset(first_key + row, first_piece);
     const uint32_t to = KeyTile::offset(row, 2 * first_piece);
-    Words<kPieceBytes> pieces[2 * F::kHeadPieces / kThreadsPerRow];
+    constexpr int kPieces = F::kHeadPieces + F::kValuePieces;
+    Words<kPieceBytes> pieces[kPieces / kThreadsPerRow];
 #pragma unroll
-    for (int piece = 0; piece < 2 * F::kHeadPieces; piece += kThreadsPerRow) {
+    for (int piece = 0; piece < kPieces; piece += kThreadsPerRow) {
       pieces[piece / kThreadsPerRow] =
           load_words<kPieceBytes>(stage + F::Stage::right_of(from, piece));
     }
 #pragma unroll
     for (int piece = 0; piece < 2 * F::kHeadPieces; piece += kThreadsPerRow) {
-      const auto& bytes = pieces[piece / kThreadsPerRow];
+      const int nibble = piece >= kPieces;
+      const auto& bytes = pieces[(piece - nibble * F::kValuePieces) / kThreadsPerRow];
+      const auto widened = [&](uint32_t word) {
+        return piece < F::kHeadPieces ? F::widen_key(word)
+                                      : F::template widen_value<false>(word, nibble);
+      };
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const auto low = widen_e4m3(bytes.at[2 * i]), high = widen_e4m3(bytes.at[2 * i + 1]);
+        const auto low = widened(bytes.at[2 * i]), high = widened(bytes.at[2 * i + 1]);
         store(reinterpret_cast<uint32_t*>(tile + KeyTile::right_of(to, 2 * piece + i)),
               Fragment{{low.at[0], low.at[1], high.at[0], high.at[1]}});
       }
@@ -107,34 +114,36 @@ class WarpgroupAttention {
   __device__ void attend(Softmax (&softmax)[2], Accumulator (&out)[kRowTiles][F::kSize / 8],
                          int stage, int offset, int key, bool ends_stage) {
     SharedMemory& shared = shared_memory();
-    if constexpr (F::kIsFp8) {
+    if constexpr (F::kIsWidened) {
       __syncthreads();
       widen(shared.stages[2], offset, shared.stages[1]);
     }
-    if (F::kIsFp8 || offset == 0) {
+    if (F::kIsWidened || offset == 0) {
       publish_to_wgmma();
       __syncthreads();
     }
-    const int held = F::kIsFp8 ? 1 : 2 - stage % 2;
+    const int held = F::kIsWidened ? 1 : 2 - stage % 2;
     const Operand queries = Operand::at(shared_address(shared.stages[0]));
-    const Operand keys =
-        Operand::at(shared_address(shared.stages[held])) + (F::kIsFp8 ? 0 : offset * kLineBytes);
+    const Operand keys = Operand::at(shared_address(shared.stages[held])) +
+                         (F::kIsWidened ? 0 : offset * kLineBytes);
     Accumulator scores[kRowTiles][kKeys / 8];
     begin_wgmma();
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i)
       start_scores(scores[i], queries + i * kBlockRows * kLineBytes, keys);
-    if (F::kIsFp8 ? ends_stage : offset == 0)
-      stream_.fetch(shared_address(shared.stages[3 - held]));
+    if (F::kIsWidened ? ends_stage : offset == 0) stream_.fetch(3 - held, 1 - stage % 2);
+    const float* steps = steps_of_stage(stage % 2) + 2 * offset;
 
     Fragment weights[kRowTiles][kKeys / 16];
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
       await_wgmma<kRowTiles - 1>();
       pin(scores[i]);
+      if constexpr (F::kIsCompact) apply_steps(scores[i], steps);
       rescale(out[i], softmax[i].update(scores[i], args_, item_, first_row(i), key));
+      if constexpr (F::kIsCompact) apply_steps(scores[i], steps + kMmaKeys);
 #pragma unroll
-      for (int j = 0; j < kKeys / 16; ++j) weights[i][j] = rounded<Half>(scores[i] + 2 * j);
+      for (int j = 0; j < kKeys / 16; ++j) weights[i][j] = rounded<ValueHalf>(scores[i] + 2 * j);
       pin(out[i]), pin(weights[i]);
       begin_wgmma();
       start_values(out[i], weights[i], keys + kPanels * KeyTile::kPanelBytes);
@@ -146,11 +155,11 @@ class WarpgroupAttention {
 
   __device__ static void start_scores(Accumulator (&scores)[kKeys / 8], Operand queries,
                                       Operand keys) {
-    constexpr int kStepBytes = 16 * sizeof(Half), kPanelSteps = kLineBytes / kStepBytes;
+    constexpr int kColumnBytes = 16 * sizeof(Half), kPanelSteps = kLineBytes / kColumnBytes;
     wgmma_transposed<Half, false>(scores, queries, keys);
 #pragma unroll
     for (int step = 1; step < F::kSize / 16; ++step) {
-      const int panel = step / kPanelSteps, column = step % kPanelSteps * kStepBytes;
+      const int panel = step / kPanelSteps, column = step % kPanelSteps * kColumnBytes;
       wgmma_transposed<Half, true>(scores, queries + (panel * QueryTile::kPanelBytes + column),
                                    keys + (panel * KeyTile::kPanelBytes + column));
     }
@@ -162,8 +171,8 @@ class WarpgroupAttention {
 #pragma unroll
     for (int i = 0; i < kKeys / 16 * kPanels; ++i) {
       const int step = i / kPanels, panel = i % kPanels;
-      wgmma<Half>(out + 8 * panel, weights[step],
-                  values + (panel * KeyTile::kPanelBytes + step * 16 * kLineBytes));
+      wgmma<ValueHalf>(out + 8 * panel, weights[step],
+                       values + (panel * KeyTile::kPanelBytes + step * 16 * kLineBytes));
     }
     commit_wgmma();
   }

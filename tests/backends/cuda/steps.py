@@ -40,6 +40,7 @@ def exact(q, k, v, scale, causal=True, window=None, softcap=0):
 
 
 def flash_attention(q, k, v, out, softmax_scale, causal, softcap, block_table=None, **more):
+    dtype = q.dtype
     q, k, v = (
         x.float() * (1 if (scale := more.get(f"{n}_descale")) is None else scale.max())
         for n, x in zip("qkv", (q, k, v), strict=True)
@@ -51,11 +52,15 @@ def flash_attention(q, k, v, out, softmax_scale, causal, softcap, block_table=No
     window = more["window_size"][0] + 1
     if (made_for := more.get("scheduler_metadata")) is not None:
         assert made_for.tolist() == [window, *lengths]
+    out, lse = torch.empty_like(q, dtype=dtype) if out is None else out, torch.empty(q.shape[1::-1])
     for row, length in enumerate(lengths):
         rows = slice(starts[row], starts[row + 1])
         assert length <= more["max_seqlen_k"] and len(q[rows]) <= more["max_seqlen_q"]
-        keys, values = (x[block_table[row]].flatten(0, 1)[:length] for x in (k, v))
-        out[rows] = exact(q[rows], keys, values, softmax_scale, causal, window, softcap)[0]
+        keys, values = (x[block_table[row]].flatten(0, 1) for x in (k, v))
+        assert values[: -(-length // v.shape[1]) * v.shape[1]].isfinite().all()  # whole pages
+        seen = keys[:length], values[:length]
+        out[rows], lse[:, rows] = exact(q[rows], *seen, softmax_scale, causal, window, softcap)
+    return out, lse.nan_to_num(neginf=torch.inf)  # as version 2 marks a row without keys
 
 
 def schedule(cache_seqlens, window_size, **_):

@@ -36,6 +36,7 @@ def platform(monkeypatch):
         get_attn_backend_cls=choose,
         get_device_capability=lambda: DeviceCapability(9, 0),
         import_ir_kernels=lambda: None,
+        update_block_size_for_backend=lambda config: None,
         said=[],
     )
     monkeypatch.setattr(vllm.platforms, "_current_platform", cuda)

@@ -1,13 +1,13 @@
 """The CPU backend on a compact cache: it decodes a request's blocks, and attends as ever."""
 
-from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
+from vllm_kvslice.backends.compact import CompactBytes
 from vllm_kvslice.backends.cpu import attention
 from vllm_kvslice.backends.cpu.limits import refuse
-from vllm_kvslice.limits import BLOCK_MULTIPLE, HEAD_SIZES
+from vllm_kvslice.limits import HEAD_SIZES
 from vllm_kvslice.ops import compact
 
 
@@ -25,40 +25,20 @@ class Impl(attention.Impl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        compact.write(key, value, kv_cache, slot_mapping, self.kv_cache_dtype)
+        compact.write(key, value, kv_cache.transpose(1, 2), slot_mapping)
 
     def read(self, blocks: torch.Tensor) -> torch.Tensor:
-        return torch.cat(compact.read(blocks, self.kv_cache_dtype, self.head_size), dim=-1)
+        count, _, block_size, _ = blocks.shape
+        halves = compact.read(
+            blocks.transpose(1, 2), torch.arange(count * block_size), self.head_size
+        )
+        return torch.cat(halves, dim=-1).unflatten(0, (count, block_size)).transpose(1, 2)
 
 
-class _Backend(attention.KVSliceCpuBackend):
-    """vLLM does not tell `customize_spec` the format, so each has a class of its own."""
-
-    name: ClassVar[str]
-
+class _Backend(CompactBytes, attention.KVSliceCpuBackend):
     @staticmethod
     def get_impl_cls() -> type[Impl]:
         return Impl
-
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        # vLLM also asks about the layers that it leaves uncompressed.
-        if spec.dtype != torch.uint8:
-            return spec
-        refuse({f"{cls.name} with values of another size": spec.head_size_v != spec.head_size})
-        return replace(spec, state_content_bytes=compact.token_bytes(cls.name, spec.head_size))
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(*_: Any, **__: Any) -> list[Any]:
-        from vllm.v1.attention.backend import MultipleOf
-
-        return [MultipleOf(BLOCK_MULTIPLE)]
-
-    @classmethod
-    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        from vllm.v1.attention.backends.utils import KVCacheLayout
-
-        return (KVCacheLayout.LBHNC,)  # A tile holds adjacent tokens of one head.
 
 
 class Int8Backend(_Backend):

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 
 from vllm_kvslice.backends.cpu.runner_ops import OPERATORS
-from vllm_kvslice.limits import COMPACT_BITS
 
 # Layers look these up when they are built, even with custom ops off, and then never call them.
 ACTIVATIONS = (
@@ -31,22 +30,6 @@ def provide_operators() -> None:
         setattr(torch.ops._C, operator.__name__, operator)
     for name in ACTIVATIONS:
         setattr(torch.ops._C, name, _not_compiled)
-
-
-def register_compact_caches() -> None:
-    """Only this platform declares the names, so vLLM refuses them wherever no code reads them."""
-    from vllm.config import cache
-    from vllm.v1.kv_cache_interface import KVQuantMode
-
-    class Handler:
-        def torch_dtype(self) -> torch.dtype:
-            return torch.uint8
-
-        def quant_mode(self) -> Any:
-            return KVQuantMode.CUSTOM
-
-    for name in COMPACT_BITS if hasattr(cache, "register_kv_cache_dtype") else ():
-        cache.register_kv_cache_dtype(name)(type(name, (Handler,), {"name": name}))
 
 
 def hide_triton() -> None:

@@ -4,7 +4,9 @@ from importlib import import_module
 from typing import Any
 
 from vllm_kvslice import __version__, backends, log, settings
+from vllm_kvslice.backends import compact
 from vllm_kvslice.backends.cuda.support.verdicts import options
+from vllm_kvslice.limits import COMPACT_BITS
 
 _FLASH, _PAGED = "FLASH_ATTN", "paged.KVSlicePagedBackend"
 # By the name of vLLM's backend. A module is imported only once vLLM has picked its backend.
@@ -15,6 +17,7 @@ _ADAPTERS = {
     "TRITON_FLASH_ATTN": "triton_flash.KVSliceTritonFlashBackend",
     "TRITON_FLASHINFER": "triton_flashinfer.KVSliceTritonFlashInferBackend",
 }
+_COMPACT = f"{__name__}.adapters.compact"
 _OLDEST_GPU = (8, 0)
 
 
@@ -37,9 +40,13 @@ def install(chosen: settings.Settings) -> None:
     private.around_warm_up(lambda config: import_module(f"{__name__}.startup").warm_up(config))
     if not custom.is_overridden():
         register_backend(custom, ours[_FLASH])
+    private.after_loading(_require_own_layers)
+    compact.register()
     has_options = chosen.layout != "flash" or bool(options(chosen))
 
     def choose_ours(selected: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> str:
+        if attn_selector_config.kv_cache_dtype in COMPACT_BITS:
+            return import_module(_COMPACT).choose(selected, attn_selector_config)
         answer = choose(selected, attn_selector_config, *args, **kwargs)
         if answer in ours.values():
             return answer
@@ -65,6 +72,16 @@ def roll_back() -> None:
     if not AttentionBackendEnum.CUSTOM.is_overridden():
         stock = f"{__name__}.adapters.stock.FlashAttentionBackend"
         register_backend(AttentionBackendEnum.CUSTOM, stock)
+
+
+def _require_own_layers(config: Any) -> None:
+    layers = list(config.compilation_config.static_forward_context.values())
+    if any(getattr(layer, "kv_cache_dtype", None) in COMPACT_BITS for layer in layers):
+        import_module(_COMPACT).require_own_layers(layers)
+    elif (name := config.cache_config.cache_dtype) in COMPACT_BITS and not (
+        config.cache_config.kv_cache_dtype_skip_layers
+    ):
+        raise compact.refusal(name, "the model has no attention layer that could use it")
 
 
 def _missing_hook(adapter: str) -> str:

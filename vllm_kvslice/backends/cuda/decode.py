@@ -12,7 +12,6 @@ from vllm_kvslice.backends.cuda.bound import BoundLayer
 from vllm_kvslice.backends.cuda.dispatch import most_decode_tokens
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.verdicts import SHARE, Support
-from vllm_kvslice.backends.cuda.views import halves
 from vllm_kvslice.limits import BLOCK_MULTIPLE, MAX_QUERY_LEN
 
 # Layers attend one after another, so all those of a device keep their partial results in one.
@@ -48,7 +47,7 @@ def _plan(
         kv_heads=kind.kv_heads,
         head_size=kind.head_size,
         block_size=block_size,
-        cache_dtype=getattr(torch, kind.cache_dtype),
+        cache_dtype=kind.compact or getattr(torch, kind.cache_dtype),
         window=kind.window,
         share=support.allows(SHARE),
         key_counts=key_counts,
@@ -103,7 +102,7 @@ class DecodeCall:
         assert self.plan is not None
         if self.tokens < query.shape[0]:
             query, output = query[: self.tokens], output[: self.tokens]
-        key_cache, value_cache = halves(kv_cache)
+        key_cache, value_cache = layer.halves(kv_cache)
         ops.paged_attention(
             output,
             query if query.stride(-1) == 1 else query.contiguous(),

@@ -21,6 +21,9 @@ _MIN_MIXED_BYTES = 32 * 2**20
 # backend's faster products matter more.
 _MAX_JOINING_TOKENS, _MAX_JOINING_FLOPS = 512, 48e9
 
+# For queries up to this long, widening a compact cache costs more than those products save.
+_MAX_UNWIDENED_QUERY = 64
+
 _FEW_KEYS = Reason(
     "mixed_step",
     f"their step has a prefill, and its decodes read under {_MIN_MIXED_BYTES >> 20} MiB a layer",
@@ -115,10 +118,11 @@ class Dispatcher:
         kind, tokens = self.support.kind, step.count_tokens(prefills)
         lengths = zip(step.query_lens[prefills.start :], self._keys(step, prefills), strict=True)
         pairs = sum(query_len * keys for query_len, keys in lengths)
+        is_brief = bool(kind.compact) and step.max_query_len <= _MAX_UNWIDENED_QUERY
         return (
             self.support.allows(SHARE)
             and tokens <= _MAX_JOINING_TOKENS
-            and 4 * pairs * kind.query_heads * kind.head_size <= _MAX_JOINING_FLOPS
+            and (is_brief or 4 * pairs * kind.query_heads * kind.head_size <= _MAX_JOINING_FLOPS)
             and self._fits(range(prefills.stop + tokens // MAX_QUERY_LEN), step.query_starts[-1])
         )
 
@@ -167,6 +171,22 @@ class Dispatcher:
             return _NO_LENGTHS
         is_long = self.support.slicing.is_long(step.query_lens[row], step.seq_lens[row])
         return _TOO_LONG if is_long else _SHORT
+
+
+class CompactDispatcher(Dispatcher):
+    """Leaves nothing to vLLM. What decode attention does not take is widened, as SLICE."""
+
+    def divide(self, step: Step) -> list[Segment]:
+        if step.max_query_len <= MAX_QUERY_LEN and self._fits(step.rows, step.tokens):
+            return [Segment(DECODE, step.rows)]
+        decodes = _leading_decodes(step)
+        while not self._fits(decodes, step.count_tokens(decodes)):
+            decodes = decodes[:-1]
+        prefills = range(decodes.stop, step.rows.stop)
+        if step.max_query_len > MAX_QUERY_LEN and self._may_join(step, prefills):
+            return [Segment(DECODE, step.rows)]
+        segments = Segment(DECODE, decodes), Segment(SLICE, prefills)
+        return [segment for segment in segments if step.count_tokens(segment.rows)]
 
 
 def _leading_decodes(step: Step) -> range:

@@ -14,7 +14,6 @@ from vllm_kvslice import log, metrics
 from vllm_kvslice.backends.cuda.bound import BoundLayer
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.slicing import MIN_WIDENED_HEAD, Slicing
-from vllm_kvslice.backends.cuda.views import halves
 from vllm_kvslice.ops.slices import gather_cache
 from vllm_kvslice.slicing.kernels.cuda import CudaKernel
 from vllm_kvslice.slicing.merge import Partial
@@ -126,7 +125,7 @@ class PrefillCall:
         self, layer: BoundLayer, query: torch.Tensor, kv_cache: torch.Tensor, output: torch.Tensor
     ) -> None:
         descales = (layer.q_scale, layer.k_scale, layer.v_scale) if layer.is_fp8 else None
-        key_cache, value_cache = halves(kv_cache)
+        key_cache, value_cache = layer.halves(kv_cache)
         options = {"scale": layer.scale, "softcap": layer.softcap, "descales": descales}
         self.launch(query, key_cache, value_cache, output, **options)
 

@@ -134,6 +134,17 @@ def before_graph_split(rewrite: Callable[[torch.fx.GraphModule, list[str]], list
     backends.split_graph = lambda graph, at: split(graph, rewrite(graph, at))
 
 
+def after_loading(inspect: Callable[[Any], None]) -> None:
+    """Call `inspect(config)` in each worker once its model is built, before it has a cache."""
+    settle = current_platform.update_block_size_for_backend
+
+    def inspect_and_settle(config: Any) -> None:
+        inspect(config)
+        settle(config)
+
+    current_platform.update_block_size_for_backend = inspect_and_settle
+
+
 def around_warm_up(wrap: Callable[[Any], AbstractContextManager[None]]) -> None:
     """Run each worker's warm-up and graph capture within `wrap(config)`.
 

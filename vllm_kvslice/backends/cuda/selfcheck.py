@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import LayerKind, Reason
 from vllm_kvslice.limits import MAX_QUERY_LEN
+from vllm_kvslice.ops import compact
+from vllm_kvslice.ops.slices import widen_cache
 from vllm_kvslice.slicing.reference import TOLERANCE
 
 Write = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # key, value, slots, scale -> the cache
@@ -44,7 +47,8 @@ def failure(measure: Callable[[], float], limit: float = 0) -> Reason | None:
 
 
 def tolerance(kind: LayerKind) -> float:
-    return TOLERANCE[getattr(torch, kind.dtype)]
+    """On a compact cache, weights are rounded to bfloat16 whatever the model's type."""
+    return TOLERANCE[torch.bfloat16 if kind.compact else getattr(torch, kind.dtype)]
 
 
 def _normal(*shape: int) -> Tensor:
@@ -72,6 +76,35 @@ def write_error(kind: LayerKind, device: torch.device, ours: Write, theirs: Writ
     return float((found != expected).float().mean())
 
 
+def compact_error(kind: LayerKind, device: torch.device) -> float:
+    """Of the write, in steps, if what it wrote is also widened as the reference widens it."""
+    assert kind.compact
+    heads, size, dtype = kind.kv_heads, kind.head_size, getattr(torch, kind.dtype)
+    key, value = _normal(2, len(_SLOTS), heads, size).to(device, dtype)
+    slots = torch.tensor(_SLOTS, device=device)
+    found, expected = (
+        compact.zeros(kind.compact, WRITTEN_BLOCKS, BLOCK, heads, size, device=where)
+        for where in (device, "cpu")
+    )
+    ops.reshape_and_cache_flash(key, value, found, found, slots, kind.compact, key, key)
+    compact.write(key.cpu(), value.cpu(), expected, slots.cpu())
+    widen_cache(key, value, found, slots)
+    found, is_written = found.cpu(), slots.cpu() >= 0
+    decoded = torch.stack(compact.read(found, slots.cpu()[is_written], size))
+    if _worst_error(torch.stack([key, value]).cpu()[:, is_written], decoded) > tolerance(kind):
+        return torch.inf
+    return compact.steps_apart(found, expected, size)
+
+
+def _empty_cache(kind: LayerKind, blocks: int, heads: int, where: Any) -> tuple[Tensor, ...]:
+    if kind.compact:
+        return (
+            compact.zeros(kind.compact, blocks, BLOCK, heads, kind.head_size, device=where),
+        ) * 2
+    shape = blocks, BLOCK, heads, 2 * kind.head_size
+    return torch.zeros(shape, dtype=getattr(torch, kind.cache_dtype), device=where).chunk(2, -1)
+
+
 def fusion_error(kind: LayerKind, device: torch.device) -> float:
     """Of the queries and of the cache, in both styles of RoPE, against the reference."""
     dtype, size, tokens = getattr(torch, kind.dtype), kind.head_size, len(_SLOTS)
@@ -84,14 +117,12 @@ def fusion_error(kind: LayerKind, device: torch.device) -> float:
     is_fp8 = features.FP8_CACHE in kind.features
 
     def run(where: torch.device | str, is_neox: bool) -> tuple[Tensor, Tensor]:
-        shape = WRITTEN_BLOCKS, BLOCK, kind.kv_heads, 2 * size
-        cache = torch.zeros(shape, dtype=getattr(torch, kind.cache_dtype), device=where)
         scale = torch.tensor(_SCALE, dtype=torch.float32, device=where)
         query, key, value = rows.to(where, dtype).split(heads, dim=1)
-        key_cache, value_cache = cache.chunk(2, dim=-1)
+        key_cache, value_cache = _empty_cache(kind, WRITTEN_BLOCKS, kind.kv_heads, where)
         query = ops.rope_and_cache(
             *(query, key, value, key_cache, value_cache, torch.tensor(_SLOTS, device=where)),
-            *("fp8" if is_fp8 else "auto", scale, scale),
+            *("fp8" if is_fp8 else kind.compact or "auto", scale, scale),
             positions=None,
             cos_sin_cache=torch.cat([angles.cos(), angles.sin()], dim=1).to(where, dtype),
             is_neox=is_neox,
@@ -99,10 +130,17 @@ def fusion_error(kind: LayerKind, device: torch.device) -> float:
             k_weight=weight.to(where, dtype),
             q_scale=scale if is_fp8 else None,
         )
-        return query[None], cache[None]
+        return query, key_cache if kind.compact else torch.cat([key_cache, value_cache], dim=-1)
 
-    pairs = (zip(run(device, neox), run("cpu", neox), strict=True) for neox in (True, False))
-    return max(_worst_error(*pair) for each in pairs for pair in each)
+    errors = []
+    for is_neox in (True, False):
+        (query, cache), (exact_query, exact_cache) = run(device, is_neox), run("cpu", is_neox)
+        errors.append(_worst_error(query[None], exact_query[None]))
+        if not kind.compact:
+            errors.append(_worst_error(cache[None], exact_cache[None]))
+        elif compact.steps_apart(cache.cpu(), exact_cache, size) > compact.ONE_STEP:
+            return torch.inf
+    return max(errors)
 
 
 def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> float:
@@ -120,8 +158,12 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
         table.append([*shared, *range(first, first + _OWN_BLOCKS)])
         lengths.append(_PREFIX_BLOCKS * BLOCK + own_keys)
         tokens.append(1 if row < 10 else 1 + row % MAX_QUERY_LEN)
-    cache = cache.to(getattr(torch, kind.cache_dtype))
-    query, sinks = _normal(sum(tokens), heads, size).to(cache.dtype), _normal(heads) + 5
+    dtype = getattr(torch, kind.dtype if kind.compact else kind.cache_dtype)
+    query, sinks = _normal(sum(tokens), heads, size).to(dtype), _normal(heads) + 5
+    if kind.compact:
+        key, value = cache.flatten(0, 1).chunk(2, dim=-1)
+        cache, _ = _empty_cache(kind, len(cache), kv_heads, "cpu")
+        compact.write(key, value, cache, torch.arange(len(key), device="cpu"))
 
     def attend(where: torch.device | str, shares: bool) -> Tensor:
         inputs = table, lengths, [0, *accumulate(tokens)]
@@ -133,12 +175,14 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
             kv_heads=kv_heads,
             head_size=size,
             block_size=BLOCK,
-            cache_dtype=cache.dtype,
+            cache_dtype=kind.compact or dtype,
             window=_WINDOW if kind.window else None,
             share=shares,
         )
         out = torch.full(query.shape, torch.nan, dtype=getattr(torch, kind.dtype), device=where)
-        key_cache, value_cache = cache.to(where).chunk(2, dim=-1)
+        key_cache, value_cache = (
+            [cache.to(where)] * 2 if kind.compact else cache.to(where, dtype).chunk(2, -1)
+        )
         ops.paged_attention(
             out,
             query.to(where),

@@ -37,7 +37,7 @@ def measure(
         table = torch.randperm(len(cache), generator=generator, dtype=torch.int32)
         output = torch.ones(requests, kind.query_heads, kind.head_size, dtype=layer.dtype)
     query = output.to(layer.dtype if layer.query_quant is None else torch.float8_e4m3fn, copy=True)
-    common = _decodes(table.view(requests, blocks), length)
+    common = uniform_batch(table.view(requests, blocks), 1, length)
     ours = DecodeCall(Step(common), range(requests))
     ours.make_plan(bound.support, block_size)
     calls: dict[str, Callable[[], object]] = {
@@ -51,9 +51,10 @@ def measure(
     return timing.replay_in_turns(repeated, _ROUNDS, summary=min)
 
 
-def _decodes(table: torch.Tensor, length: int) -> Any:
+def uniform_batch(table: torch.Tensor, query_len: int, length: int) -> Any:
+    """vLLM's description of a step whose requests are all of these lengths."""
     requests, device = len(table), table.device
-    starts = torch.arange(requests + 1, dtype=torch.int32, device="cpu")
+    starts = torch.arange(requests + 1, dtype=torch.int32, device="cpu") * query_len
     lengths = torch.full((requests,), length, dtype=torch.int32, device="cpu")
     return CommonAttentionMetadata(
         query_start_loc=starts.to(device),
@@ -61,9 +62,9 @@ def _decodes(table: torch.Tensor, length: int) -> Any:
         seq_lens=lengths.to(device),
         seq_lens_cpu_upper_bound=lengths,
         num_reqs=requests,
-        num_actual_tokens=requests,
-        max_query_len=1,
+        num_actual_tokens=requests * query_len,
+        max_query_len=query_len,
         max_seq_len=length,
         block_table_tensor=table,
-        slot_mapping=torch.full((requests,), -1, device=device),
+        slot_mapping=torch.full((requests * query_len,), -1, device=device),
     )

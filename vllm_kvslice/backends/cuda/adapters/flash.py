@@ -18,7 +18,6 @@ from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import Feature
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE
-from vllm_kvslice.backends.cuda.views import halves
 
 _VERSIONS = {2: features.FLASH_2, 3: None, 4: features.FLASH_4}
 _LARGEST_HEAD_OF_3 = 256
@@ -87,7 +86,7 @@ def _call_flash_3(
         descales = {f"{name}_descale": scale.expand(shape) for name, scale in scales}
     if tokens < query.shape[0]:
         query, output = query[:tokens], output[:tokens]
-    key_cache, value_cache = halves(kv_cache)
+    key_cache, value_cache = layer.halves(kv_cache)
     fa_utils.flash_attn_varlen_func(
         q=query,
         k=key_cache,

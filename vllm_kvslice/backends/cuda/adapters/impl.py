@@ -15,7 +15,6 @@ from vllm_kvslice.backends.cuda.bound import BoundLayer
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import Feature
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, FUSION, SLICE, WRITE, Support
-from vllm_kvslice.backends.cuda.views import halves
 from vllm_kvslice.slicing.reference import TOLERANCE
 
 shared_support = cache(Support)  # Layers of one kind get one object, so it can serve as a key.
@@ -60,7 +59,10 @@ class KVSliceImpl:
         for impl in impls:
             more += facts.unknown_in_impl(impl, impl.known_fields)
         kind = facts.of_layer(layer, impls[0], config, more)
-        return shared_support(settings.load(), facts.of_engine(config), kind)
+        return shared_support(self.chosen(), facts.of_engine(config), kind)
+
+    def chosen(self) -> settings.Settings:
+        return settings.load()
 
     def write_features(self) -> tuple[Feature, ...]:
         return ()
@@ -172,7 +174,7 @@ class KVSliceImpl:
 
 
 def _write(layer: BoundLayer, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-    key_cache, value_cache = halves(kv_cache)
+    key_cache, value_cache = layer.halves(kv_cache)
     ops.reshape_and_cache_flash(
         key,
         value,

@@ -4,6 +4,7 @@ import hashlib
 import operator
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from vllm_kvslice.backends.cuda.support.verdicts import FUSION
 _STOCK_WRITE = "vllm::unified_kv_cache_update"
 
 
+@cache
 def install() -> None:
     private.rope_op()  # Looks up the last hook before the first is changed.
     private.before_graph_split(rewrite)

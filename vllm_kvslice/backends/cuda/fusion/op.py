@@ -8,7 +8,6 @@ from vllm.forward_context import get_forward_context
 from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda import private
 from vllm_kvslice.backends.cuda.support.verdicts import FUSION
-from vllm_kvslice.backends.cuda.views import halves
 from vllm_kvslice.ops.reference import norm_and_rotate
 
 NAME = "kvslice::rope_and_update"
@@ -45,7 +44,7 @@ def _rope_and_update(
         key_cache, value_cache, kind = key[None, :0], value[None, :0], "auto"
         slots = key.new_empty(0, dtype=torch.int64)
     else:
-        (key_cache, value_cache), kind = halves(layer.kv_cache), bound.kv_cache_dtype
+        (key_cache, value_cache), kind = bound.halves(layer.kv_cache), bound.kv_cache_dtype
     return ops.rope_and_cache(
         query,
         key,

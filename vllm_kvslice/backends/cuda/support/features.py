@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm_kvslice.limits import compact_bytes
+
 
 class Reason(NamedTuple):
     """Why work is left to vLLM."""
@@ -91,19 +93,23 @@ class LayerKind:
     window: int | None = None  # keys that a query sees, its own included
     dtype: str = "bfloat16"
     features: tuple[Feature, ...] = ()
+    compact: str | None = None  # its cache's format, if that is one of ours
 
     @property
     def cache_dtype(self) -> str:
-        """Like `dtype`, its name in torch."""
-        return "float8_e4m3fn" if FP8_CACHE in self.features else self.dtype
+        """A compact format's name or, like `dtype`, a name in torch."""
+        return self.compact or ("float8_e4m3fn" if FP8_CACHE in self.features else self.dtype)
 
     @property
     def key_bytes(self) -> int:
         """Of one token's keys and values in the cache."""
+        if self.compact:
+            return self.kv_heads * compact_bytes(self.compact, self.head_size)
         return 2 * self.kv_heads * self.head_size * (1 if FP8_CACHE in self.features else 2)
 
     def __str__(self) -> str:
         details = [f"{self.query_heads}/{self.kv_heads} heads of {self.head_size}"]
         details += ["fp8"] * (FP8_CACHE in self.features)
+        details += [self.compact] if self.compact else []
         details += [f"window {self.window}"] * bool(self.window)
         return ", ".join(details + ["draft model"] * (DRAFT in self.features))

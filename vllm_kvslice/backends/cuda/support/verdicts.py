@@ -8,12 +8,14 @@ supports, so any other feature sends the work to vLLM, even one that is new.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from vllm_kvslice import limits, settings
 from vllm_kvslice.backends.cuda.support import features as has
 from vllm_kvslice.backends.cuda.support import slicing
 from vllm_kvslice.backends.cuda.support.features import Engine, Feature, LayerKind, Reason
+from vllm_kvslice.backends.cuda.support.widening import Widening
 from vllm_kvslice.settings import Settings
 
 WRITE, FUSION, DECODE, SHARE, SLICE = "write", "fusion", "decode", "share", "slice"
@@ -60,6 +62,8 @@ _SUPPORTED = {
     SLICE: _EVERYWHERE | {has.SHARED_CACHE},
 }
 _SUPPORTED[SHARE] = _SUPPORTED[DECODE]
+# On a compact cache there is no backend to leave an image to, and the prefill is a wider one.
+_ON_COMPACT = dict.fromkeys((DECODE, SLICE), _SUPPORTED[DECODE] - {has.MULTIMODAL_MASK})
 
 
 class Verdict(NamedTuple):
@@ -93,6 +97,19 @@ class Support:
     def allows(self, name: str) -> bool:
         return self.verdicts[name].active is not False
 
+    @cached_property
+    def widening(self) -> Widening:
+        """For a compact cache."""
+        return Widening.of(self.engine, self.kind, self.chosen.prefill_chunk_size)
+
+    def missing_path(self) -> str | None:
+        """Why these layers cannot do without vLLM's kernels, as they must on a compact cache."""
+        needed = (self.verdicts[name] for name in (WRITE, DECODE, SLICE))
+        return next((v.reason for v in needed if not v.active and v.label != NO_WRITE), None)
+
+    def _supports(self, name: str, feature: Feature) -> bool:
+        return feature in (_SUPPORTED | _ON_COMPACT if self.kind.compact else _SUPPORTED)[name]
+
     def refuse(self, name: str, reason: Reason) -> None:
         """Switch a path off, and its flag with it. An earlier reason stands."""
         if self.allows(name):
@@ -104,7 +121,7 @@ class Support:
         """Take in features that only show once vLLM's metadata builders exist."""
         for feature in features:
             for name in (DECODE, SLICE):
-                if feature not in _SUPPORTED[name]:
+                if not self._supports(name, feature):
                     self.refuse(name, feature.unsupported)
 
     def meet_mixed_graphs(self, cause: str) -> None:
@@ -135,7 +152,7 @@ class Support:
         if (path := _FLAG_OF.get(name)) and not self.allows(path):
             return _needs(path, self.verdicts[path].label)
         for feature in features:
-            if feature not in _SUPPORTED[name]:
+            if not self._supports(name, feature):
                 return feature.unsupported
         return _OBSTACLES[name](self)
 
@@ -148,6 +165,8 @@ class Support:
             SHARE: "decode attention reads a prefix that requests share only once",
             SLICE: f"it is on from {rules.threshold} tokens, in chunks of {rules.chunk_size}",
         }
+        if name == SLICE and self.kind.compact:
+            return Verdict(True, f"it widens up to {self.widening.tokens} keys at a time")
         caveat = rules.caveat(self.engine.max_model_len) if name == SLICE else None
         return Verdict(None if name == FUSION else True, reasons[name], caveat=caveat)
 
@@ -198,6 +217,12 @@ def _to_decode(support: Support) -> Reason | None:
         return Reason(
             "head_shape", f"it does not support heads of size {size} in groups of {group}"
         )
+    if kind.compact:  # It takes whatever it can of each step, and a CUDA graph's must all fit.
+        if engine.max_requests > limits.MAX_REQUESTS:
+            return Reason(
+                "large_batch", f"it needs a --max-num-seqs of {limits.MAX_REQUESTS} or less"
+            )
+        return None
     if not engine.generates:
         return Reason("pooling", "a pooling model has no decodes")
     drafts_singly = has.DRAFT in kind.features and not engine.drafts_at_once
@@ -215,6 +240,8 @@ def _to_sharing(support: Support) -> Reason | None:
 
 def _to_slicing(support: Support) -> Reason | None:
     engine, kind, rules = support.engine, support.kind, support.slicing
+    if kind.compact:
+        return None
     if has.FLASH_4_FP8 in kind.features and kind.head_size < slicing.MIN_HEAD_BESIDE_FLASH_4:
         return Reason(has.FLASH_4.label, f"FlashAttention 4 is faster on heads of {kind.head_size}")
     if rules.threshold > engine.max_model_len:

@@ -1,0 +1,160 @@
+// The compact formats: rotated vectors as integer codes and a step. docs/compact.md has the bytes.
+#pragma once
+
+#include <cmath>
+
+#include "formats/codec.cuh"
+#include "formats/rotation.cuh"
+
+namespace kvslice {
+
+// As a cache's element type: 8-bit keys, and values of this many bits.
+template <int kValueBits>
+struct Compact {
+  uint8_t byte;
+};
+
+template <class Element>
+constexpr int kCompactValueBits = 0;
+template <int kValueBits>
+constexpr int kCompactValueBits<Compact<kValueBits>> = kValueBits;
+
+// What `levels` gives for a level of 1.
+template <class Half>
+constexpr float kLevelUnit = std::is_same_v<Half, __half> ? 0x1p-9f : 0x1p-6f;
+
+// Two codes, one in the low byte of each half of `bytes`, as exact 16-bit levels. With 4 bits,
+// `nibble` picks the half of each byte.
+//
+// Read as a 16-bit float, a byte is that multiple of the least subnormal number. So one
+// multiply-add scales it and subtracts the middle.
+template <class Half, int kBits>
+__device__ inline uint32_t levels(uint32_t bytes, int nibble = 0) {
+  constexpr float kMiddle = ((1 << kBits) - 1) / 2.f * kLevelUnit<Half>;
+  if constexpr (kBits == 4) bytes &= 0x000f000f << 4 * nibble;
+  if constexpr (std::is_same_v<Half, __half>) {
+    static_assert(kBits == 8);
+    return bit_cast<uint32_t>(
+        __hfma2(bit_cast<__half2>(bytes), __float2half2_rn(0x1p15f), __float2half2_rn(-kMiddle)));
+  } else {
+    return bit_cast<uint32_t>(__hfma2(bit_cast<__nv_bfloat162>(bytes),
+                                      __float2bfloat162_rn(nibble ? 0x1p123f : 0x1p127f),
+                                      __float2bfloat162_rn(-kMiddle)));
+  }
+}
+
+// One key or value in the cache. Each of its lanes has N adjacent elements of its first half, and
+// the same N of its second half. The whole warp makes each call, also lanes that have no slot.
+template <int N>
+class CompactVector {
+ public:
+  using Elements = Pack<float, 2 * N>;
+
+  // With a negative `index`, nothing is written, and zeros are read.
+  __device__ CompactVector(const CompactCache& cache, int index, const Divider& block_size,
+                           uint32_t head, bool is_value)
+      : lanes_{static_cast<uint32_t>(cache.tile.head_size) / (2 * N)},
+        half_(cache.tile.head_size / 2),
+        has_nibbles_(is_value && cache.tile.value_bits == 4),
+        exists_(index >= 0) {
+    const Division slot = divide(max(index, 0), block_size);
+    char* const tile = cache.data + slot.quotient * cache.block + head * cache.head +
+                       slot.remainder / kTileTokens * cache.tile.bytes();
+    const uint32_t row = slot.remainder % kTileTokens;
+    codes_ = reinterpret_cast<uint8_t*>(tile) + (is_value ? cache.tile.values() : 0) +
+             row * (has_nibbles_ ? half_ : 2 * half_) + lane() * N;
+    step_ = reinterpret_cast<float*>(tile + cache.tile.steps()) + is_value * kTileTokens + row;
+  }
+
+  __device__ void write(Elements x) const {
+    flip(x);
+    hadamard(x, lanes_);
+    float peak = 0;
+#pragma unroll
+    for (float each : x.at) peak = max_or_nan(peak, fabsf(each));
+    for (uint32_t step = 1; step < lanes_; step *= 2) {
+      peak = max_or_nan(peak, __shfl_xor_sync(kAllLanes, peak, step));
+    }
+    if (!exists_) return;
+    if (lane() == 0) *step_ = peak <= FLT_MAX ? peak * (inverse_root() / middle()) : NAN;
+
+    // Adding 2^23, rounded down, leaves the floor in the low bits. No code needs a clamp.
+    const float factor = fminf(middle() / peak, FLT_MAX), bias = 0x1p23f + (middle() + 0.5f);
+    Codes codes[2];
+#pragma unroll
+    for (int i = 0; i < 2 * N; i += 2) {
+      const auto code = [&](int j) { return bit_cast<uint32_t>(__fmaf_rd(x.at[j], factor, bias)); };
+      const uint32_t pair = __byte_perm(code(i), code(i + 1), 0x40);
+      uint32_t& word = codes[i / N].at[i % N / 4];
+      word = i % N % 4 ? __byte_perm(word, pair, 0x5410) : pair;
+    }
+    if (has_nibbles_) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        codes[0].at[i] = (codes[0].at[i] & 0x0f0f0f0f) | (codes[1].at[i] << 4 & 0xf0f0f0f0);
+      }
+    } else {
+      store(codes_ + half_, bit_cast<Pack<uint8_t, N>>(codes[1]));
+    }
+    store(codes_, bit_cast<Pack<uint8_t, N>>(codes[0]));
+  }
+
+  // `fetch` only starts the loads, so that those of a key and a value are in flight together.
+  struct Fetched {
+    Pack<uint32_t, (N + 3) / 4> codes[2];
+    float step;
+  };
+
+  __device__ Fetched fetch() const {
+    if (!exists_) return {};
+    return {{load_words<N>(codes_), load_words<N>(codes_ + (has_nibbles_ ? 0 : half_))}, *step_};
+  }
+
+  __device__ Elements decode(Fetched fetched) const {
+    if (has_nibbles_) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        fetched.codes[0].at[i] &= 0x0f0f0f0f;
+        fetched.codes[1].at[i] = fetched.codes[1].at[i] >> 4 & 0x0f0f0f0f;
+      }
+    }
+    Elements x;
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i) {
+      // In the second byte of 2^15, a code counts ones, and there is room for the middle's half.
+      const uint32_t word = fetched.codes[i / N].at[i % N / 4];
+      x.at[i] = bit_cast<float>(__byte_perm(word, 0x47000000, 0x7404 + i % 4 * 16)) -
+                (0x1p15f + middle());
+    }
+    hadamard(x, lanes_);
+    flip(x);
+#pragma unroll
+    for (float& each : x.at) each *= fetched.step * inverse_root();
+    return x;
+  }
+
+ private:
+  static constexpr int kWords = (N + 3) / 4;
+  using Codes = Pack<uint32_t, kWords>;
+
+  __device__ static float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+
+  __device__ uint32_t lane() const { return threadIdx.x & (lanes_ - 1); }
+  __device__ float middle() const { return has_nibbles_ ? 7.5f : 127.5f; }
+  __device__ float inverse_root() const { return rsqrtf(2 * half_); }
+
+  __device__ void flip(Elements& x) const {
+    flip_signs<N>(x.at, lane() * N);
+    flip_signs<N>(x.at + N, half_ + lane() * N);
+  }
+
+  const uint32_t lanes_, half_;
+  const bool has_nibbles_, exists_;
+  uint8_t* codes_;
+  float* step_;
+};
+
+}  // namespace kvslice

@@ -1,0 +1,55 @@
+"""The compact caches in the real engine."""
+
+import pytest
+
+from tests.gpu.generate import NEW_TOKENS
+from tests.gpu.runs import COMPACT
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not COMPACT, reason="this vLLM lacks the hook")]
+OURS = [name for name in COMPACT if not name.endswith("stock")]
+
+
+@pytest.mark.parametrize("name", [name for name in OURS if "int8" in name])
+def test_logprobs_are_as_near_float32_as_with_stocks_16_bits(engines, name):
+    assert engines.is_as_exact_as_stock(name)
+
+
+def test_4_bit_values_are_nearer_float32_than_stocks_fp8(engines):
+    assert engines.error("crowd k8v4").mean() < engines.error("triton-fp8 stock").mean()
+
+
+@pytest.mark.parametrize("name", [name for name in OURS if "skipping" not in name])
+def test_every_token_is_ours(engines, name):
+    assert engines.ran(name, "combine_rotated") and engines.ran(name, "widen_slots")
+    assert engines.ran(name, "write_compact") or engines.ran(name, "rope_write")
+    assert not engines.ran(name, "reshape_and_cache") and not engines.ran(name, "write_tokens")
+    assert engines.tokens(name) == engines.result(name)["scheduled_tokens"]
+    assert engines.tokens(name, path="stock") == 0
+
+
+@pytest.mark.parametrize("name", ["llama int8", "qwen3 int8"])
+def test_the_write_is_fused_without_a_variable(engines, name):
+    assert engines.layers(name, "fusion") == 3 and not engines.ran(name, "write_compact")
+
+
+def test_a_small_cache_preempts_and_a_small_workspace_merges(engines):
+    assert engines.result("llama int8")["preemptions"] and engines.ran("llama int8", "merge_rows")
+
+
+@pytest.mark.parametrize("name", ["plain int8 draft", "plain int8 ngram"])
+def test_drafts_were_verified(engines, name):
+    assert engines.result(name)["drafted_tokens"] > NEW_TOKENS
+
+
+def test_offloaded_blocks_come_back(engines):
+    assert engines.result("plain int8 offloading")["cached_tokens"] > 3000
+
+
+def test_a_skipped_layer_keeps_16_bits(engines):
+    kinds = engines.result("plain int8 skipping")["layers"]
+    assert {kind.get("compact"): kind["count"] for kind in kinds} == {"kvslice_int8": 2, None: 1}
+
+
+@pytest.mark.parametrize("name", ["crowd int8", "crowd k8v4"])
+def test_a_crowd_reads_its_prefixes_once(engines, name):
+    assert engines.keys(name, "read") < engines.keys(name, "attended") / 2
