@@ -24,14 +24,9 @@ void launch_combine(const AttentionArgs& args, cudaStream_t stream) {
 void launch_combine_rotated(const AttentionArgs& args, cudaStream_t stream) {
   const Divider heads(args.shape.query_heads);
   const int blocks = std::min(args.shape.tokens * args.shape.query_heads, most_combine_blocks());
-  switch (args.shape.head_size / kWarp) {
-    case 2:
-      return launch<combine_rotated<2>>(blocks, kCombineThreads, stream, args, heads);
-    case 4:
-      return launch<combine_rotated<4>>(blocks, kCombineThreads, stream, args, heads);
-    default:
-      return launch<combine_rotated<8>>(blocks, kCombineThreads, stream, args, heads);
-  }
+  with_head_size(args.shape.head_size, [&](auto size) {
+    launch<combine_rotated<size() / kWarp>>(blocks, kCombineThreads, stream, args, heads);
+  });
 }
 
 }  // namespace

@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kCombineThreads)
     combine_rotated(const __grid_constant__ AttentionArgs args, const Divider heads) {
   constexpr int kWarpsShift = 2, kWarps = 1 << kWarpsShift;
   static_assert(kWarps * kWarp == kCombineThreads);
-  __shared__ Weight weights[kWarps];
+  __shared__ Pack<float, 2> weights[kWarps];
   __shared__ Pack<float, N> sums[kWarps][kWarp];
   pdl_launch_dependents();
   const uint32_t tasks = args.shape.tokens * heads.divisor;
@@ -161,19 +161,20 @@ __global__ void __launch_bounds__(kCombineThreads)
 
     auto total = sum_partials<N>(args, job, head, lane * N, shift ? warp : 0, shift);
     if (shift) {
-      if (lane == 0) weights[warp] = total.weight;
+      if (lane == 0) weights[warp] = {{total.weight.top, total.weight.sum}};
       sums[warp][lane] = total.values;
       __syncthreads();
       if (warp > 0) return;
-      total.template add<kWarps - 1>(
-          kWarps - 1, [&](int i) { return PartialResult<N>{weights[i + 1], sums[i + 1][lane]}; });
+      total.template add<kWarps - 1>(kWarps - 1, [&](int i) {
+        return PartialResult<N>{{weights[i + 1].at[0], weights[i + 1].at[1]}, sums[i + 1][lane]};
+      });
     }
     const float factor = normalizer(args, total.weight, token, head, lane == 0) *
-                         (rsqrtf(N * kWarp) / kLevelUnit<__nv_bfloat16>);
+                         (kInverseRoot<N * kWarp> / kLevelUnit<__nv_bfloat16>);
 #pragma unroll
     for (float& each : total.values.at) each *= factor;
-    hadamard(total.values, kWarp);
-    flip_signs<N>(total.values.at, lane * N);
+    hadamard<kWarp>(total.values);
+    flip_signs<N>(total.values.at, signs_from<0, N * kWarp>(lane * N));
     store_rounded(args, address<uint16_t>(args.out, token, head, lane * N), total.values);
   }
 }

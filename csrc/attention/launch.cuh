@@ -10,15 +10,9 @@ namespace kvslice {
 template <class Element, int kBytes>
 void launch_with_shared_bytes(const AttentionArgs& args, cudaStream_t stream) {
   const dim3 grid(args.shape.kv_heads, args.plan.partitions);
-  switch (args.shape.head_size) {
-    case 64:
-      return launch<attend_paged<Element, 64>, kBytes>(grid, kAttentionThreads, stream, args);
-    case 128:
-      return launch<attend_paged<Element, 128>, kBytes>(grid, kAttentionThreads, stream, args);
-    case 256:
-      return launch<attend_paged<Element, 256>, kBytes>(grid, kAttentionThreads, stream, args);
-  }
-  throw std::invalid_argument("kvslice: head_size must be 64, 128 or 256");
+  with_head_size(args.shape.head_size, [&](auto size) {
+    launch<attend_paged<Element, size()>, kBytes>(grid, kAttentionThreads, stream, args);
+  });
 }
 
 template <class Element>

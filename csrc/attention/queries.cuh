@@ -67,6 +67,8 @@ struct Queries {
   static constexpr int kSteps = F::kSize / 16;
 
   Fragment fragments[kSteps] = {};
+  int offsets[2];  // For integers: what a row's product with any codes lacks of that with the
+                   // levels.
 
   Queries() = default;
 
@@ -88,10 +90,13 @@ struct Queries {
 
   // Brings the queries to the keys' type, and multiplies each row's scale by what that takes.
   // If `kHalves` is 1, only rows 0 to 7 count.
-  template <int kHalves = 2>
+  //
+  // With `kAsIntegers`, a compact cache's codes need no widening. Each element then is a 15-bit
+  // integer in two signed bytes: words 0 and 1 of a fragment count 256 times words 2 and 3.
+  template <int kHalves = 2, bool kAsIntegers = false>
   __device__ void convert(const AttentionArgs& args, float (&scales)[2]) {
     if constexpr (F::kIsCompact) {
-      rotate<kHalves>(args.dtype, scales);
+      rotate<kHalves, kAsIntegers>(args.dtype, scales);
     } else if (F::kIsFp8 && args.query_is_fp8) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) widen_bytes(half);
@@ -121,7 +126,7 @@ struct Queries {
       constexpr int kBias = 127, kLargestShift = 116;
       const int shift = min(kBias + 14 - static_cast<int>(exponent), kLargestShift);
       factor = bit_cast<float>((kBias + shift) << 23);
-      inverse = bit_cast<float>((kBias - shift) << 23);
+      inverse = exponent > 2 * kBias ? NAN : bit_cast<float>((kBias - shift) << 23);
     }
   };
 
@@ -153,7 +158,7 @@ struct Queries {
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
       // The products spread two bits to the signs of a word's halves.
-      const uint32_t signs = signs_from(16 * i) >> 4 * t;
+      const uint32_t signs = signs_from<0, F::kSize>(16 * i) >> 4 * t;
       const uint32_t first = entries ^ (signs & 3) * 0x40008000 & kSigns;
       const uint32_t second = entries ^ (signs & 12) * 0x10002000 & kSigns;
       mma<Half>(rotated[i][0], fragments[i], first, second);
@@ -162,7 +167,7 @@ struct Queries {
   }
 
   // The keys' rotation leaves the scores as they were.
-  template <int kHalves>
+  template <int kHalves, bool kAsIntegers>
   __device__ void rotate(Dtype dtype, float (&scales)[2]) {
     Accumulator rotated[kSteps][2] = {};
     dtype == Dtype::kHalf ? rotate_within_steps<__half>(rotated)
@@ -177,17 +182,43 @@ struct Queries {
       for (int i = 0; i < 4; ++i) {
         hadamard<kSteps>([&](int step) -> float& { return at(step, i); });
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step) peaks[i] = fmaxf(peaks[i], fabsf(at(step, i)));
+        for (int step = 0; step < kSteps; ++step)
+          peaks[i] = max_or_nan(peaks[i], fabsf(at(step, i)));
       }
-      const float peak = fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3]));
+      const float peak = max_or_nan(max_or_nan(peaks[0], peaks[1]), max_or_nan(peaks[2], peaks[3]));
       const auto [factor, inverse] = Normalization(bit_cast<uint32_t>(peak) >> 23);
+      if constexpr (kAsIntegers) {
+        round_to_integers(half, at, factor / 2);
+      } else {
 #pragma unroll
-      for (int i = 0; i < 4 * kSteps; i += 2) {
-        fragments[i / 4].at[i % 4 + half] =
-            pack_pair<__half>(at(i / 4, i % 4) * factor, at(i / 4, i % 4 + 1) * factor);
+        for (int i = 0; i < 4 * kSteps; i += 2) {
+          fragments[i / 4].at[i % 4 + half] =
+              pack_pair<__half>(at(i / 4, i % 4) * factor, at(i / 4, i % 4 + 1) * factor);
+        }
       }
-      scales[half] *= inverse * (rsqrtf(F::kSize) / kLevelUnit<__half>);
+      scales[half] *=
+          inverse * (kInverseRoot<F::kSize> * (kAsIntegers ? 2 : 1 / kLevelUnit<__half>));
     }
+  }
+
+  template <class At>
+  __device__ void round_to_integers(int half, At at, float factor) {
+    // This sum has the integer in its low bits. The 128 lets the low byte be signed.
+    constexpr float kBias = 0x1.8p23f + 128;
+    uint32_t sum = 0 - bit_cast<uint32_t>(kBias) * (4 * kSteps);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      uint32_t bits[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sum += bits[i] = bit_cast<uint32_t>(fmaf(at(step, i), factor, kBias));
+      const uint32_t first = __byte_perm(bits[0], bits[1], 0x5140);
+      const uint32_t last = __byte_perm(bits[2], bits[3], 0x5140);
+      fragments[step].at[half] = __byte_perm(first, last, 0x7632);
+      fragments[step].at[2 + half] = __byte_perm(first, last, 0x5410) ^ 0x80808080;
+    }
+    for (int step : {1, 2}) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    offsets[half] = static_cast<int>(sum) * -255 / 2;
   }
 };
 

@@ -34,41 +34,42 @@ struct Softmax {
         plain_begin(Visible(args, item, item.tokens - 1).begin),
         plain_end(args.softcap == 0 && scale > 0 ? Visible(args, item, 0).end : 0) {}
 
-  // Turns the scores of keys [key, key + 8N) into weights. Returns, for each row, the factor by
-  // which the output so far must shrink. If `kHalves` is 1, only rows 0 to 7 count.
-  template <int kHalves = 2, int N>
-  __device__ Pack<float, 2> update(Accumulator (&scores)[N], const AttentionArgs& args,
-                                   const WorkItem& item, int first_row, int key) {
+  // Turns the scores of keys [key, key + 8N) into weights, and shrinks `out`, the sum so far, to
+  // match. If `kHalves` is 1, only rows 0 to 7 count.
+  template <class F, int kHalves = 2, int N, int M>
+  __device__ void update(Accumulator (&scores)[N], Accumulator (&out)[M], const AttentionArgs& args,
+                         const WorkItem& item, int first_row, int key) {
     const bool is_plain = key >= plain_begin && key + 8 * N <= plain_end;
     if (!is_plain) scale_and_mask<kHalves>(scores, args, item, first_row, key);
 
-    Pack<float, 2> kept;
+    // The largest weight is a power of two, which rounding leaves exact. A value's step spoils that
+    // anyway, so on a compact cache weights may grow further, which spares most rescaling.
+    constexpr float kLargest = kHeadroom + (F::kIsCompact ? 4 : 0);
+    float factors[kHalves], peaks[kHalves];
+    bool is_stale = false;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      float scale = is_plain ? scales[half] : 1;
-      float tops[2] = {-INFINITY, -INFINITY}, sums[2] = {};
+      float tops[2] = {at(scores, half, 0), at(scores, half, 1)};
 #pragma unroll
-      for (int i = 0; i < 2 * N; ++i) tops[i % 2] = fmaxf(tops[i % 2], at(scores, half, i));
-      float top = fmaxf(tops[0], tops[1]) * scale;
-      for (int step : {1, 2}) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
-      if (__builtin_expect(__any_sync(kAllLanes, fabsf(top) > kLargestFused), false)) {
-        const float factor = fabsf(top) > kLargestFused ? scale : 1;
+      for (int i = 2; i < 2 * N; ++i) tops[i % 2] = fmaxf(tops[i % 2], at(scores, half, i));
+      factors[half] = is_plain ? scales[half] : 1;
+      peaks[half] = fmaxf(tops[0], tops[1]) * factors[half];
+      is_stale |=
+          peaks[half] - weights[half].top > kLargest || fabsf(weights[half].top) > kLargestFused;
+    }
+    if (__any_sync(kAllLanes, is_stale)) raise_tops(scores, out, factors, peaks);
+
 #pragma unroll
-        for (int i = 0; i < 2 * N; ++i)
-          at(scores, half, i) = __fmul_rn(at(scores, half, i), factor);
-        if (fabsf(top) > kLargestFused) scale = 1;
-      }
-      top = fmaxf(__fadd_ru(top, -kHeadroom), weights[half].top);
-      kept.at[half] = power_of_two(weights[half].top - top);
+    for (int half = 0; half < kHalves; ++half) {
+      float sums[2] = {weights[half].sum, 0};
 #pragma unroll
       for (int i = 0; i < 2 * N; ++i) {
         float& score = at(scores, half, i);
-        score = power_of_two(fmaf(score, scale, -top));
-        sums[i % 2] += score;
+        score = power_of_two(fmaf(score, factors[half], -weights[half].top));
+        sums[i % 2] = i == 1 ? score : sums[i % 2] + score;
       }
-      weights[half] = {top, fmaf(weights[half].sum, kept.at[half], sums[0] + sums[1])};
+      weights[half].sum = sums[0] + sums[1];
     }
-    return {{kept.at[0], kept.at[kHalves - 1]}};
   }
 
   // A row's weight over the keys of all four lanes that share it.
@@ -82,6 +83,28 @@ struct Softmax {
   template <int N>
   __device__ static float& at(Accumulator (&scores)[N], int half, int i) {
     return scores[i / 2].at[2 * half + i % 2];
+  }
+
+  template <int kHalves, int N, int M>
+  __device__ void raise_tops(Accumulator (&scores)[N], Accumulator (&out)[M],
+                             float (&factors)[kHalves], const float (&peaks)[kHalves]) {
+    float kept[kHalves];
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      float top = peaks[half];
+      for (int step : {1, 2}) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
+      top = fmaxf(__fadd_ru(top, -kHeadroom), weights[half].top);
+      kept[half] = power_of_two(weights[half].top - top);
+      weights[half] = {top, weights[half].sum * kept[half]};
+      const bool is_huge = fabsf(top) > kLargestFused;
+      if (!__any_sync(kAllLanes, is_huge)) continue;
+      const float early = is_huge ? factors[half] : 1;
+      if (is_huge) factors[half] = 1;
+#pragma unroll
+      for (int i = 0; i < 2 * N; ++i) at(scores, half, i) = __fmul_rn(at(scores, half, i), early);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * M; ++i) out[i / 4].at[i % 4] *= kept[i % 4 / 2 % kHalves];
   }
 
   template <int kHalves, int N>
@@ -111,12 +134,6 @@ struct Softmax {
     }
   }
 };
-
-template <int N>
-__device__ inline void rescale(Accumulator (&out)[N], const Pack<float, 2>& kept) {
-#pragma unroll
-  for (int i = 0; i < 4 * N; ++i) out[i / 4].at[i % 4] *= kept.at[i % 4 / 2];
-}
 
 // Multiplies each key's column by its step, or by its value's. See `steps_of_stage`.
 template <int kHalves = 2, int N>

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "common/memory.cuh"
 
@@ -61,6 +62,15 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   int value;
   check(cudaDeviceGetAttribute(&value, attribute, current_device()));
   return value;
+}
+
+// Calls `visit` with the size as a compile-time constant.
+template <class Visit>
+void with_head_size(int size, Visit visit) {
+  if (size == 64) return visit(std::integral_constant<int, 64>{});
+  if (size == 128) return visit(std::integral_constant<int, 128>{});
+  if (size == 256) return visit(std::integral_constant<int, 256>{});
+  throw std::invalid_argument("kvslice: head_size must be 64, 128 or 256");
 }
 
 // Launch `kKernel(first, grid, rest...)` with one thread for each column of each token.

@@ -20,6 +20,11 @@ __device__ inline Pack<To, N> convert(const Pack<From, N>& from) {
   return to;
 }
 
+__device__ inline float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Two numbers, rounded to `Half`, in one word.
 template <class Half>
 __device__ inline uint32_t pack_pair(float first, float second) {

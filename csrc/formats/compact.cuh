@@ -45,41 +45,46 @@ __device__ inline uint32_t levels(uint32_t bytes, int nibble = 0) {
 
 // One key or value in the cache. Each of its lanes has N adjacent elements of its first half, and
 // the same N of its second half. The whole warp makes each call, also lanes that have no slot.
-template <int N>
+template <int kSize, int N>
 class CompactVector {
  public:
   using Elements = Pack<float, 2 * N>;
 
+  static constexpr int kLanes = kSize / (2 * N);
+
   // With a negative `index`, nothing is written, and zeros are read.
   __device__ CompactVector(const CompactCache& cache, int index, const Divider& block_size,
                            uint32_t head, bool is_value)
-      : lanes_{static_cast<uint32_t>(cache.tile.head_size) / (2 * N)},
-        half_(cache.tile.head_size / 2),
-        has_nibbles_(is_value && cache.tile.value_bits == 4),
-        exists_(index >= 0) {
+      : has_nibbles_(is_value && cache.tile.value_bits == 4), exists_(index >= 0) {
+    const CompactTile layout{kSize, cache.tile.value_bits};
     const Division slot = divide(max(index, 0), block_size);
     char* const tile = cache.data + slot.quotient * cache.block + head * cache.head +
-                       slot.remainder / kTileTokens * cache.tile.bytes();
+                       slot.remainder / kTileTokens * layout.bytes();
     const uint32_t row = slot.remainder % kTileTokens;
-    codes_ = reinterpret_cast<uint8_t*>(tile) + (is_value ? cache.tile.values() : 0) +
-             row * (has_nibbles_ ? half_ : 2 * half_) + lane() * N;
-    step_ = reinterpret_cast<float*>(tile + cache.tile.steps()) + is_value * kTileTokens + row;
+    codes_ = reinterpret_cast<uint8_t*>(tile) +
+             ((is_value ? layout.values() : 0) + row * (has_nibbles_ ? kHalf : kSize) + lane() * N);
+    step_ = reinterpret_cast<float*>(tile + layout.steps()) + (is_value * kTileTokens + row);
   }
 
   __device__ void write(Elements x) const {
     flip(x);
-    hadamard(x, lanes_);
+    hadamard<kLanes>(x);
     float peak = 0;
 #pragma unroll
     for (float each : x.at) peak = max_or_nan(peak, fabsf(each));
-    for (uint32_t step = 1; step < lanes_; step *= 2) {
+#pragma unroll
+    for (uint32_t step = 1; step < kLanes; step *= 2) {
       peak = max_or_nan(peak, __shfl_xor_sync(kAllLanes, peak, step));
     }
     if (!exists_) return;
-    if (lane() == 0) *step_ = peak <= FLT_MAX ? peak * (inverse_root() / middle()) : NAN;
+    if (lane() == 0)
+      *step_ = peak < 0x1p126f ? peak * (has_nibbles_ ? kInverseRoot<kSize> / 7.5f
+                                                      : kInverseRoot<kSize> / 127.5f)
+                               : NAN;
 
     // Adding 2^23, rounded down, leaves the floor in the low bits. No code needs a clamp.
-    const float factor = fminf(middle() / peak, FLT_MAX), bias = 0x1p23f + (middle() + 0.5f);
+    const float factor = fminf(__fdividef(middle(), peak), FLT_MAX),
+                bias = 0x1p23f + (middle() + 0.5f);
     Codes codes[2];
 #pragma unroll
     for (int i = 0; i < 2 * N; i += 2) {
@@ -94,7 +99,7 @@ class CompactVector {
         codes[0].at[i] = (codes[0].at[i] & 0x0f0f0f0f) | (codes[1].at[i] << 4 & 0xf0f0f0f0);
       }
     } else {
-      store(codes_ + half_, bit_cast<Pack<uint8_t, N>>(codes[1]));
+      store(codes_ + kHalf, bit_cast<Pack<uint8_t, N>>(codes[1]));
     }
     store(codes_, bit_cast<Pack<uint8_t, N>>(codes[0]));
   }
@@ -107,7 +112,7 @@ class CompactVector {
 
   __device__ Fetched fetch() const {
     if (!exists_) return {};
-    return {{load_words<N>(codes_), load_words<N>(codes_ + (has_nibbles_ ? 0 : half_))}, *step_};
+    return {{load_words<N>(codes_), load_words<N>(codes_ + (has_nibbles_ ? 0 : kHalf))}, *step_};
   }
 
   __device__ Elements decode(Fetched fetched) const {
@@ -126,32 +131,25 @@ class CompactVector {
       x.at[i] = bit_cast<float>(__byte_perm(word, 0x47000000, 0x7404 + i % 4 * 16)) -
                 (0x1p15f + middle());
     }
-    hadamard(x, lanes_);
+    hadamard<kLanes>(x);
     flip(x);
 #pragma unroll
-    for (float& each : x.at) each *= fetched.step * inverse_root();
+    for (float& each : x.at) each *= fetched.step * kInverseRoot<kSize>;
     return x;
   }
 
  private:
-  static constexpr int kWords = (N + 3) / 4;
+  static constexpr int kHalf = kSize / 2, kWords = (N + 3) / 4;
   using Codes = Pack<uint32_t, kWords>;
 
-  __device__ static float max_or_nan(float a, float b) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-  }
-
-  __device__ uint32_t lane() const { return threadIdx.x & (lanes_ - 1); }
+  __device__ uint32_t lane() const { return threadIdx.x & (kLanes - 1); }
   __device__ float middle() const { return has_nibbles_ ? 7.5f : 127.5f; }
-  __device__ float inverse_root() const { return rsqrtf(2 * half_); }
 
   __device__ void flip(Elements& x) const {
-    flip_signs<N>(x.at, lane() * N);
-    flip_signs<N>(x.at + N, half_ + lane() * N);
+    flip_signs<N>(x.at, signs_from<0, kHalf>(lane() * N));
+    flip_signs<N>(x.at + N, signs_from<kHalf, kHalf>(lane() * N));
   }
 
-  const uint32_t lanes_, half_;
   const bool has_nibbles_, exists_;
   uint8_t* codes_;
   float* step_;

@@ -6,10 +6,9 @@ namespace kvslice {
 namespace {
 
 constexpr int kRun = kPiece<uint16_t>;
-using Vector = CompactVector<kRun>;
 
 template <class T>
-__device__ void store_runs(T* to, int head_size, const Vector::Elements& x) {
+__device__ void store_runs(T* to, int head_size, const Pack<float, 2 * kRun>& x) {
 #pragma unroll
   for (int run = 0; run < 2; ++run) {
     Words<kPieceBytes> words;
@@ -21,11 +20,12 @@ __device__ void store_runs(T* to, int head_size, const Vector::Elements& x) {
   }
 }
 
-// Each head of a token gets `lanes` adjacent threads, for its key and its value.
-template <class T>
-__global__ void widen_slots(const Widen widen, const TokenGrid grid, const Divider lanes) {
+// Each head of a token gets some adjacent threads, for its key and its value.
+template <class T, int kSize>
+__global__ void widen_slots(const Widen widen, const TokenGrid grid) {
+  using Vector = CompactVector<kSize, kRun>;
   const auto [token, column] = grid.locate();
-  const auto [head, lane] = divide(column, lanes);
+  const uint32_t head = column / Vector::kLanes, dim = column % Vector::kLanes * kRun;
   pdl_wait();
   const int64_t wanted = token < grid.tokens ? entry(widen.slots, token) : Widen::kZeros - 1;
   const bool is_skipped = wanted < Widen::kZeros;
@@ -34,19 +34,19 @@ __global__ void widen_slots(const Widen widen, const TokenGrid grid, const Divid
   const int slot = checked(widen.slots, wanted);
   const Vector keys(widen.cache, slot, widen.block_size, head, false);
   const Vector values(widen.cache, slot, widen.block_size, head, true);
-  const Vector::Fetched fetched[] = {keys.fetch(), values.fetch()};
-  const Vector::Elements key = keys.decode(fetched[0]), value = values.decode(fetched[1]);
+  const typename Vector::Fetched fetched[] = {keys.fetch(), values.fetch()};
+  const auto key = keys.decode(fetched[0]), value = values.decode(fetched[1]);
   if (is_skipped) return;
-  const int size = widen.cache.tile.head_size;
-  store_runs(address<T>(widen.key, token, head, lane * kRun), size, key);
-  store_runs(address<T>(widen.value, token, head, lane * kRun), size, value);
+  store_runs(address<T>(widen.key, token, head, 0) + dim, kSize, key);
+  store_runs(address<T>(widen.value, token, head, 0) + dim, kSize, value);
 }
 
 template <class T>
 void launch_for(const Widen& widen, cudaStream_t stream) {
-  const int lanes = widen.cache.tile.head_size / (2 * kRun);
-  launch_per_token<widen_slots<T>>(widen.tokens, widen.heads * lanes, stream, widen,
-                                   Divider(lanes));
+  with_head_size(widen.cache.tile.head_size, [&](auto size) {
+    launch_per_token<widen_slots<T, size()>>(widen.tokens, widen.heads * size() / (2 * kRun),
+                                             stream, widen);
+  });
 }
 
 }  // namespace

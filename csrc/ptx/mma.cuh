@@ -71,4 +71,13 @@ __device__ inline void mma(Accumulator& sum, const Fragment& a, uint32_t b0, uin
 #undef KVSLICE_MMA
 }
 
+// sum += a (16 x 32, signed bytes) times b (32 x 8, unsigned bytes). As above, but a word holds
+// four numbers: 4t to 4t + 3, and then those from 4t + 16.
+__device__ inline void mma_bytes(Pack<int, 4>& sum, const Fragment& a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sum.at[0]), "+r"(sum.at[1]), "+r"(sum.at[2]), "+r"(sum.at[3])
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
+}
+
 }  // namespace kvslice

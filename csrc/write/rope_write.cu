@@ -24,22 +24,24 @@ bool allows(const Rope& rope, const Write& write, int count) {
          table(rope.key_weight);
 }
 
-template <class T, Stores kStores, int N>
+template <class T, bool kQuantizes, int kCompactSize, int N>
 void launch_runs_of(const Rope& rope, const Write& write, cudaStream_t stream) {
   int lanes = 1;
   while (2 * N * lanes < write.key.head_size) lanes *= 2;
-  launch_per_token<rope_write<T, N, kStores>>(
+  launch_per_token<rope_write<T, N, kQuantizes, kCompactSize>>(
       rope.tokens, (rope.query_heads + 2 * write.heads) * lanes, stream, rope, write,
       Divider(lanes), Divider(rope.query_heads / write.heads));
 }
 
-template <class T, Stores kStores>
+template <class T, bool kQuantizes, int kCompactSize = 0>
 void launch_best_width(const Rope& rope, const Write& write, cudaStream_t stream) {
   const bool narrow = allows(rope, write, 2), wide = allows(rope, write, 8);
-  if (narrow && (!wide || rope.tokens <= kMaxNarrowTokens)) {
-    return launch_runs_of<T, kStores, 2>(rope, write, stream);
+  if constexpr (kCompactSize <= 4 * kWarp) {
+    if (narrow && (!wide || rope.tokens <= kMaxNarrowTokens)) {
+      return launch_runs_of<T, kQuantizes, kCompactSize, 2>(rope, write, stream);
+    }
   }
-  if (wide) return launch_runs_of<T, kStores, 8>(rope, write, stream);
+  if (wide) return launch_runs_of<T, kQuantizes, kCompactSize, 8>(rope, write, stream);
   throw std::invalid_argument(
       "kvslice: query, key, value and the caches need dense, aligned heads. The head size and "
       "cos_sin_cache's width must be multiples of 16 up to 512, or multiples of 4 up to 128");
@@ -48,11 +50,13 @@ void launch_best_width(const Rope& rope, const Write& write, cudaStream_t stream
 template <class T>
 void launch_for(const Rope& rope, const Write& write, cudaStream_t stream) {
   if (write.encoding == Encoding::kCompact) {
-    return launch_best_width<T, Stores::kCompact>(rope, write, stream);
+    return with_head_size(write.key.head_size, [&](auto size) {
+      launch_best_width<T, false, size()>(rope, write, stream);
+    });
   }
   rope.out_scale.data || write.encoding != Encoding::kCopy
-      ? launch_best_width<T, Stores::kFp8>(rope, write, stream)
-      : launch_best_width<T, Stores::kNothingElse>(rope, write, stream);
+      ? launch_best_width<T, true>(rope, write, stream)
+      : launch_best_width<T, false>(rope, write, stream);
 }
 
 }  // namespace

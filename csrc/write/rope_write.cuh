@@ -23,9 +23,6 @@ __device__ inline void rotate(Pack<float, N> (&x)[2], const Pack<float, N>& cos,
   }
 }
 
-// What a fused write stores besides 16-bit elements.
-enum class Stores { kNothingElse, kFp8, kCompact };
-
 // Hands a head's runs round through shared memory, into the order of `CompactVector`.
 template <int N>
 __device__ inline Pack<float, 2 * N> by_halves(const Pack<float, N> (&x)[2],
@@ -42,12 +39,12 @@ __device__ inline Pack<float, 2 * N> by_halves(const Pack<float, N> (&x)[2],
 // A token's query, key and value heads each get `lanes` adjacent threads, a power of two within a
 // warp. A thread holds two runs of N elements, chosen so that it has both ends of every pair that
 // it rotates. In a decode step the GPU fetches this code from memory, so shorter code ends sooner.
-// That is why each conversion has instances of its own.
-template <class T, int N, Stores kStores>
+// That is why only the `kQuantizes` instances hold the conversion to fp8, and only those with a
+// `kCompactSize`, the head's, that to a compact format.
+template <class T, int N, bool kQuantizes, int kCompactSize>
 __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid grid,
                            const __grid_constant__ Write write, const Divider lanes,
                            const Divider queries_per_key) {
-  constexpr bool kQuantizes = kStores == Stores::kFp8;
   const Division cell = grid.locate(), thread = divide(cell.remainder, lanes);
   const uint32_t token = cell.quotient, any_head = thread.quotient, lane = thread.remainder;
   const bool is_query = any_head < rope.query_heads;
@@ -105,10 +102,10 @@ __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid gr
     }
   }
   if (rotates) rotate(x, convert<float>(cos), convert<float>(sin), rope.neox);
-  if constexpr (kStores == Stores::kCompact) {
+  if constexpr (kCompactSize > 0) {
     if (__any_sync(kAllLanes, slot >= 0)) {
-      CompactVector<N>(write.compact, slot, write.block_size, head, is_value)
-          .write(by_halves(x, dims, lane, lanes.divisor));
+      CompactVector<kCompactSize, N>(write.compact, slot, write.block_size, head, is_value)
+          .write(by_halves(x, dims, lane, kCompactSize / (2 * N)));
     }
     if (!is_query) return;
   }

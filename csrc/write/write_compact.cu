@@ -7,33 +7,42 @@ namespace {
 
 constexpr int kRun = kPiece<uint16_t>;
 
-// Each of a token's keys and values gets `lanes` adjacent threads.
-template <class T>
-__global__ void write_compact(const __grid_constant__ Write write, const TokenGrid grid,
-                              const Divider lanes) {
+// Each head of a token gets some adjacent threads, for its key and its value.
+template <class T, int kSize>
+__global__ void write_compact(const __grid_constant__ Write write, const TokenGrid grid) {
+  using Vector = CompactVector<kSize, kRun>;
   const auto [token, column] = grid.locate();
-  const auto [vector, lane] = divide(column, lanes);
-  const bool is_value = vector >= write.heads;
-  const uint32_t head = vector - (is_value ? write.heads : 0);
-  const Side& side = is_value ? write.value : write.key;
-  const T* from = address<const T>(side.rows, token, head, lane * kRun);
+  const uint32_t head = column / Vector::kLanes, dim = column % Vector::kLanes * kRun;
+  const T* from[] = {address<const T>(write.key.rows, token, head, 0) + dim,
+                     address<const T>(write.value.rows, token, head, 0) + dim};
   pdl_wait();
 
-  Words<kPieceBytes> runs[2] = {};
+  Words<kPieceBytes> runs[2][2] = {};
   int slot = -1;
   if (token < grid.tokens) {
-    runs[0] = load_words<kRun>(from), runs[1] = load_words<kRun>(from + side.head_size / 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      runs[i / 2][i % 2] = load_words<kRun>(from[i / 2] + i % 2 * kSize / 2);
     slot = checked(write.slots, entry(write.slots, token));
   }
-  CompactVector<kRun>(write.compact, slot, write.block_size, head, is_value)
-      .write(convert<float>(bit_cast<Pack<T, 2 * kRun>>(runs)));
+#pragma unroll
+  for (int is_value = 0; is_value < 2; ++is_value) {
+    typename Vector::Elements x;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const auto pair = unpack_pair<T>(runs[is_value][2 * i / kRun].at[i % (kRun / 2)]);
+      x.at[2 * i] = pair.at[0], x.at[2 * i + 1] = pair.at[1];
+    }
+    Vector(write.compact, slot, write.block_size, head, is_value).write(x);
+  }
 }
 
 template <class T>
 void launch_for(const Write& write, cudaStream_t stream) {
-  const int lanes = write.key.head_size / (2 * kRun);
-  launch_per_token<write_compact<T>>(write.tokens, 2 * write.heads * lanes, stream, write,
-                                     Divider(lanes));
+  with_head_size(write.key.head_size, [&](auto size) {
+    launch_per_token<write_compact<T, size()>>(write.tokens, write.heads * size() / (2 * kRun),
+                                               stream, write);
+  });
 }
 
 }  // namespace

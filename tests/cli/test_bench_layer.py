@@ -60,6 +60,7 @@ def test_the_table_and_the_status(monkeypatch, capsys, time, status, words):
         "ours": {"error": None, "microseconds": time},
     }
     shape = {"heads": 4, "kv_heads": 2, "head_size": 64, "block_size": 16, "fp8": False}
+    shape["compact"] = None
     result = {"step": "1x9", "figures": figures, "shape": shape | {"window": None}}
     results = [result | {"limit": {"microseconds": 4.0}, "planner_microseconds": 9.0}]
     report = {"device": "A GPU", "torch": "2", "shape": shape, "results": results}
@@ -92,3 +93,14 @@ def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
     )
     assert main(["bench", "layer", "1x320"]) == 1
     assert "wrong" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["kvslice_int8", "kvslice_k8v4"])
+def test_a_compact_cache_is_checked_and_timed_beside_16_bits(capsys, name):
+    assert main(["bench", "layer", "--json", "2K+3K", "32x1K", "--kv-cache-dtype", name]) == 0
+    prefill, decode = json.loads(capsys.readouterr().out)["results"]
+    assert all(each["microseconds"] for r in (prefill, decode) for each in r["figures"].values())
+    assert (
+        decode["limit"]["bytes"] == 32 * 1024 * 8 * {"kvslice_int8": 264, "kvslice_k8v4": 200}[name]
+    )

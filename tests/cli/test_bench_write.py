@@ -75,3 +75,23 @@ def test_a_peer_that_drops_a_token_is_not_timed(monkeypatch, capsys):
     writers = json.loads(capsys.readouterr().out)["results"][0]["writers"]
     assert writers["lossy"] == {"status": "wrong", "microseconds": None}
     assert writers["kvslice"]["status"] == "ok" and writers["kvslice"]["microseconds"] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dropped", "status"), [(0, 0), (1, 1)])
+def test_a_compact_write_is_checked_too(monkeypatch, dropped, status):
+    from vllm_kvslice import ops
+
+    write = ops.reshape_and_cache_flash
+    monkeypatch.setattr(
+        ops, "reshape_and_cache_flash", lambda *a: write(*a[:4], a[4][: 40 - dropped], *a[5:])
+    )
+    assert main(["bench", "write", "--kv-cache-dtype", "kvslice_k8v4", "--tokens", "40"]) == status
+
+
+@pytest.mark.parametrize(
+    "flag", ["--layout=paged", "--dtype=float32", "--head-size=96", "--block-size=8"]
+)
+def test_a_shape_that_a_compact_cache_lacks_is_refused(capsys, flag):
+    assert main(["bench", "write", "--kv-cache-dtype=kvslice_int8", "--tokens=1", flag]) == 2
+    assert "kvslice_int8 takes the flash layout" in capsys.readouterr().err

@@ -129,6 +129,15 @@ class Engines:
     @cache  # noqa: B019
     def error(self, name):
         """Each request's RMS distance from Transformers' float32 logprobs for the same tokens."""
+        return self._distance(self.result(name)["logprobs"], self._exact_logprobs(name))
+
+    def error_of_the_format(self, name):
+        """The same for that float32 model itself, once its cache is the run's compact one."""
+        with models.caching_in(RUNS[name][2]["kv_cache_dtype"]):
+            compacted = self._exact_logprobs(name)
+        return self._distance(compacted, self._exact_logprobs(name))
+
+    def _exact_logprobs(self, name):
         result = self.result(name)
         self.waves[-1].result()  # This takes GPU memory, which would disturb a profiling run.
         model = self.models[RUNS[name][0]].to("cuda" if torch.cuda.is_available() else "cpu")
@@ -141,8 +150,11 @@ class Engines:
                 .clone()
                 for prompt, tokens, lora in requests
             ]
-        exact = torch.stack(logits).log_softmax(-1).cpu()
-        return (result["logprobs"].view_as(exact) - exact).square().mean((1, 2)).sqrt()
+        return torch.stack(logits).log_softmax(-1).cpu()
+
+    @staticmethod
+    def _distance(logprobs, exact):
+        return (logprobs.view_as(exact) - exact).square().mean((1, 2)).sqrt()
 
     def is_as_exact_as_stock(self, name):
         ours, stock = self.error(name), self.error(f"{name.split()[0]} stock")

@@ -3,11 +3,13 @@
 import json
 from copy import deepcopy
 from functools import partial
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
 
 from tests.tiny_model import VOCABULARY
+from vllm_kvslice.ops import compact
 
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -83,6 +85,20 @@ def attention(name, module, query, key, value, mask, scaling, sliding_window=Non
     if "sinks" in name:
         total = torch.logaddexp(total, SINKS.to(query.device)[:, None])
     return ((scores - total[..., None]).exp() @ value).transpose(1, 2), None
+
+
+def caching_in(name):
+    """Within it, Transformers' models read their keys and values from a compact format."""
+    from transformers import Cache
+
+    def update(self, key, value, *_, **__):
+        _, heads, tokens, size = key.shape
+        cache = compact.zeros(name, -(-tokens // 16), 16, heads, size, device=key.device)
+        slots = torch.arange(tokens, device=key.device)
+        compact.write(key[0].transpose(0, 1), value[0].transpose(0, 1), cache, slots)
+        return [each.transpose(0, 1)[None] for each in compact.read(cache, slots, size)]
+
+    return mock.patch.object(Cache, "update", update)
 
 
 def lora_weights(model):

@@ -9,9 +9,14 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not COMPACT, reason="this vLLM
 OURS = [name for name in COMPACT if not name.endswith("stock")]
 
 
-@pytest.mark.parametrize("name", [name for name in OURS if "int8" in name])
-def test_logprobs_are_as_near_float32_as_with_stocks_16_bits(engines, name):
-    assert engines.is_as_exact_as_stock(name)
+@pytest.mark.parametrize("name", OURS)
+def test_the_engine_adds_no_error_to_that_of_bfloat16_and_of_the_format(engines, name):
+    """These models' sharp attention makes even 8 bits cost more than bfloat16 does."""
+    ours, stock = engines.error(name), engines.error(f"{name.split()[0]} stock")
+    alone = engines.error_of_the_format(name)
+    print(f"{name}: {ours.mean():.4f}; stock {stock.mean():.4f}; the format {alone.mean():.4f}")
+    assert ours.mean() < 1.1 * stock.mean().hypot(alone.mean())
+    assert ours.max() < 1.3 * stock.max().hypot(alone.max())
 
 
 def test_4_bit_values_are_nearer_float32_than_stocks_fp8(engines):

@@ -196,7 +196,7 @@ def call_op(args):
 def call_library(args):
     """The library looks at devices last, so CPU tensors reach all of its other checks."""
     table, lengths, window = (args[name] for name in ("block_table", "seq_lens", "window"))
-    starts, sizes = torch.arange(len(table) + 1).int(), (2, 1, 8, 2, 128, 16, 1, window, False)
+    starts, sizes = torch.arange(len(table) + 1).int(), (2, 1, 8, 2, 128, 16, 256, window, False)
     with pytest.raises(ValueError) as planning:
         torch.ops.kvslice.plan_attention.default.redispatch(
             CUDA_KEY, table, lengths, starts, None, *sizes

@@ -21,7 +21,24 @@ struct WarpProducts {
   using Stage = typename F::Stage;
   static constexpr int kTiles = F::kStageKeys >= 128 ? 2 : 1, kKeys = kTiles * kMmaKeys;
 
-  // `keys` is the address of the first key's row. If `kHalves` is 1, rows 8 to 15 of the left
+  // `keys` is the address of the first key's row. `use` gets two adjacent pieces of 8 keys.
+  template <class Use>
+  __device__ static void each_key_fragment(uint32_t keys, Use use) {
+    const int lane = threadIdx.x % kWarp;
+    keys += Stage::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+#pragma unroll
+    for (int piece = 0; piece < F::kHeadPieces; piece += 2) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const Fragment k =
+            load_matrices<false>(Stage::right_of(keys, piece) + tile * kMmaKeys * kLineBytes);
+        use(piece, 2 * tile, k.at[0], k.at[1]);
+        use(piece, 2 * tile + 1, k.at[2], k.at[3]);
+      }
+    }
+  }
+
+  // If `kHalves` is 1, rows 8 to 15 of the left
   // operand hold the next 16 dimensions of rows 0 to 7. That halves the queries' registers, and
   // gives two short chains of products, in each of which only half of the rows count.
   template <int kHalves>
@@ -38,31 +55,49 @@ struct WarpProducts {
         mma<Half>(scores[column], queries.fragments[step], first_dims, last_dims);
       }
     };
-    const int lane = threadIdx.x % kWarp;
-    keys += Stage::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
-#pragma unroll
-    for (int piece = 0; piece < F::kHeadPieces; piece += 2) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const Fragment k =
-            load_matrices<false>(Stage::right_of(keys, piece) + tile * kMmaKeys * kLineBytes);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          if constexpr (F::kIsWidened) {
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-              const auto wide = F::widen_key(k.at[2 * half + i]);
-              add(2 * tile + half, piece + i, wide.at[0], wide.at[1]);
-            }
-          } else {
-            add(2 * tile + half, piece / 2, k.at[2 * half], k.at[2 * half + 1]);
-          }
-        }
+    each_key_fragment(keys, [&](int piece, int column, uint32_t first, uint32_t last) {
+      if constexpr (F::kIsFp8) {
+        const auto low = widen_e4m3(first), high = widen_e4m3(last);
+        add(column, piece, low.at[0], low.at[1]);
+        add(column, piece + 1, high.at[0], high.at[1]);
+      } else {
+        add(column, piece / 2, first, last);
       }
-    }
+    });
     if constexpr (kHalves == 1) {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; ++i) scores[i / 2].at[i % 2] += odd[i / 2].at[2 + i % 2];
+    }
+  }
+
+  // The same for a compact cache's codes, in integers. If `kHalves` is 1, rows 8 to 15 of the left
+  // operand hold the low bytes of rows 0 to 7.
+  template <int kHalves>
+  __device__ static void score_codes(Accumulator (&scores)[2 * kTiles], const Queries<F>& queries,
+                                     uint32_t keys) {
+    Pack<int, 4> sums[2 * kTiles][kHalves] = {};
+    const auto part = [&](int column, int is_low, int i) -> int& {
+      return kHalves == 1 ? sums[column][0].at[2 * is_low + i] : sums[column][is_low].at[i];
+    };
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles * kHalves; ++i) {
+      part(i / (2 * kHalves), 1, i % (2 * kHalves)) = queries.offsets[i / 2 % kHalves];
+    }
+    each_key_fragment(keys, [&](int piece, int column, uint32_t first, uint32_t last) {
+      const uint32_t *a = queries.fragments[piece].at, *b = queries.fragments[piece + 1].at;
+      if constexpr (kHalves == 1) {
+        mma_bytes(sums[column][0], {{a[0], a[2], b[0], b[2]}}, first, last);
+      } else {
+        mma_bytes(sums[column][0], {{a[0], a[1], b[0], b[1]}}, first, last);
+        mma_bytes(sums[column][1], {{a[2], a[3], b[2], b[3]}}, first, last);
+      }
+    });
+#pragma unroll
+    for (int column = 0; column < 2 * kTiles; ++column) {
+#pragma unroll
+      for (int i = 0; i < 2 * kHalves; ++i) {
+        scores[column].at[i] = 256 * part(column, 0, i) + part(column, 1, i);
+      }
     }
   }
 
@@ -167,9 +202,8 @@ class WarpAttention {
     constexpr int kHalves = kForm == Weights::kStacked ? 1 : 2;
     const int first_row = kHalves == 1 ? 0 : share.first_row;
     const int key_step = (kHalves == 1 ? kAttentionWarps : share.key_groups) * Products::kKeys;
-    queries.template convert<kHalves>(args_, softmax.scales);
+    queries.template convert<kHalves, F::kIsCompact>(args_, softmax.scales);
     Accumulator out[F::kSize / 8] = {};
-    bool has_output = false;
 
 #pragma unroll 1
     for (int stage = 0;; next_stage()) {
@@ -179,15 +213,16 @@ class WarpAttention {
       for (int key = share.key_group * Products::kKeys; key < keys; key += key_step) {
         const uint32_t tile = shared_address(shared_memory().stages[buffer_]) + key * kLineBytes;
         Accumulator scores[2 * Products::kTiles] = {};
-        Products::template score<kHalves>(scores, queries, tile);
         const float* steps = steps_of_stage(buffer_) + 2 * key;
-        if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps);
-        const auto kept = softmax.update<kHalves>(scores, args_, item, first_row, first_key + key);
+        if constexpr (F::kIsCompact) {
+          Products::template score_codes<kHalves>(scores, queries, tile);
+          apply_steps<kHalves>(scores, steps);
+        } else {
+          Products::template score<kHalves>(scores, queries, tile);
+        }
+        softmax.update<F, kHalves>(scores, out, args_, item, first_row, first_key + key);
         if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps + kMmaKeys);
-        if (has_output && __any_sync(kAllLanes, kept.at[0] != 1 || kept.at[1] != 1))
-          rescale(out, kept);
         Products::template add_values<kForm>(out, scores, tile);
-        has_output = true;
         if (kHalves == 1 && F::kStageKeys <= kAttentionWarps * Products::kKeys) break;
       }
       if (++stage >= stages.count) break;

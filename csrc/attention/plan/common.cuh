@@ -57,10 +57,16 @@ struct Costs {
   const StepShape& shape;
 
   __device__ int group() const { return shape.query_heads / shape.kv_heads; }
-  __device__ int tiles(int tokens) const {
-    return divide_up(tokens, max_item_rows(shape.head_size) / group());
+  __device__ int by_cache(int in_16_bits, int fp8, int compact) const {
+    return shape.is_16_bit() ? in_16_bits : shape.is_fp8() ? fp8 : compact;
   }
-  __device__ int tile_tokens(int tokens) const { return divide_up(tokens, tiles(tokens)); }
+  __device__ int most_tokens() const { return max_item_rows(shape.head_size) / group(); }
+  __device__ int tiles(int tokens) const { return divide_up(tokens, most_tokens()); }
+  // Equal tiles keep pace, so that all but the first find their keys in L2. On a compact cache the
+  // arithmetic matters more, and full tiles leave the least of it.
+  __device__ int tile_tokens(int tokens) const {
+    return shape.is_compact() ? min(tokens, most_tokens()) : divide_up(tokens, tiles(tokens));
+  }
 
   // Of reading 64 keys.
   __device__ int read() const { return shape.token_bytes / 8; }
@@ -69,16 +75,17 @@ struct Costs {
   // than the read. Rows on a 16-bit cache cost more because they also wait for memory.
   __device__ int chunk(int tokens) const {
     const int rows = tokens * group();
-    const bool is_widened = !shape.is_16_bit();
-    const int for_128 = rows > kBlockRows      ? (is_widened ? 72 : 112)
-                        : rows > 2 * kWarpRows ? (is_widened ? 48 : 72)
-                        : rows > kWarpRows     ? 44
+    const int for_128 = rows > kBlockRows      ? by_cache(112, 72, 115)
+                        : rows > 2 * kWarpRows ? by_cache(72, 48, 74)
+                        : rows > kWarpRows     ? by_cache(44, 44, 51)
                                                : 0;
     return max(read(), for_128 * shape.head_size / 128);
   }
 
   // Of starting and ending a work item.
-  __device__ int item(int tokens) const { return tokens * group() > kMostMmaRows ? 256 : 32; }
+  __device__ int item(int tokens) const {
+    return tokens * group() > kMostMmaRows ? by_cache(256, 256, 450) : by_cache(32, 32, 100);
+  }
 
   // Of writing a token's partial result and reading it back.
   __device__ int partial() const { return group() * shape.head_size / 64; }

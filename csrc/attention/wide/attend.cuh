@@ -32,13 +32,18 @@ class WarpgroupAttention {
     Softmax softmax[2] = {start, start};
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) store_queries(queries[i], i, softmax[i]);
+    if constexpr (F::kIsWidened) {
+      await_copies<0>();
+      __syncthreads();
+      widen<false>(0);
+    }
     Accumulator out[kRowTiles][F::kSize / 8] = {};
 
 #pragma unroll 1
     for (int stage = 0; stage < Stages<F>(item_).count; ++stage) {
       const int first_key = Stages<F>(item_).key(stage);
       const int keys = min(F::kStageKeys, item_.end - first_key);
-      await_copies<0>();
+      if constexpr (!F::kIsWidened) await_copies<0>();
 #pragma unroll 1
       for (int key = 0; key < keys; key += kKeys) {
         attend(softmax, out, stage, key, first_key + key, key + kKeys >= keys);
@@ -79,45 +84,46 @@ class WarpgroupAttention {
     }
   }
 
-  // Adjacent lanes take adjacent rows, so that neither side has bank conflicts. All loads come
-  // first, since the compiler would not move one ahead of a store.
-  __device__ static void widen(const char* stage, int first_key, char* tile) {
+  // Widens `kKeys` keys, or their values, from the last stage buffer into the second. Adjacent
+  // lanes take adjacent rows, so that neither side has bank conflicts. All loads come first, since
+  // the compiler would not move one ahead of a store.
+  template <bool kIsValue>
+  __device__ static void widen(int first_key) {
     constexpr int kThreadsPerRow = kAttentionThreads / kKeys;
+    constexpr int kFirst = kIsValue ? F::kHeadPieces : 0;
+    constexpr int kPieces = kIsValue ? F::kValuePieces : F::kHeadPieces;
     const uint32_t row = thread_index() % kKeys, first_piece = thread_index() / kKeys;
     const uint32_t from = F::Stage::offset(first_key + row, first_piece);
     const uint32_t to = KeyTile::offset(row, 2 * first_piece);
-    constexpr int kPieces = F::kHeadPieces + F::kValuePieces;
     Words<kPieceBytes> pieces[kPieces / kThreadsPerRow];
 #pragma unroll
     for (int piece = 0; piece < kPieces; piece += kThreadsPerRow) {
-      pieces[piece / kThreadsPerRow] =
-          load_words<kPieceBytes>(stage + F::Stage::right_of(from, piece));
+      pieces[piece / kThreadsPerRow] = load_words<kPieceBytes>(
+          shared_memory().stages[2] + F::Stage::right_of(from, kFirst + piece));
     }
 #pragma unroll
-    for (int piece = 0; piece < 2 * F::kHeadPieces; piece += kThreadsPerRow) {
-      const int nibble = piece >= kPieces;
-      const auto& bytes = pieces[(piece - nibble * F::kValuePieces) / kThreadsPerRow];
+    for (int piece = 0; piece < F::kHeadPieces; piece += kThreadsPerRow) {
+      const auto& bytes = pieces[piece % kPieces / kThreadsPerRow];
       const auto widened = [&](uint32_t word) {
-        return piece < F::kHeadPieces ? F::widen_key(word)
-                                      : F::template widen_value<false>(word, nibble);
+        return kIsValue ? F::template widen_value<false>(word, piece / kPieces)
+                        : F::widen_key(word);
       };
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const auto low = widened(bytes.at[2 * i]), high = widened(bytes.at[2 * i + 1]);
-        store(reinterpret_cast<uint32_t*>(tile + KeyTile::right_of(to, 2 * piece + i)),
+        char* place = shared_memory().stages[1] + KeyTile::right_of(to, 2 * (kFirst + piece) + i);
+        store(reinterpret_cast<uint32_t*>(place),
               Fragment{{low.at[0], low.at[1], high.at[0], high.at[1]}});
       }
     }
   }
 
-  // Attends to `kKeys` keys, from `offset` in the stage and `key` in the sequence.
+  // Attends to `kKeys` keys, from `offset` in the stage and `key` in the sequence. Values are
+  // widened while the tensor cores multiply the keys, and the next keys while they multiply the
+  // values.
   __device__ void attend(Softmax (&softmax)[2], Accumulator (&out)[kRowTiles][F::kSize / 8],
                          int stage, int offset, int key, bool ends_stage) {
     SharedMemory& shared = shared_memory();
-    if constexpr (F::kIsWidened) {
-      __syncthreads();
-      widen(shared.stages[2], offset, shared.stages[1]);
-    }
     if (F::kIsWidened || offset == 0) {
       publish_to_wgmma();
       __syncthreads();
@@ -131,6 +137,11 @@ class WarpgroupAttention {
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i)
       start_scores(scores[i], queries + i * kBlockRows * kLineBytes, keys);
+    if constexpr (F::kIsWidened) {
+      widen<true>(offset);
+      publish_to_wgmma();
+      __syncthreads();
+    }
     if (F::kIsWidened ? ends_stage : offset == 0) stream_.fetch(3 - held, 1 - stage % 2);
     const float* steps = steps_of_stage(stage % 2) + 2 * offset;
 
@@ -140,13 +151,18 @@ class WarpgroupAttention {
       await_wgmma<kRowTiles - 1>();
       pin(scores[i]);
       if constexpr (F::kIsCompact) apply_steps(scores[i], steps);
-      rescale(out[i], softmax[i].update(scores[i], args_, item_, first_row(i), key));
+      softmax[i].template update<F>(scores[i], out[i], args_, item_, first_row(i), key);
       if constexpr (F::kIsCompact) apply_steps(scores[i], steps + kMmaKeys);
 #pragma unroll
       for (int j = 0; j < kKeys / 16; ++j) weights[i][j] = rounded<ValueHalf>(scores[i] + 2 * j);
       pin(out[i]), pin(weights[i]);
       begin_wgmma();
       start_values(out[i], weights[i], keys + kPanels * KeyTile::kPanelBytes);
+    }
+    if constexpr (F::kIsWidened) {
+      await_copies<0>();
+      __syncthreads();
+      widen<false>(ends_stage ? 0 : offset + kKeys);
     }
     await_wgmma<0>();
 #pragma unroll

@@ -18,6 +18,7 @@ from tests.backends.cuda.steps import (
     build,
     engine,
     paths_of,
+    setting,
     speculating,
 )
 from vllm_kvslice import metrics, ops, settings
@@ -303,3 +304,11 @@ def test_an_fp8_prefill_is_widened_where_that_is_faster(size, bytes_each):
         metadata, _ = build(running, common := batch([60], [900]))
         assert_attends_rightly(running.layers[0], metadata, common)
     assert gather.call_args.args[0].itemsize == bytes_each
+
+
+def test_a_layer_that_skips_the_cache_type_is_scheduled_for_its_own():
+    with engine(environ={}, change=setting("config.cache_config.cache_dtype", "fp8")) as running:
+        running.builder.kv_cache_dtype = torch.bfloat16  # as its spec would say
+        build(running, batch(*DECODES))
+        assert running.schedules.call_args.kwargs["qkv_dtype"] == torch.bfloat16
+        assert running.config.cache_config.cache_dtype == "fp8"

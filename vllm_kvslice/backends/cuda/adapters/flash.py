@@ -1,5 +1,6 @@
 """FLASH_ATTN: FlashAttention 2, 3 and 4."""
 
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -112,12 +113,19 @@ def _call_flash_3(
 class KVSliceFlashBuilder(KVSliceBuilder, FlashAttentionMetadataBuilder):
     stock, impl_class = FlashAttentionMetadataBuilder, KVSliceFlashImpl
     known_fields = facts.names("max_num_splits sliding_window rswa_window_tensor")
+    cache_config: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         impls = map(self._impl_of, self.layers.values())
         version = max((impl.vllm_flash_attn_version or 0 for impl in impls), default=0)
         self.title, self.compiles_for_shapes = f"FlashAttention {version}", version == 4
+        # vLLM makes FlashAttention 3's schedule for the engine's cache type. For layers that skip
+        # it, that has more splits than the kernel has room for, and it writes past its buffers.
+        for layer in self.layers.values():
+            if layer.kv_cache_dtype != self.cache_config.cache_dtype:
+                self.cache_config = copy(self.cache_config)
+                self.cache_config.cache_dtype = layer.kv_cache_dtype
 
     def build_rest(self, step: Step, common: Any, is_alone: bool) -> Any:
         # vLLM decides by the whole step's token count how far FlashAttention may split.

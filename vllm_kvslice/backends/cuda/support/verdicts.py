@@ -165,9 +165,12 @@ class Support:
             SHARE: "decode attention reads a prefix that requests share only once",
             SLICE: f"it is on from {rules.threshold} tokens, in chunks of {rules.chunk_size}",
         }
-        if name == SLICE and self.kind.compact:
-            return Verdict(True, f"it widens up to {self.widening.tokens} keys at a time")
-        caveat = rules.caveat(self.engine.max_model_len) if name == SLICE else None
+        caveat = None
+        if self.kind.compact:
+            reasons[WRITE] = f"our kernel writes the cache as {self.kind.compact}"
+            reasons[SLICE] = f"it widens up to {self.widening.tokens} keys at a time"
+        elif name == SLICE:
+            caveat = rules.caveat(self.engine.max_model_len)
         return Verdict(None if name == FUSION else True, reasons[name], caveat=caveat)
 
 
