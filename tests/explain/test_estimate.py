@@ -22,7 +22,7 @@ def qwen3_4b(gpu="H100", available=True, layer=(), **engine):
     sizes = {"layer_weights": 3_633_511_936, "layer_weight_bytes": 7_267_023_872, "layers": 36}
     sizes |= {"weight_bytes": 8_044_936_192, "hidden_size": 2560, "vocabulary": 151_936}
     sizes |= {"expert_share": 0, "experts_used": 1, "traits": [], "caches_prefixes": True}
-    sizes |= {"cache_dtype": "auto", "cache_element_bytes": 2, "cache_bytes": 33 * 2**30}
+    sizes |= {"cache_dtype": "auto", "cache_bytes": 33 * 2**30}
     sizes |= {"gpu_memory_utilization": None, "max_model_len": 2**18, "max_num_seqs": 256}
     heads = {"count": 36, "query_heads": 32, "kv_heads": 8, "head_size": 128, "window": None}
     paths = {name: {"available": available} for name in TITLES}
@@ -63,6 +63,24 @@ def test_it_is_within_a_tenth_of_what_was_measured(name, gpu, measured, attended
         assert found["attended_over_read"] == pytest.approx(attended_over_read, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("name", "measured"), [("document", 2.74), ("mixed", 1.07), ("ttft", 1.05)]
+)
+def test_the_compact_caches_are_priced_too(name, measured):
+    found = report.build(qwen3_4b("H200", layer={"takes_compact": True}), as_trace(name))
+    assert list(found["speedup"]) == ["auto", "kvslice_int8", "kvslice_k8v4"]
+    assert found["speedup"]["kvslice_int8"] == pytest.approx(measured, rel=0.1)
+    assert "change the answers" in found["caveats"][-1]
+
+
+def test_fewer_bytes_gain_more_and_the_flag_changes_no_figure():
+    layer, long = {"takes_compact": True}, as_trace("long-contexts")
+    found = report.build(qwen3_4b(layer=layer), long)["speedup"]
+    assert 1.3 * found["auto"] < found["kvslice_int8"] < found["kvslice_k8v4"]
+    asked = report.build(qwen3_4b(layer=layer, cache_dtype="kvslice_int8"), long)["speedup"]
+    assert asked == pytest.approx({name: found[name] for name in ("kvslice_int8", "kvslice_k8v4")})
+
+
 def test_a_model_that_no_path_serves_gains_nothing():
     found = report.build(qwen3_4b(available=False), as_trace("document"))
     assert found["speedup"] == {"auto": 1} and found["attended_over_read"] == 1
@@ -70,9 +88,7 @@ def test_a_model_that_no_path_serves_gains_nothing():
 
 def test_an_8_bit_cache_is_compared_with_stocks_default_of_equal_bytes():
     plain = report.build(qwen3_4b(), as_trace("long-contexts"))
-    fp8 = report.build(
-        qwen3_4b(cache_dtype="fp8", cache_element_bytes=1), as_trace("long-contexts")
-    )
+    fp8 = report.build(qwen3_4b(cache_dtype="fp8"), as_trace("long-contexts"))
     assert fp8["stock_seconds"] == plain["stock_seconds"]
     assert fp8["cache_tokens"] // 2 == plain["cache_tokens"]
     assert fp8["speedup"]["fp8"] > 1.3 * plain["speedup"]["auto"]

@@ -25,6 +25,7 @@ IS_NEWEST = backends.vllm_release() == backends.NEWEST_VLLM
 QWEN3, FAST = FAMILIES["Qwen3"], {settings.FAST: "1"}
 NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
 CACHING = "--enable-prefix-caching"  # vLLM 0.26 leaves it off for a hybrid model.
+INT8 = ["--kv-cache-dtype", "kvslice_int8"]
 DRAFTS = ["draft_model", "eagle"]
 GEMMA = "Gemma 4" if IS_NEWEST else "Gemma 3"
 IMAGES, SPARSE = FAMILIES[f"{GEMMA}, with images"], FAMILIES["DeepSeek-V3.2"]
@@ -51,6 +52,8 @@ QUESTIONS = {
     "no media": limited(image=0, video=0, audio=0),
     "video only": limited(image=0),
     "fast": (QWEN3, "H100", [], FAST),
+    "compact": (QWEN3, "A100", [*INT8, "-tp", "2"], {}),
+    "compact with images": (IMAGES, "H100", INT8, {}),
     "default": (QWEN3, "H100", [], {}),
     "16 ranks": (QWEN3, "H200", ["-tp", "16", "--port", "80"], FAST),
     "experts": (FAMILIES["GLM-4.7"], "H200", ["-tp", "2", "--enable-expert-parallel"], FAST),
@@ -324,11 +327,22 @@ def test_an_estimate_ends_with_the_command_to_run(explain, answers, tmp_path, na
     assert (traffic["speedup"]["auto"] == 1) >= (name == "mla") and caveat in str(
         traffic["caveats"]
     )
+    assert ("kvslice_int8" in traffic["speedup"]) == (IS_NEWEST and name != "mla")
     assert (0 < answers[name].engine["experts_used"] < 1) == (name == "experts")
     command = f"vllm serve {tmp_path} --served-model-name 'a; b' --hf-token '(hidden)'"
     text = explain(name, *words, *flags)
     assert text.endswith(f"\n{f'{settings.FAST}=1 ' * (name != 'mla')}{command}\n")
     assert "An estimate for 32 requests" in text
+
+
+def test_a_compact_cache_needs_no_variable_or_is_refused(explain, answers):
+    if not IS_NEWEST:
+        assert "invalid choice: 'kvslice_int8'" in answers["compact"]
+        return
+    text = explain("compact", "--gpu", "A100")
+    assert "16/4 heads of size 128, kvslice_int8" in text
+    assert " off " not in text and "export" not in text
+    assert "--language-model-only" in answers["compact with images"]
 
 
 def test_another_machines_kernels_are_taken_on_trust(explain, monkeypatch):

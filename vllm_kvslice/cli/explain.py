@@ -89,7 +89,9 @@ def _heading(layer: dict[str, Any]) -> str:
         facts.append(f"{layer['query_heads']}/{kv_heads} heads of size {layer['head_size']}")
     if layer["window"]:
         facts.append(f"window {layer['window']}")
-    if version := layer.get("flash_attention"):
+    if "compact" in layer:
+        facts.append(layer["compact"])
+    elif version := layer.get("flash_attention"):
         facts.append(f"{layer['backend']} (FlashAttention {version})")
     elif layer["backend"]:
         facts.append(layer["backend"])

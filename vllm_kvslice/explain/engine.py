@@ -23,13 +23,13 @@ def describe(config: Any, model: Any) -> dict[str, Any]:
         "a multimodal model": described.is_multimodal_model,
         "quantized weights": described.quantization,
         "several GPUs": config.parallel_config.world_size_across_dp > 1,
+        "layers that skip the cache type": cache.kv_cache_dtype_skip_layers,
         "speculation": config.speculative_config,
         "eager mode": described.enforce_eager,
     }
     return {
         "dtype": str(described.dtype).removeprefix("torch."),
         "cache_dtype": cache.cache_dtype,
-        "cache_element_bytes": 2 if cache.cache_dtype in ("auto", "float16", "bfloat16") else 1,
         "cache_bytes": cache.kv_cache_memory_bytes,
         "gpu_memory_utilization": cache.gpu_memory_utilization,
         "caches_prefixes": bool(cache.enable_prefix_caching),

@@ -5,10 +5,12 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from vllm_kvslice import backends
 from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.support.verdicts import TITLES, Support, Verdict
 from vllm_kvslice.explain import survey
-from vllm_kvslice.settings import Settings
+from vllm_kvslice.limits import COMPACT_BITS, HEAD_SIZES
+from vllm_kvslice.settings import Settings, for_compact_cache
 
 
 def describe(config: Any, chosen: Settings) -> list[dict[str, Any]]:
@@ -55,7 +57,14 @@ def _entry(layer: Any, chosen: Settings, mixed_graphs: str | None) -> dict[str, 
     for each in (now, best) if mixed_graphs else ():
         each.meet_mixed_graphs(str(mixed_graphs))
     paths = {name: verdict(now.verdicts[name], best.verdicts[name]) for name in TITLES}
-    return entry | {"paths": paths}
+    return entry | {"takes_compact": _takes_compact(support), "paths": paths}
+
+
+def _takes_compact(support: Support) -> bool:
+    """Whether these layers would be served on a compact cache. Both formats ask the same."""
+    kind = replace(support.kind, compact=next(iter(COMPACT_BITS)))
+    is_possible = backends.vllm_release() >= backends.COMPACT_VLLM and kind.head_size in HEAD_SIZES
+    return is_possible and not Support(for_compact_cache(), support.engine, kind).missing_path()
 
 
 def verdict(now: Verdict, switched_on: Verdict) -> dict[str, Any]:

@@ -121,6 +121,10 @@ def _titles(layers: Layers, key: str) -> list[str]:
     ]
 
 
+def _has_more(layers: Layers) -> bool:
+    return _titles(layers, "available") != _titles(layers, "active")
+
+
 def summary(layers: Layers, obstacle: str | None = None) -> str:
     active, available = _titles(layers, "active"), _titles(layers, "available")
     if not available:
@@ -137,6 +141,8 @@ def summary(layers: Layers, obstacle: str | None = None) -> str:
 
 def exports(layers: Layers, device: str) -> dict[str, str]:
     """The variables that switch on every path that this model can use."""
+    # Layers on a compact cache need no variable, unless one has switched a path off.
+    layers = [layer for layer in layers if "compact" not in layer or _has_more([layer])]
     usable = [name for name in VARIABLES if TITLES[name] in _titles(layers, "available")]
     if device != "cuda":
         buckets = {settings.STRATEGY: "pad"} if device == "hpu" else {}

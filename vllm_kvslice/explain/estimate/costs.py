@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.explain.estimate.schedule import Steps
+from vllm_kvslice.limits import COMPACT_BITS, compact_bytes
 
 
 class Rates(NamedTuple):
@@ -27,11 +28,14 @@ RATES = {
     "B200": Rates(7.2e12, 1480e12, 12e12),
 }
 MEASURED = ("H100", "H200")
+PLAIN_CACHES = ("auto", "float16", "bfloat16")
 
 _KERNEL = 3e-6  # the least that one takes in a CUDA graph
 _KERNELS_A_LAYER, _KERNELS_FUSED_AWAY = 11, 2  # besides attention's
 # Shares of the memory's rate in a decode, and of the tensor cores' in a prefill.
 _STOCK_DECODE, _OUR_DECODE, _STOCK_PREFILL, _SLICED_PREFILL = 0.91, 0.97, 0.95, 1.05
+# On a compact cache: the decodes' share, and that of the tensor cores' rate on a shared prefix.
+_COMPACT_DECODE, _COMPACT_SHARED = {"kvslice_int8": 0.93, "kvslice_k8v4": 0.85}, 0.5
 _STOCK_LATENCY, _OUR_LATENCY = 10e-6, 5e-6  # of a decode with few keys
 # Each column of a weight matrix reads or writes an activation, as does the kernel next to it.
 _BYTES_AN_ACTIVATION = 4
@@ -49,15 +53,28 @@ class Kind:
     pair_flops: int  # for one query token and one key
     window: int | None
     paths: frozenset[str]  # ours that serve them
+    compact: str | None
+    widened_bytes: int  # what a prefill on a compact cache reads and writes for each key
 
     @classmethod
-    def of(cls, layer: Mapping[str, Any], element_bytes: int, with_plugin: bool) -> "Kind":
+    def of(cls, layer: Mapping[str, Any], cache_dtype: str, with_plugin: bool) -> "Kind":
         """From an entry of `kvslice explain`'s layers."""
         heads, size = layer["query_heads"] or 0, layer["head_size"] or 0
+        kv_heads = layer["kv_heads"] or heads
         paths = {name for name, path in layer["paths"].items() if path["available"] is not False}
-        key_bytes = 2 * (layer["kv_heads"] or heads) * size * element_bytes
-        served = frozenset(paths if with_plugin else ())
-        return cls(layer["count"], key_bytes, 4 * heads * size, layer["window"], served)
+        in_16_bits, compact = 4 * kv_heads * size, cache_dtype in COMPACT_BITS
+        key_bytes = in_16_bits if cache_dtype in PLAIN_CACHES else in_16_bits // 2
+        if compact:
+            key_bytes = kv_heads * compact_bytes(cache_dtype, size)
+        return cls(
+            layer["count"],
+            key_bytes,
+            4 * heads * size,
+            layer["window"],
+            frozenset(paths if with_plugin else ()),
+            cache_dtype if compact else None,
+            key_bytes + in_16_bits if compact else 0,
+        )
 
 
 @dataclass(frozen=True)
@@ -100,21 +117,28 @@ class Server:
             return 0
         rates, keys = self.rates, steps.keys[kind.window]
         shared = 0 if kind.window else steps.shared_keys
-        if "share" in kind.paths:
-            reading = (keys - shared) * kind.key_bytes / (rates.memory * _OUR_DECODE)
-            return _OUR_LATENCY + reading + shared * kind.pair_flops / rates.tensor
         is_ours = "decode" in kind.paths
-        rate = rates.memory * (_OUR_DECODE if is_ours else _STOCK_DECODE)
+        ours = _COMPACT_DECODE[kind.compact] if kind.compact else _OUR_DECODE
+        rate = rates.memory * (ours if is_ours else _STOCK_DECODE)
+        if "share" in kind.paths:
+            tensor = rates.tensor * (_COMPACT_SHARED if kind.compact else 1)
+            reading = (keys - shared) * kind.key_bytes / rate
+            return _OUR_LATENCY + reading + shared * kind.pair_flops / tensor
         cached = shared * steps.crowding  # A request that runs beside it has just read them.
         reading = kind.key_bytes * ((keys - cached) / rate + cached / rates.l2)
         return (_OUR_LATENCY if is_ours else _STOCK_LATENCY) + reading
 
     def _prefills(self, kind: Kind, steps: Steps) -> float:
-        seconds = 0.0
+        # A context that a step's prefills share is widened once. The longest stands for it.
+        context = max((context for _, context in steps.prefills), default=0)
+        widened = min(context, kind.window or context) + sum(query for query, _ in steps.prefills)
+        seconds = widened * kind.widened_bytes / self.rates.memory
         for query, context in steps.prefills:
             keys = min(context + query / 2, kind.window or context + query)
             is_sliced = "slice" in kind.paths and self.slicing.takes(query, context + query)
-            rate = self.rates.tensor * (_SLICED_PREFILL if is_sliced else _STOCK_PREFILL)
+            rate = self.rates.tensor * (
+                _SLICED_PREFILL if is_sliced or kind.compact else _STOCK_PREFILL
+            )
             reading = keys * kind.key_bytes / self.rates.memory
             seconds += max(query * keys * kind.pair_flops / rate, reading)
         return seconds

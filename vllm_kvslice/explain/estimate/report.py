@@ -9,15 +9,17 @@ from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda.support.features import Engine
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.explain.estimate.costs import MEASURED, RATES, Kind, Server
-from vllm_kvslice.explain.estimate.schedule import Limits, Scheduler
+from vllm_kvslice.explain.estimate.costs import MEASURED, PLAIN_CACHES, RATES, Kind, Server
+from vllm_kvslice.explain.estimate.schedule import Limits, Scheduler, Steps
 from vllm_kvslice.explain.gpus import GPUS
+from vllm_kvslice.limits import COMPACT_BITS
 from vllm_kvslice.tools.trace import Trace
 from vllm_kvslice.tools.trace_lines import Request
 
 Explained = Mapping[str, Any]  # `kvslice explain`'s report
 _BYTES_A_TOKEN, _TEXT_BLOCK_TOKENS = 4, 64
 _MUCH_WAITING = 0.1
+_MOST_COMPARED = 4000  # Each size of cache takes a replay, so others get only this many requests.
 _ACTIVATIONS_AND_GRAPHS = 2**31  # about what vLLM keeps back from the cache
 
 
@@ -27,37 +29,64 @@ def build(explained: Explained, trace: Trace) -> dict[str, Any]:
     has_text = any(each.text for each in trace.requests)
     trace = trace.with_requests([_counted(each) if each.text else each for each in trace.requests])
     _check_lengths(trace, engine["max_model_len"])
-    stock = _server(explained, gpu, element_bytes=2, with_plugin=False)
-    ours = _server(explained, gpu, engine["cache_element_bytes"], with_plugin=True)
-    limits = [_limits(server, gpu) for server in (stock, ours)]
-    attention, waiting, total = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0]
-    attended = read = 0.0
-    for each in dict.fromkeys(limits):  # With equal caches, both take the same steps.
-        servers = [(i, server) for i, server in enumerate((stock, ours)) if limits[i] == each]
-        windows = {kind.window for kind in ours.kinds if kind.window}
-        for steps in Scheduler(trace, each, windows).steps():
-            for index, server in servers:
-                parts = server.seconds(steps)
-                attention[index] += parts[0]
-                waiting[index] += parts[2]
-                total[index] += sum(parts)
-            for kind in ours.kinds if each == limits[1] else ():
-                keys = steps.keys[kind.window]
-                shared = steps.shared_keys if "share" in kind.paths and not kind.window else 0
-                attended += steps.repeats * kind.count * keys
-                read += steps.repeats * kind.count * (keys - shared)
+
+    def replay(cache_dtype: str, with_plugin: bool = True) -> _Replay:
+        return _Replay(_server(explained, gpu, cache_dtype, with_plugin), gpu)
+
+    cache = engine["cache_dtype"]
+    stock, asked = replay("auto", with_plugin=False), replay(cache)
+    _run([stock, asked], trace)
+    speedup = {cache: stock.seconds / asked.seconds}
+    if others := {name: replay(name) for name in _compact_formats(explained) if name != cache}:
+        beginning = trace.with_requests(trace.requests[:_MOST_COMPARED])
+        _run([beside := replay(cache), *others.values()], beginning)
+        speedup |= {n: speedup[cache] * beside.seconds / each.seconds for n, each in others.items()}
     return {
         "estimate": True,
         "file": trace.path.name,
         "requests": len(trace.requests),
         "concurrency": trace.options.concurrency,
-        "cache_tokens": limits[1].cache_tokens,
-        "attended_over_read": attended / read if read else 1.0,
-        "attention_share": attention[0] / total[0],
-        "stock_seconds": total[0],
-        "speedup": {engine["cache_dtype"]: total[0] / total[1]},
-        "caveats": list(_caveats(explained, gpu, has_text, waiting[1] / total[1])),
+        "cache_tokens": asked.limits.cache_tokens,
+        "attended_over_read": asked.attended / asked.read if asked.read else 1.0,
+        "attention_share": stock.attention / stock.seconds,
+        "stock_seconds": stock.seconds,
+        "speedup": speedup,
+        "caveats": list(_caveats(explained, gpu, has_text, asked.waiting / asked.seconds)),
     }
+
+
+class _Replay:
+    """One server's totals over the trace."""
+
+    def __init__(self, server: Server, gpu: str) -> None:
+        self.server, self.limits = server, _limits(server, gpu)
+        self.seconds = self.attention = self.waiting = self.attended = self.read = 0.0
+
+    def add(self, steps: Steps) -> None:
+        attention, rest, waiting = self.server.seconds(steps)
+        self.seconds += attention + rest + waiting
+        self.attention += attention
+        self.waiting += waiting
+        for kind in self.server.kinds:
+            keys = steps.keys[kind.window]
+            shared = steps.shared_keys if "share" in kind.paths and not kind.window else 0
+            self.attended += steps.repeats * kind.count * keys
+            self.read += steps.repeats * kind.count * (keys - shared)
+
+
+def _run(replays: Sequence[_Replay], trace: Trace) -> None:
+    """With equal caches, servers take the same steps."""
+    windows = {kind.window for kind in replays[0].server.kinds if kind.window}
+    for limits in dict.fromkeys(each.limits for each in replays):
+        alike = [each for each in replays if each.limits == limits]
+        for steps in Scheduler(trace, limits, windows).steps():
+            for each in alike:
+                each.add(steps)
+
+
+def _compact_formats(explained: Explained) -> Sequence[str]:
+    is_served = all(layer.get("takes_compact") for layer in explained["layers"])
+    return list(COMPACT_BITS) if is_served else ()
 
 
 def _gpu(explained: Explained) -> str:
@@ -92,10 +121,10 @@ def _check_lengths(trace: Trace, limit: int) -> None:
         )
 
 
-def _server(explained: Explained, gpu: str, element_bytes: int, with_plugin: bool) -> Server:
+def _server(explained: Explained, gpu: str, cache_dtype: str, with_plugin: bool) -> Server:
     engine = explained["engine"]
     kinds = [
-        Kind.of(layer, element_bytes, with_plugin)
+        Kind.of(layer, cache_dtype, with_plugin)
         for layer in explained["layers"]
         if not layer["draft"]
     ]
@@ -125,16 +154,24 @@ def _limits(server: Server, gpu: str) -> Limits:
 
 def _caveats(explained: Explained, gpu: str, has_text: bool, idle_share: float) -> Iterator[str]:
     engine, layers, name = explained["engine"], explained["layers"], explained["device"]["name"]
+    cache = engine["cache_dtype"]
     is_measured = gpu in MEASURED and not {"PCIe", "NVL"} & set(name.split())
     present = {
         f"the {name}": not is_measured,
         "a sliding window": any(layer["window"] for layer in layers),
-        "a backend other than FlashAttention 3": any(x.get("flash_attention") != 3 for x in layers),
-        "an 8-bit cache": engine["cache_element_bytes"] == 1,
+        "a backend other than FlashAttention 3": any(
+            layer.get("flash_attention") != 3 and "compact" not in layer for layer in layers
+        ),
+        f"--kv-cache-dtype {cache}": cache not in (*PLAIN_CACHES, *COMPACT_BITS),
     }
     if outside := [*engine["traits"], *(text for text, holds in present.items() if holds)]:
         yield f"It has not been compared with measurements for: {', '.join(outside)}."
     if idle_share > _MUCH_WAITING:
         yield f"The GPU would be idle {idle_share:.0%} of the time, so the gain depends on the CPU."
+    if _compact_formats(explained):
+        yield (
+            "For a compact cache it can be 20% too high, and kvslice_k8v4 has not been timed in a "
+            "server. Both change the answers: judge that with `kvslice eval --kv-cache-dtype`."
+        )
     if has_text:
         yield f"It counts {_BYTES_A_TOKEN} bytes of logged text as a token."
