@@ -109,8 +109,7 @@ def main(spec, result_file):
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.sample.ops import topk_topp_sampler
 
-    if spec.pop("broken", False):
-        drop_the_last_head()
+    is_broken = spec.pop("broken", False)
     kind = Path(spec["model"]).name
     if "sinks" in kind:
         add_sinks()
@@ -129,6 +128,8 @@ def main(spec, result_file):
     decoding_layers = record_decoding_layers()
     llm = LLM(**spec)
     at_start, compiled_at_start = metrics.read(), flash_4_kernels()
+    if is_broken:  # Any earlier, and the self-check would switch our write off.
+        drop_the_last_head()
     if "image" in kind:
         add_an_image()
     lora = LoRARequest("lora", 1, f"{spec['model']}/lora") if spec.get("enable_lora") else None

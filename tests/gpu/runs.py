@@ -153,7 +153,7 @@ if backends.vllm_release() >= backends.COMPACT_VLLM:
     COMPACT = {
         "qwen3.5 int8": ("qwen3.5", {}, INT8 | HYBRID),
         "llama int8": ("llama", IN_PIECES, INT8 | SMALL_CACHE),
-        "qwen3 int8": ("qwen3", {}, INT8),
+        "qwen3 int8": ("qwen3", {}, INT8 | {"splits_mixed_steps": True}),
         "gemma int8": ("gemma", {}, INT8 | GRAPHS),
         "gpt-oss stock": ("window sinks", STOCK, EAGER),
         "gpt-oss int8": ("window sinks", {}, INT8 | GRAPHS),

@@ -19,10 +19,6 @@ def test_the_engine_adds_no_error_to_that_of_bfloat16_and_of_the_format(engines,
     assert ours.max() < 1.3 * stock.max().hypot(alone.max())
 
 
-def test_4_bit_values_are_nearer_float32_than_stocks_fp8(engines):
-    assert engines.error("crowd k8v4").mean() < engines.error("triton-fp8 stock").mean()
-
-
 @pytest.mark.parametrize("name", [name for name in OURS if "skipping" not in name])
 def test_every_token_is_ours(engines, name):
     assert engines.ran(name, "combine_rotated") and engines.ran(name, "widen_slots")

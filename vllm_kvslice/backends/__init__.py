@@ -7,7 +7,7 @@ from importlib.metadata import version
 from packaging.version import Version
 
 from vllm_kvslice import log, metrics, settings
-from vllm_kvslice.backends import compact
+from vllm_kvslice.limits import COMPACT_BITS
 
 OLDEST_VLLM = (0, 26, 0)
 NEWEST_VLLM = (0, 36, 0)
@@ -34,6 +34,10 @@ def cuda_obstacle(needs_kernels: bool = True) -> str | None:
     return reason if needs_kernels and not loaded else None
 
 
+def compact_refusal(name: str, cause: str) -> ValueError:
+    return ValueError(f"kvslice: --kv-cache-dtype {name} cannot be served because {cause}")
+
+
 def install(chosen: settings.Settings) -> None:
     """Attach the backend for vLLM's platform.
 
@@ -44,7 +48,7 @@ def install(chosen: settings.Settings) -> None:
     from vllm import envs
     from vllm.platforms import current_platform
 
-    from vllm_kvslice.backends import metrics_hook
+    from vllm_kvslice.backends import compact, metrics_hook
 
     # A declared name draws no "unknown variable" warning, reaches Ray workers, and is part of
     # vLLM's compile-cache key.
@@ -58,7 +62,7 @@ def install(chosen: settings.Settings) -> None:
 
     device = "cuda" if current_platform.is_cuda() else current_platform.device_name
     if not chosen.cpu and device != "cuda":
-        compact.explain_absence(f"it needs CUDA or {settings.CPU}=1")
+        _refuse_compact_caches(f"it needs CUDA or {settings.CPU}=1")
     if not chosen.cpu and device not in ("cuda", "hpu"):
         log.warning_once(
             f"inactive: there is no backend for {device or 'this machine'}; "
@@ -67,7 +71,7 @@ def install(chosen: settings.Settings) -> None:
         return
     if device == "cuda" and (reason := cuda_obstacle()):
         log.warning_once(f"inactive: {reason}")
-        compact.explain_absence(reason)
+        _refuse_compact_caches(reason)
         return
     try:
         if chosen.cpu:  # The platform plugin brings its own backend.
@@ -102,11 +106,26 @@ def roll_back() -> None:
 
     for name in settings.given():  # --fail-on-environ-validation refuses one that is not declared.
         envs.environment_variables.setdefault(name, lambda: None)
-    compact.explain_absence(f"{settings.ENABLED} is off")
+    _refuse_compact_caches(f"{settings.ENABLED} is off")
     if current_platform.is_cuda():
         import_module(f"{__name__}.cuda").roll_back()
     elif current_platform.device_name == "hpu":
         settings.normalize_environment(strict=False)
+
+
+def _refuse_compact_caches(cause: str) -> None:
+    """Have vLLM's refusal of their names give the cause. Older releases have no such hook."""
+    from vllm.config import cache
+
+    if (is_known := getattr(cache, "is_known_kv_cache_dtype", None)) is None:
+        return
+
+    def is_known_or_explained(name: str) -> bool:
+        if name in COMPACT_BITS and not is_known(name):
+            raise compact_refusal(name, cause)
+        return is_known(name)
+
+    cache.is_known_kv_cache_dtype = is_known_or_explained
 
 
 def _options(chosen: settings.Settings, device: str) -> list[str]:

@@ -3,11 +3,8 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from vllm_kvslice.backends import compact_refusal
 from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, compact_bytes
-
-
-def refusal(name: str, cause: str) -> ValueError:
-    return ValueError(f"kvslice: --kv-cache-dtype {name} cannot be served because {cause}")
 
 
 def register() -> None:
@@ -28,21 +25,6 @@ def register() -> None:
         cache.register_kv_cache_dtype(name)(type(name, (Handler,), {"name": name}))
 
 
-def explain_absence(cause: str) -> None:
-    """Have vLLM's refusal of the names give the cause. Older releases have no such hook."""
-    from vllm.config import cache
-
-    if (is_known := getattr(cache, "is_known_kv_cache_dtype", None)) is None:
-        return
-
-    def is_known_or_explained(name: str) -> bool:
-        if name in COMPACT_BITS and not is_known(name):
-            raise refusal(name, cause)
-        return is_known(name)
-
-    cache.is_known_kv_cache_dtype = is_known_or_explained
-
-
 class CompactBytes:
     """It comes first among a backend's bases.
 
@@ -56,7 +38,9 @@ class CompactBytes:
         if spec.dtype.itemsize > 1:  # vLLM also asks about the layers that it leaves uncompressed.
             return spec
         if spec.head_size_v != spec.head_size:
-            raise refusal(cls.name, "it does not support values of another size than the keys")
+            raise compact_refusal(
+                cls.name, "it does not support values of another size than the keys"
+            )
         return replace(spec, state_content_bytes=compact_bytes(cls.name, spec.head_size))
 
     @staticmethod

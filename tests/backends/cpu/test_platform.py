@@ -44,7 +44,7 @@ LAYERS = {
 }
 
 
-COMPACT = ["a --block-size that 16 does not divide", "heads of size 96", "values of another size"]
+COMPACT = ["a --block-size that 16 does not divide", "heads of size 96"]
 HAS_COMPACT = backends.vllm_release() >= backends.COMPACT_VLLM
 
 
@@ -96,6 +96,11 @@ def tried(tmp_path_factory):
 def test_refuses_by_name(tried, name):
     _, _, refused = tried["errors"][name].partition("The CPU platform (VLLM_KVSLICE_CPU=1) cannot")
     assert name in refused.split(" [type=")[0], tried["errors"][name]
+
+
+@pytest.mark.skipif(not HAS_COMPACT, reason="this vLLM lacks the hook")
+def test_a_compact_cache_refuses_values_of_another_size(tried):
+    assert "does not support values of another size" in tried["errors"]["values of another size"]
 
 
 @pytest.mark.skipif(HAS_COMPACT, reason="this vLLM has the hook")

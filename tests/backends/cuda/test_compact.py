@@ -81,11 +81,19 @@ def assert_writes_and_attends_rightly(layer, metadata, common):
         (([520], [520]), {"slice": 520}),
     ],
 )
-def test_every_request_is_served_with_no_variable(name, window, step, counted):
+def test_every_request_is_served_with_no_variable(name, window, step, counted, any_keys_are_enough):
     change = setting("config.scheduler_config.max_num_batched_tokens", 1024)
     with serving({"per_layer_sliding_window": window}, name, change=change) as running:
         metadata, paths = build(running, common := batch(*step))
         assert paths == counted
+        assert_writes_and_attends_rightly(running.layers[0], metadata, common)
+
+
+def test_decodes_with_few_keys_are_widened_with_the_prefills():
+    change = setting("config.scheduler_config.max_num_batched_tokens", 1024)
+    with serving(change=change) as running:
+        metadata, paths = build(running, common := batch([1, 4, 600], [150, 9, 700]))
+        assert paths == {"slice": 605}
         assert_writes_and_attends_rightly(running.layers[0], metadata, common)
 
 
@@ -185,6 +193,13 @@ def test_the_selector_refuses_in_one_line(platform, changes, cause):  # noqa: F8
     backends.install(settings.Settings())
     with pytest.raises(ValueError, match=f"^{REFUSED}[^\n]*{cause}[^\n]*$"):
         choose(platform, **changes)
+
+
+def test_the_paged_layout_is_refused(platform, monkeypatch):  # noqa: F811
+    monkeypatch.setenv(settings.LAYOUT, "paged")
+    backends.install(settings.load())
+    with pytest.raises(ValueError, match=f"^{REFUSED}{settings.LAYOUT} is paged"):
+        choose(platform)
 
 
 def test_our_bytes_never_reach_a_backend_that_the_model_names(platform):  # noqa: F811

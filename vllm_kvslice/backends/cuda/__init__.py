@@ -81,7 +81,7 @@ def _require_own_layers(config: Any) -> None:
     elif (name := config.cache_config.cache_dtype) in COMPACT_BITS and not (
         config.cache_config.kv_cache_dtype_skip_layers
     ):
-        raise compact.refusal(name, "the model has no attention layer that could use it")
+        raise backends.compact_refusal(name, "the model has no attention layer that could use it")
 
 
 def _missing_hook(adapter: str) -> str:

@@ -185,6 +185,8 @@ class CompactDispatcher(Dispatcher):
         prefills = range(decodes.stop, step.rows.stop)
         if step.max_query_len > MAX_QUERY_LEN and self._may_join(step, prefills):
             return [Segment(DECODE, step.rows)]
+        if step.max_query_len > MAX_QUERY_LEN and not self._pays(step, decodes):
+            return [Segment(SLICE, step.rows)]
         segments = Segment(DECODE, decodes), Segment(SLICE, prefills)
         return [segment for segment in segments if step.count_tokens(segment.rows)]
 

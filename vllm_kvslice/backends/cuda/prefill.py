@@ -14,16 +14,12 @@ from vllm_kvslice import log, metrics
 from vllm_kvslice.backends.cuda.bound import BoundLayer
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.slicing import MIN_WIDENED_HEAD, Slicing
+from vllm_kvslice.backends.cuda.views import as_batch
 from vllm_kvslice.ops.slices import gather_cache
 from vllm_kvslice.slicing.kernels.cuda import CudaKernel
 from vllm_kvslice.slicing.merge import Partial
 from vllm_kvslice.slicing.plan import Causal, Span, plan_tiles
 from vllm_kvslice.slicing.runner import run_plan
-
-
-def _as_batch(tokens: torch.Tensor) -> torch.Tensor:
-    """[S, H, D] as [1, H, S, D]."""
-    return tokens[None].transpose(1, 2)
 
 
 def _as_tokens(batch: torch.Tensor) -> torch.Tensor:
@@ -77,7 +73,7 @@ class FlashKernel(CudaKernel):
             fa_version=3,
             **descales,
         )
-        return Partial(_as_batch(result) if out is None else out, lse[None])
+        return Partial(as_batch(result) if out is None else out, lse[None])
 
 
 def _widens(query: torch.Tensor) -> bool:
@@ -153,8 +149,8 @@ class PrefillCall:
             keys, values = workspace.narrow(1, 0, span.size)
             caches = key_cache, value_cache
             gather_cache(keys, values, *caches, self.blocks, span.start, *cache_scales)
-            return _as_batch(keys), _as_batch(values)
+            return as_batch(keys), as_batch(values)
 
         kernel = FlashKernel(self.bounds, softcap, descales)
-        queries, out = _as_batch(query), _as_batch(output[self.tokens])
+        queries, out = as_batch(query), as_batch(output[self.tokens])
         run_plan(self.plan, kernel, queries, gather, scale=scale, out=out)

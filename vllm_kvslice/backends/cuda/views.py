@@ -1,8 +1,13 @@
-"""A layer's cache as keys and values. Views cost the host as much as a launch, so they are kept."""
+"""vLLM's tensors in the shapes that the ops take."""
 
 import torch
 from torch import Tensor
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
+
+
+def as_batch(tokens: Tensor) -> Tensor:
+    """[S, H, D] as [1, H, S, D]."""
+    return tokens[None].transpose(1, 2)
 
 
 def halves(kv_cache: Tensor, is_compact: bool = False) -> tuple[Tensor, ...]:
@@ -12,7 +17,8 @@ def halves(kv_cache: Tensor, is_compact: bool = False) -> tuple[Tensor, ...]:
     A compact cache has no halves, and the ops take the whole of it for both.
     """
     layout = kv_cache.data_ptr(), kv_cache.dtype, kv_cache.shape, kv_cache.stride()
-    # They are kept on the tensor, so that they never outlive a cache that vLLM has dropped.
+    # Views cost the host as much as a launch, so they are kept: on the tensor, so that they never
+    # outlive a cache that vLLM has dropped.
     kept_layout, views = vars(kv_cache).get("_kvslice_halves", (None, ()))
     if kept_layout != layout:
         alias = kv_cache.data  # A view of the tensor itself would refer back to it.

@@ -1,7 +1,8 @@
 """Prefills on a compact cache: widen their keys and values into pages, and call FlashAttention."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from vllm_kvslice.backends.cuda.bound import BoundLayer
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.verdicts import Support
 from vllm_kvslice.backends.cuda.support.widening import Widening
+from vllm_kvslice.backends.cuda.views import as_batch
 from vllm_kvslice.ops.reference import SKIPPED, ZEROS
 from vllm_kvslice.ops.slices import merge_attention, widen_cache
 
@@ -118,17 +120,9 @@ class WidenedCall:
             queries, (own, *earlier) = query[batch.tokens], batch.pieces
             attend = partial(self._attend, batch, queries, cache, workspace, scale, softcap)
             out, lse = attend(own, output[batch.tokens])
-            result, parts = out, len(earlier) + (sinks is not None)
-            total = torch.empty_like(out, dtype=torch.float32) if parts > 1 else out
-            for piece in earlier:
-                part, part_lse = attend(piece)
-                # A bound may overshoot, and FlashAttention's versions differ on a row without keys.
-                part_lse.masked_fill_(piece.first == piece.stop, -torch.inf)
-                merged = out if piece is earlier[-1] and sinks is None else total
-                result, lse = merged, merge_attention(merged, result, lse, part, part_lse)
-            if sinks is not None:  # A sink is one more key, whose value is zero.
-                zeros = out.new_zeros(out.shape[-1]).expand_as(out)
-                merge_attention(out, result, lse, zeros, sinks.float()[:, None].expand_as(lse))
+            sunk = [] if sinks is None else [_as_result(sinks, out)]
+            if earlier or sunk:
+                _merge_into(out, lse, chain(map(attend, earlier), sunk), len(earlier) + len(sunk))
 
     def _attend(
         self,
@@ -141,16 +135,17 @@ class WidenedCall:
         piece: _Piece,
         out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The result [1, H, T, D] and its log-sum-exps [1, H, T]."""
+        """The result [T, H, D] and its log-sum-exps [H, T]."""
         page = self.sizes.page
         pages = piece.kept or piece.pages(page, cache.shape[1])
         piece.kept = pages if self.keeps_pages else None
-        keys, values = workspace[:, : len(pages.slots)]
+        keys, values = workspace.narrow(1, 0, pages.slots.shape[0]).unbind()
         widen_cache(keys, values, cache, pages.slots)
+        paged = -1, page, *keys.shape[1:]
         result, lse = fa_utils.flash_attn_varlen_func(
             q=queries,
-            k=keys.unflatten(0, (-1, page)),
-            v=values.unflatten(0, (-1, page)),
+            k=keys.view(paged),
+            v=values.view(paged),
             out=out,
             cu_seqlens_q=batch.query_starts,
             max_seqlen_q=batch.max_query_len,
@@ -165,7 +160,27 @@ class WidenedCall:
             num_splits=_splits(queries),
             fa_version=_flash_version(),
         )
-        return (result if out is None else out)[None].transpose(1, 2), lse[None]
+        if piece is not batch.pieces[0]:
+            # A bound may overshoot, and FlashAttention's versions differ on a row without keys.
+            lse.masked_fill_(piece.first == piece.stop, -torch.inf)
+        return result if out is None else out, lse
+
+
+def _merge_into(
+    out: Tensor, lse: Tensor, parts: Iterable[tuple[Tensor, Tensor]], count: int
+) -> None:
+    """Join `count` more results into `out`. Between the first and the last, the sum is float32."""
+    result = final = as_batch(out)
+    total, lse = torch.empty_like(final, dtype=torch.float32) if count > 1 else final, lse[None]
+    for number, (part, part_lse) in enumerate(parts, 1):
+        merged = final if number == count else total
+        result, lse = merged, merge_attention(merged, result, lse, as_batch(part), part_lse[None])
+
+
+def _as_result(sinks: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """A sink is one more key, whose value is zero."""
+    tokens, heads, size = like.shape
+    return like.new_zeros(size).expand_as(like), sinks.float()[:, None].expand(heads, tokens)
 
 
 @cache

@@ -16,7 +16,8 @@ from vllm.v1.attention.backend import (
 )
 
 from vllm_kvslice import metrics, ops, settings
-from vllm_kvslice.backends.compact import CompactBytes, refusal
+from vllm_kvslice.backends import compact_refusal
+from vllm_kvslice.backends.compact import CompactBytes
 from vllm_kvslice.backends.cuda import facts, private, selfcheck, widened
 from vllm_kvslice.backends.cuda.adapters.impl import KVSliceImpl
 from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep
@@ -24,10 +25,9 @@ from vllm_kvslice.backends.cuda.decode import DecodeCall
 from vllm_kvslice.backends.cuda.dispatch import CompactDispatcher
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.features import Feature
-from vllm_kvslice.backends.cuda.support.verdicts import DECODE, FUSION, WRITE, Support
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, Support
 from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, HEAD_SIZES, MAX_QUERY_LEN
 from vllm_kvslice.ops.compact import ONE_STEP
-from vllm_kvslice.slicing.reference import TOLERANCE
 
 
 class KVSliceCompactImpl(KVSliceImpl, AttentionImpl):
@@ -63,16 +63,11 @@ class KVSliceCompactImpl(KVSliceImpl, AttentionImpl):
     def chosen(self) -> settings.Settings:
         return settings.for_compact_cache()
 
+    def write_check(self, support: Support, device: torch.device) -> tuple[Any, float]:
+        return partial(selfcheck.compact_error, support.kind, device), ONE_STEP
+
     def self_check(self, support: Support, device: torch.device) -> None:
-        kind = support.kind
-        checks = {
-            WRITE: (partial(selfcheck.compact_error, kind, device), ONE_STEP),
-            FUSION: (partial(selfcheck.fusion_error, kind, device), TOLERANCE[torch.bfloat16]),
-            DECODE: (partial(selfcheck.decode_error, kind, device), selfcheck.tolerance(kind)),
-        }
-        for name, check in checks.items():
-            if support.allows(name) and (reason := selfcheck.failure(*check)):
-                support.refuse(name, reason)
+        super().self_check(support, device)
         _require_every_path(support)
 
     def forward(
@@ -91,7 +86,7 @@ class KVSliceCompactImpl(KVSliceImpl, AttentionImpl):
         bound = self.bound or self.bind(layer, query.device)
         if output_scale is not None or output_block_scale is not None or others:
             cause = "the model asks its attention for output quantization or another extra"
-            raise refusal(self.kv_cache_dtype, cause)
+            raise compact_refusal(self.kv_cache_dtype, cause)
         if attn_metadata is None:
             if not kv_cache.numel():  # Idle data-parallel ranks have no metadata, but a cache.
                 widened.claim_memory(bound.support, output)
@@ -132,7 +127,9 @@ class KVSliceCompactBuilder(AttentionMetadataBuilder):
     ) -> DividedStep:
         ops.raise_if_faulted()  # A step that replays a CUDA graph calls no op.
         for feature in facts.of_step(common_attn_metadata, common_prefix_len, others):
-            raise refusal(self.dispatchers[0].support.kind.cache_dtype, feature.unsupported.text)
+            raise compact_refusal(
+                self.dispatchers[0].support.kind.cache_dtype, feature.unsupported.text
+            )
         step, calls = Step(common_attn_metadata, is_draft=fast_build), {}
         for dispatcher in self.dispatchers:
             support, segments = dispatcher.support, dispatcher.divide(step)
@@ -199,22 +196,23 @@ BACKENDS = {each.name: each for each in (KVSliceInt8Backend, KVSliceK8V4Backend)
 def choose(selected: Any, layer: Any) -> str:
     """The backend for a layer that vLLM's selector describes, whose cache is compact."""
     name, backend = layer.kv_cache_dtype, BACKENDS[layer.kv_cache_dtype]
+    size, other = (
+        layer.head_size,
+        selected and selected.name != backend.get_name() and selected.name,
+    )
+    has_odd_blocks = (layer.block_size or 0) % BLOCK_MULTIPLE
     obstacles = {
         "the model has multi-head latent attention (MLA)": layer.use_mla,
-        f"it needs heads of 64, 128 or 256, not {layer.head_size}": layer.head_size
-        not in HEAD_SIZES,
-        f"it needs a --block-size that {BLOCK_MULTIPLE} divides": (layer.block_size or 0)
-        % BLOCK_MULTIPLE,
+        f"it needs heads of 64, 128 or 256, not {size}": size not in HEAD_SIZES,
+        f"it needs a --block-size that {BLOCK_MULTIPLE} divides": has_odd_blocks,
         "the model's image tokens see each other. Add --language-model-only": layer.use_mm_prefix,
-        f"only its own attention backend reads it, not {selected and selected.name}": (
-            selected and selected.name != backend.get_name()
-        ),
+        f"only its own attention backend reads it, not {other}": other,
         f"{settings.LAYOUT} is paged": settings.load().layout != "flash",
     }
     causes = [cause for cause, holds in obstacles.items() if holds]
     causes += (f"vLLM finds: {cause}" for cause in private.objections(backend, layer))
     if causes:
-        raise refusal(name, causes[0])
+        raise compact_refusal(name, causes[0])
     if settings.for_compact_cache().fuse:
         import_module("vllm_kvslice.backends.cuda.fusion").install()
     return f"{__name__}.{backend.__name__}"
@@ -226,11 +224,13 @@ def require_own_layers(layers: list[Any]) -> None:
     for layer in layers:
         if layer not in ours and getattr(layer, "kv_cache_dtype", None) in COMPACT_BITS:
             backend = layer.get_attn_backend().get_name()
-            raise refusal(layer.kv_cache_dtype, f"the model insists on the {backend} backend")
+            raise compact_refusal(
+                layer.kv_cache_dtype, f"the model insists on the {backend} backend"
+            )
     for layer in ours:
         _require_every_path(layer.impl.kvslice_support(layer))
 
 
 def _require_every_path(support: Support) -> None:
     if cause := support.missing_path():
-        raise refusal(support.kind.cache_dtype, cause)
+        raise compact_refusal(support.kind.cache_dtype, cause)

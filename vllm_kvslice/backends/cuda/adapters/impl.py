@@ -83,7 +83,8 @@ class KVSliceImpl:
         self.bound = None  # A reload may bring new tensors for the scales and the sinks.
         self.stock.process_weights_after_loading(self, *args, **kwargs)
 
-    def self_check(self: Any, support: Support, device: torch.device) -> None:
+    def write_check(self: Any, support: Support, device: torch.device) -> tuple[Any, float]:
+        """A function that measures the write's error, and the limit for that."""
         kind = support.kind
 
         def written(write: Any, key: Tensor, value: Tensor, slots: Tensor, scale: Tensor) -> Tensor:
@@ -97,8 +98,12 @@ class KVSliceImpl:
             _write(BoundLayer(support, layer, self), key, value, kv_cache, slots)
 
         writes = (partial(written, w) for w in (ours, partial(self.stock.do_kv_cache_update, self)))
+        return partial(selfcheck.write_error, kind, device, *writes), 0.0
+
+    def self_check(self, support: Support, device: torch.device) -> None:
+        kind = support.kind
         checks = {
-            WRITE: (partial(selfcheck.write_error, kind, device, *writes), 0.0),
+            WRITE: self.write_check(support, device),
             FUSION: (partial(selfcheck.fusion_error, kind, device), TOLERANCE[torch.bfloat16]),
             DECODE: (partial(selfcheck.decode_error, kind, device), selfcheck.tolerance(kind)),
         }
