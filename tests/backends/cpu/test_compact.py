@@ -55,7 +55,7 @@ def distance(model, batch, replies):
 @pytest.mark.parametrize(
     ("name", "flags", "layers"),
     [
-        ("kvslice_int8", {}, {0, 1}),
+        ("kvslice_int8", {"tensor_parallel_size": 2}, {0, 1}),
         ("kvslice_k8v4", {"kv_cache_dtype_skip_layers": ["sliding_window"]}, {0}),
     ],
 )

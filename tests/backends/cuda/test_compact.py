@@ -1,5 +1,6 @@
 """The backend for the compact caches: it serves every step, or it stops the start."""
 
+import random
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -7,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm.config import CacheConfig, cache
+from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
 from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -25,7 +27,7 @@ from tests.backends.cuda.steps import (
 from tests.backends.cuda.test_install import platform  # noqa: F401
 from vllm_kvslice import backends, ops, plugin, settings
 from vllm_kvslice.backends import compact as formats
-from vllm_kvslice.backends.cuda import fusion, selfcheck, widened
+from vllm_kvslice.backends.cuda import dispatch, fusion, selfcheck, widened
 from vllm_kvslice.backends.cuda.adapters import compact as adapter
 from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.ops import compact
@@ -95,6 +97,48 @@ def test_decodes_with_few_keys_are_widened_with_the_prefills():
         metadata, paths = build(running, common := batch([1, 4, 600], [150, 9, 700]))
         assert paths == {"slice": 605}
         assert_writes_and_attends_rightly(running.layers[0], metadata, common)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_step_is_served_rightly_however_it_is_divided(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(dispatch, "_MIN_MIXED_BYTES", rng.choice((1, 2**30)))
+    queries = [rng.randint(1, 8) for _ in range(rng.randint(0, 3))]
+    queries += [rng.choice((1, 9, 70, 300, 300)) for _ in range(3)]
+    lengths = [query + rng.choice((0, rng.randint(1, 800))) for query in queries]
+    change = setting("config.scheduler_config.max_num_batched_tokens", 1024)
+    options = {"per_layer_sliding_window": rng.choice((None, 20))}
+    environ = rng.choice(({}, {settings.PREFILL_CHUNK_SIZE: "1024"}, {settings.SHARE: "0"}))
+    with serving(options, change=change, environ=environ) as running:
+        metadata, paths = build(running, common := batch(queries, lengths))
+        assert sum(paths.values()) == sum(queries)
+        assert_writes_and_attends_rightly(running.layers[0], metadata, common)
+
+
+def fp8_checkpoint(strategy):
+    if strategy is None:
+        return get_quantization_config("fp8")(is_checkpoint_fp8_serialized=True)
+    scheme = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy}
+    given = {"format": "float-quantized", "config_groups": {}, "kv_cache_scheme": scheme}
+    return get_quantization_config("compressed-tensors").from_config(given)
+
+
+@pytest.mark.parametrize("strategy", [None, "tensor", "attn_head"])
+def test_a_checkpoints_fp8_scales_change_nothing(strategy, any_keys_are_enough):
+    def load(config, layer):
+        config.scheduler_config.max_num_batched_tokens = 1024
+        for scale in (layer.q_scale, layer.k_scale, layer.v_scale):
+            scale.fill_(0.03)
+        layer.quant_method.process_weights_after_loading(layer)
+        layer.process_weights_after_loading()
+
+    with serving({"quant_config": fp8_checkpoint(strategy)}, change=load) as running:
+        (layer,) = running.layers
+        assert layer.kv_cache_dtype == INT8 and layer.query_quant is None
+        assert layer._q_scale.max() < 1
+        metadata, paths = build(running, common := batch([1, 600], [150, 700]))
+        assert paths == {"decode": 1, "slice": 600}
+        assert_writes_and_attends_rightly(layer, metadata, common)
 
 
 def test_decodes_beyond_the_workspace_are_widened():
