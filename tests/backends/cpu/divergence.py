@@ -4,6 +4,7 @@
 
 It is taken over the second half of the text. "Uneven" makes four channels of each key eight times
 larger and those of each query as much smaller, which leaves the model's function as it is.
+vLLM's own formats need a GPU, so their rounding is simulated in Transformers.
 """
 
 import json
@@ -15,6 +16,7 @@ from pathlib import Path
 import torch
 
 from tests.processes import CPU
+from tests.tiny_model import next_token_logprobs
 from vllm_kvslice.limits import COMPACT_BITS
 
 SET_UPS = [*(("float32", name) for name in COMPACT_BITS), ("bfloat16", "auto")]
@@ -44,6 +46,33 @@ def served_logprobs(folder, tokens, dtype, cache_dtype):
         return model.compute_logits(torch.cat(states)[-len(tokens) :]).float().log_softmax(-1)
 
 
+def in_fp8(x):
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+
+
+def in_int8(x):
+    step = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-6)
+    return (x / step).round() * step
+
+
+# What each does to the query, and to keys and values. fp8 has its default scale of 1.
+PEERS = {"fp8": (in_fp8, in_fp8), "int8_per_token_head": (torch.clone, in_int8)}
+
+
+def simulated_logprobs(model, tokens, of_query, of_cache):
+    from transformers import AttentionInterface
+
+    def attention(module, q, k, v, mask, scaling, **options):
+        out = torch.nn.functional.scaled_dot_product_attention(
+            of_query(q), of_cache(k), of_cache(v), is_causal=True, scale=scaling, enable_gqa=True
+        )
+        return out.transpose(1, 2), None
+
+    AttentionInterface.register("rounded", attention)
+    model.config._attn_implementation = "rounded"
+    return next_token_logprobs(model, tokens)
+
+
 def main(name, problems, length="2048"):
     os.environ.update(CPU, VLLM_LOGGING_LEVEL="ERROR")
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -52,18 +81,24 @@ def main(name, problems, length="2048"):
     text = "\n\n".join(f"Question: {row['question']}\nAnswer: {row['answer']}" for row in rows)
     tokens = AutoTokenizer.from_pretrained(name).encode(text)[: int(length)]
     half = slice(len(tokens) // 2, None)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    exact = next_token_logprobs(model, tokens)[half]
+
+    def report(found, *labels):
+        divergence = (exact.exp() * (exact - found[half])).sum(-1).mean()
+        print(f"{name}, {', '.join(labels)}: {divergence:.2g}", flush=True)
+
+    for label in ("as published", "uneven"):
+        if label == "uneven":
+            make_uneven(model)
+        for peer, roundings in PEERS.items():
+            report(simulated_logprobs(model, tokens, *roundings), label, "simulated", peer)
     with tempfile.TemporaryDirectory() as folder:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        with torch.no_grad():
-            exact = model(torch.tensor([tokens])).logits[0, half].log_softmax(-1)
-        make_uneven(model)
         model.save_pretrained(folder)
         del model
         for label, source in (("as published", name), ("uneven", folder)):
-            for dtype, cache_dtype in SET_UPS:
-                found = in_a_process(source, tokens, dtype, cache_dtype)[half]
-                divergence = (exact.exp() * (exact - found)).sum(-1).mean()
-                print(f"{name}, {label}, {dtype}, {cache_dtype}: {divergence:.2g}", flush=True)
+            for set_up in SET_UPS:
+                report(in_a_process(source, tokens, *set_up), label, *set_up)
 
 
 def in_a_process(*arguments):
