@@ -46,6 +46,22 @@ def random_prompt(length, seed):
     return torch.randint(1, VOCABULARY, (length,), generator=generator).tolist()
 
 
+def round_attention(model, rounding):
+    """From now on, each layer attends with `rounding(layer, q, k, v)`, each [1, H, T, D]."""
+    from transformers import AttentionInterface
+
+    def attention(module, q, k, v, mask, scaling, sliding_window=None, **options):
+        length = q.shape[2]
+        seen = torch.ones(length, length).tril().triu(1 - (sliding_window or length)).bool()
+        out = torch.nn.functional.scaled_dot_product_attention(
+            *rounding(module.layer_idx, q, k, v), seen, scale=scaling, enable_gqa=True
+        )
+        return out.transpose(1, 2), None
+
+    AttentionInterface.register("rounded", attention)
+    model.config._attn_implementation = "rounded"
+
+
 def next_token_logprobs(model, tokens):
     """Row i is Transformers' distribution for the token after tokens[i]."""
     with torch.no_grad():

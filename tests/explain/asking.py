@@ -44,6 +44,10 @@ def ask_all(questions):
     return answers
 
 
+def states(layer, key="active"):
+    return {name: path[key] for name, path in layer["paths"].items() if name != "share"}
+
+
 @contextmanager
 def _timing_nothing():
     """The speed check runs up to its launches, on vLLM's own builder and its metadata."""

@@ -16,8 +16,9 @@ from pathlib import Path
 import torch
 
 from tests.processes import CPU
-from tests.tiny_model import next_token_logprobs
+from tests.tiny_model import next_token_logprobs, round_attention
 from vllm_kvslice.limits import COMPACT_BITS
+from vllm_kvslice.ops.reference import encode
 
 SET_UPS = [*(("float32", name) for name in COMPACT_BITS), ("bfloat16", "auto")]
 
@@ -47,7 +48,7 @@ def served_logprobs(folder, tokens, dtype, cache_dtype):
 
 
 def in_fp8(x):
-    return x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    return encode(x, "fp8", scale=torch.ones(1)).view(torch.float8_e4m3fn).float()
 
 
 def in_int8(x):
@@ -55,22 +56,10 @@ def in_int8(x):
     return (x / step).round() * step
 
 
-# What each does to the query, and to keys and values. fp8 has its default scale of 1.
-PEERS = {"fp8": (in_fp8, in_fp8), "int8_per_token_head": (torch.clone, in_int8)}
-
-
-def simulated_logprobs(model, tokens, of_query, of_cache):
-    from transformers import AttentionInterface
-
-    def attention(module, q, k, v, mask, scaling, **options):
-        out = torch.nn.functional.scaled_dot_product_attention(
-            of_query(q), of_cache(k), of_cache(v), is_causal=True, scale=scaling, enable_gqa=True
-        )
-        return out.transpose(1, 2), None
-
-    AttentionInterface.register("rounded", attention)
-    model.config._attn_implementation = "rounded"
-    return next_token_logprobs(model, tokens)
+PEERS = {
+    "fp8": lambda layer, q, k, v: (in_fp8(q), in_fp8(k), in_fp8(v)),
+    "int8_per_token_head": lambda layer, q, k, v: (q, in_int8(k), in_int8(v)),
+}
 
 
 def main(name, problems, length="2048"):
@@ -88,14 +77,17 @@ def main(name, problems, length="2048"):
         divergence = (exact.exp() * (exact - found[half])).sum(-1).mean()
         print(f"{name}, {', '.join(labels)}: {divergence:.2g}", flush=True)
 
-    for label in ("as published", "uneven"):
-        if label == "uneven":
-            make_uneven(model)
-        for peer, roundings in PEERS.items():
-            report(simulated_logprobs(model, tokens, *roundings), label, "simulated", peer)
+    def report_peers(label):
+        for peer, rounding in PEERS.items():
+            round_attention(model, rounding)
+            report(next_token_logprobs(model, tokens), label, "simulated", peer)
+
+    report_peers("as published")
+    make_uneven(model)
+    report_peers("uneven")
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        del model
+        model = None  # The engines need its memory.
         for label, source in (("as published", name), ("uneven", folder)):
             for set_up in SET_UPS:
                 report(in_a_process(source, tokens, *set_up), label, *set_up)

@@ -26,19 +26,13 @@ BATCHES = {
 
 
 def compress(model, name, layers):
-    from transformers import AttentionInterface
-
-    def attention(module, q, k, v, mask, sliding_window=None, **options):
-        if module.layer_idx in layers:
+    def rounding(layer, q, k, v):
+        if layer in layers:
             stored = through(name, k[0].transpose(0, 1), v[0].transpose(0, 1))
             k, v = (each.transpose(0, 1)[None] for each in stored)
-        length = q.shape[2]
-        seen = torch.ones(length, length).tril().triu(1 - (sliding_window or length)).bool()
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
-        return out.transpose(1, 2), None
+        return q, k, v
 
-    AttentionInterface.register("compact", attention)
-    model.config._attn_implementation = "compact"
+    tiny_model.round_attention(model, rounding)
 
 
 def distance(model, batch, replies):

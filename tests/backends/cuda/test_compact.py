@@ -37,6 +37,7 @@ pytestmark = pytest.mark.skipif(
 )
 INT8, K8V4 = adapter.BACKENDS
 REFUSED = f"kvslice: --kv-cache-dtype {INT8} cannot be served because "
+LARGE_STEPS = setting("config.scheduler_config.max_num_batched_tokens", 1024)
 
 
 @pytest.fixture(autouse=True)
@@ -84,16 +85,14 @@ def assert_writes_and_attends_rightly(layer, metadata, common):
     ],
 )
 def test_every_request_is_served_with_no_variable(name, window, step, counted, any_keys_are_enough):
-    change = setting("config.scheduler_config.max_num_batched_tokens", 1024)
-    with serving({"per_layer_sliding_window": window}, name, change=change) as running:
+    with serving({"per_layer_sliding_window": window}, name, change=LARGE_STEPS) as running:
         metadata, paths = build(running, common := batch(*step))
         assert paths == counted
         assert_writes_and_attends_rightly(running.layers[0], metadata, common)
 
 
 def test_decodes_with_few_keys_are_widened_with_the_prefills():
-    change = setting("config.scheduler_config.max_num_batched_tokens", 1024)
-    with serving(change=change) as running:
+    with serving(change=LARGE_STEPS) as running:
         metadata, paths = build(running, common := batch([1, 4, 600], [150, 9, 700]))
         assert paths == {"slice": 605}
         assert_writes_and_attends_rightly(running.layers[0], metadata, common)
@@ -106,10 +105,9 @@ def test_any_step_is_served_rightly_however_it_is_divided(seed, monkeypatch):
     queries = [rng.randint(1, 8) for _ in range(rng.randint(0, 3))]
     queries += [rng.choice((1, 9, 70, 300, 300)) for _ in range(3)]
     lengths = [query + rng.choice((0, rng.randint(1, 800))) for query in queries]
-    change = setting("config.scheduler_config.max_num_batched_tokens", 1024)
     options = {"per_layer_sliding_window": rng.choice((None, 20))}
     environ = rng.choice(({}, {settings.PREFILL_CHUNK_SIZE: "1024"}, {settings.SHARE: "0"}))
-    with serving(options, change=change, environ=environ) as running:
+    with serving(options, change=LARGE_STEPS, environ=environ) as running:
         metadata, paths = build(running, common := batch(queries, lengths))
         assert sum(paths.values()) == sum(queries)
         assert_writes_and_attends_rightly(running.layers[0], metadata, common)
@@ -126,7 +124,7 @@ def fp8_checkpoint(strategy):
 @pytest.mark.parametrize("strategy", [None, "tensor", "attn_head"])
 def test_a_checkpoints_fp8_scales_change_nothing(strategy, any_keys_are_enough):
     def load(config, layer):
-        config.scheduler_config.max_num_batched_tokens = 1024
+        LARGE_STEPS(config, layer)
         for scale in (layer.q_scale, layer.k_scale, layer.v_scale):
             scale.fill_(0.03)
         layer.quant_method.process_weights_after_loading(layer)
