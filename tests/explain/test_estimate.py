@@ -22,7 +22,7 @@ def qwen3_4b(gpu="H100", available=True, layer=(), **engine):
     sizes = {"layer_weights": 3_633_511_936, "layer_weight_bytes": 7_267_023_872, "layers": 36}
     sizes |= {"weight_bytes": 8_044_936_192, "hidden_size": 2560, "vocabulary": 151_936}
     sizes |= {"expert_share": 0, "experts_used": 1, "traits": [], "caches_prefixes": True}
-    sizes |= {"cache_dtype": "auto", "cache_bytes": 33 * 2**30}
+    sizes |= {"cache_dtype": "auto", "cache_bytes": 33 * 2**30, "max_cudagraph_capture_size": 256}
     sizes |= {"gpu_memory_utilization": None, "max_model_len": 2**18, "max_num_seqs": 256}
     heads = {"count": 36, "query_heads": 32, "kv_heads": 8, "head_size": 128, "window": None}
     paths = {name: {"available": available} for name in TITLES}

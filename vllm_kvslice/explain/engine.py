@@ -37,6 +37,7 @@ def describe(config: Any, model: Any) -> dict[str, Any]:
         "max_model_len": described.max_model_len,
         "max_num_batched_tokens": scheduler.max_num_batched_tokens,
         "max_num_seqs": scheduler.max_num_seqs,
+        "max_cudagraph_capture_size": config.compilation_config.max_cudagraph_capture_size or 0,
         "weight_bytes": sum(each.nbytes for each in weights),
         "layer_weights": layer_weights,
         "layer_weight_bytes": sum(each.nbytes for each in layers),

@@ -1,7 +1,7 @@
 """A step's time: the GPU's, from its bytes and flops, or else the host's if that is longer.
 
-Attention's rates and shares are those of `kvslice bench layer`. The host's times are those of a
-server whose model is too small to keep the GPU busy.
+Attention's rates and shares are those of `kvslice bench layer`. The host's times are those of
+steps that are too small to keep the GPU busy.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,13 +35,15 @@ _KERNELS_A_LAYER, _KERNELS_FUSED_AWAY = 11, 2  # besides attention's
 # Shares of the memory's rate in a decode, and of the tensor cores' in a prefill.
 _STOCK_DECODE, _OUR_DECODE, _STOCK_PREFILL, _SLICED_PREFILL = 0.91, 0.97, 0.95, 1.05
 # On a compact cache: the decodes' share, and that of the tensor cores' rate on a shared prefix.
-_COMPACT_DECODE, _COMPACT_SHARED = {"kvslice_int8": 0.93, "kvslice_k8v4": 0.85}, 0.5
+_COMPACT_DECODE, _COMPACT_SHARED = {"kvslice_int8": 0.93, "kvslice_k8v4": 0.85}, 0.6
 _STOCK_LATENCY, _OUR_LATENCY = 10e-6, 5e-6  # of a decode with few keys
 # Each column of a weight matrix reads or writes an activation, as does the kernel next to it.
 _BYTES_AN_ACTIVATION = 4
 _BYTES_A_LOGIT = 16  # written, widened and sampled
 _HOST_STEP, _HOST_REQUEST = 2e-3, 30e-6
-_HOST_LAYER = 0.4e-3  # in a step with a prefill, which no one CUDA graph holds
+# In a step with a prefill, which no one CUDA graph holds. Our calls cost the host less.
+_STOCK_HOST_LAYER, _OUR_HOST_LAYER = 0.6e-3, 0.5e-3
+_IN_PIECEWISE_GRAPHS = 0.5  # of that
 
 
 @dataclass(frozen=True)
@@ -91,13 +93,16 @@ class Server:
             for kind in self.kinds
         )
         host = _HOST_STEP + _HOST_REQUEST * steps.decodes
-        host += _HOST_LAYER * self.engine["layers"] * bool(steps.prefills)
+        is_ours = any("decode" in kind.paths for kind in self.kinds)
+        layer = _OUR_HOST_LAYER if is_ours else _STOCK_HOST_LAYER
+        if steps.tokens <= self.engine["max_cudagraph_capture_size"]:
+            layer *= _IN_PIECEWISE_GRAPHS
+        host += layer * self.engine["layers"] * bool(steps.prefills)
         rest, repeats = self._rest(steps), steps.repeats
         return repeats * attention, repeats * rest, repeats * max(host - attention - rest, 0)
 
     def _rest(self, steps: Steps) -> float:
-        engine, rates = self.engine, self.rates
-        tokens = steps.decodes + sum(query for query, _ in steps.prefills)
+        engine, rates, tokens = self.engine, self.rates, steps.tokens
         sampled = steps.decodes + len(steps.prefills)
         experts, used = engine["expert_share"], engine["experts_used"]
         weights = engine["layer_weights"] * (1 - experts * (1 - used))

@@ -33,6 +33,10 @@ class Steps(NamedTuple):
     crowding: float  # the chance that the decode next to it in the batch holds such a key
     prefills: Sequence[tuple[int, int]]  # each one's query and context
 
+    @property
+    def tokens(self) -> int:
+        return self.decodes + sum(query for query, _ in self.prefills)
+
 
 class PrefixCache:
     """Prompts' blocks. One that no request holds stays until its room is needed, oldest first."""
