@@ -78,6 +78,9 @@ def counts_a_request_that_ends_on_a_stop_token(running):
 def test_many_requests_leave_no_error_and_no_growth(tmp_path, beside_the_engines):
     models.save("qwen3", tmp_path)
     environment = FAST | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    # FlashAttention 3's buffer for splits has many sizes, and each new largest one would otherwise
+    # leave a segment behind.
+    environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     with server.serve(str(tmp_path), ARGUMENTS, environment) as running:
         running.wait_until_ready()
         memory, finished, start_up = [], [], running.log_file.read_text()
@@ -99,5 +102,5 @@ def test_many_requests_leave_no_error_and_no_growth(tmp_path, beside_the_engines
     assert "ERROR" not in text and "Traceback" not in text
     (allocated, reserved, host), last = memory[0], memory[-1]
     assert last[0] <= allocated + 2**20 and last[2] <= host + 2**25
-    # The allocator keeps a few more free segments after a batch of a shape that it has not seen.
+    # The allocator keeps a little more after a batch of a shape that it has not seen.
     assert last[1] <= reserved + 2**27
