@@ -1,10 +1,11 @@
 """The sizes that the CUDA kernels take, without importing torch. csrc/attention/args.h agrees."""
 
 MAX_REQUESTS = 2048
-MAX_QUERY_LEN = 8
-MAX_TOKENS = MAX_REQUESTS * MAX_QUERY_LEN
-MAX_GROUP = 32  # query heads for each KV head
-HEAD_SIZES = (64, 128, 256)
+MAX_TOKENS = 2**17
+SHORT_QUERY = 8  # A request with no more new tokens than this counts as a decode.
+MAX_GROUPS = {64: 32, 128: 32, 256: 32, 512: 16}  # by head size, the query heads for each KV head
+LONGEST_WIDE_HEAD = 256  # With a longer head, keys are read anew for every MAX_GROUPS rows.
+COMPACT_HEAD_SIZES = (64, 128, 256)
 BLOCK_MULTIPLE = 16
 COMPACT_BITS = {"kvslice_int8": (8, 8), "kvslice_k8v4": (8, 4)}  # of a key's and a value's elements
 MAX_SOFTCAP = 1000  # The kernel's error in a capped logit grows with the cap.
@@ -17,7 +18,7 @@ def compact_bytes(name: str, head_size: int) -> int:
 
 def decode_fits(head_size: int, queries_per_key: int) -> bool:
     """Whether `paged_attention` takes these heads."""
-    return head_size in HEAD_SIZES and queries_per_key <= MAX_GROUP
+    return queries_per_key <= MAX_GROUPS.get(head_size, 0)
 
 
 def rope_fits(head_size: int, rotary_dim: int) -> bool:

@@ -6,18 +6,18 @@
 
 namespace kvslice {
 
-constexpr int kMaxRequests = 2048, kMaxQueryLen = 8;
+constexpr int kMaxRequests = 2048, kMaxTokens = 1 << 17;
 constexpr int kMaxGroup = 32;        // The most query heads that share a KV head.
 constexpr int kMaxLength = 1 << 26;  // This keeps the arithmetic on keys within 32 bits.
-constexpr int kMmaKeys =
-    16;  // The keys of one mma. It divides the block size, so they lie in one block.
+// The keys of one mma. It divides the block size, so they lie in one block.
+constexpr int kMmaKeys = 16;
 
 constexpr float kLog2E = 1.44269504088896341f;
 
 // A row is one query head of one token. A work item has at most this many rows for each KV head.
 constexpr int kMaxItemRows = 128;
 
-// Some query tokens and a range of keys. One thread block for each KV head computes it.
+// Some query tokens and a range of keys. It is computed once for each KV head.
 // vllm_kvslice/ops/plan.py reads this struct, `Member` and `PlanHeader`.
 struct alignas(kPieceBytes) WorkItem {
   int request;               // The row of the block table that holds the keys.
@@ -43,7 +43,7 @@ struct alignas(kPieceBytes) Combination {
 
 struct alignas(kPieceBytes) PlanHeader {
   int combinations, most_partials;
-  int partitions, members_offset;  // The offset counts int32s from the header.
+  int first_items, members_offset;  // The offset counts int32s from the header.
 };
 
 // The sizes that a plan depends on. All are known to the host.
@@ -62,13 +62,19 @@ struct StepShape {
 // The arrays in a plan's buffer, and their bounds.
 struct Plan {
   PlanHeader* header;
-  WorkItem* items;  // Each partition's first item, then each tile's first item.
+  WorkItem* items;  // The first item of each partition, of each pair, and of each tile.
   Combination* combinations;
   Member* members;
-  int64_t* tile_starts;  // This and the next two are the planner's scratch.
+  WorkItem* tiles;  // This and the next three are the planner's scratch.
+  int64_t* tile_starts;
   int *tile_splits, *token_partials;
-  int partitions, max_shared_members, max_partials;
+  // A partition is one warpgroup for each KV head, and runs narrow items. If there are pairs,
+  // partitions 2i and 2i + 1 lie in one thread block, and run wide items together as pair i.
+  int partitions, pairs;
+  int max_shared_members, max_partials;
   int64_t ints;  // The size of the buffer.
+
+  __host__ __device__ int first_items() const { return partitions + pairs; }
 };
 
 // An int32 [requests, columns] tensor of block numbers.
@@ -111,7 +117,7 @@ struct AttentionArgs {
   Sinks sinks;
   Lse lse;
   float* workspace;
-  Divider block_size, group;
+  Divider block_size, group, kv_heads;
   float scale, softcap;  // See `set_scale`.
   Dtype dtype;           // Of `out`, and of the query and the caches where they have 16 bits.
   bool query_is_fp8;

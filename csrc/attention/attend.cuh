@@ -1,72 +1,80 @@
-// The attention kernel. The grid is [KV heads, partitions], and a partition runs the items of its
-// plan.
+// The attention kernels. Each thread block runs the work items that the plan gives it.
+//
+// One takes only narrow items, on any GPU. The other is for a step on Hopper that may have wide
+// ones. Only the device knows whether it has any, so it runs both kinds, which spares a launch.
 #pragma once
 
 #include "attention/narrow/attend.cuh"
+#include "common/launch.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "attention/wide/attend.cuh"
+#include "attention/wide/consumer.cuh"
+#include "attention/wide/producer.cuh"
 #endif
 
 namespace kvslice {
 
-// Between two layers, the model's weights push this kernel's code out of every cache. In a small
-// step, fetching it again takes longer than the attention. So a partition that has nothing to do
-// runs an item without tokens, which waits for no keys, and so fetches the code ahead of the
-// others. Half of these thread blocks go through the products, and half straight to the epilogue.
-__device__ inline WorkItem empty_item() {
-  WorkItem item = {};
-  item.begin = item.end = (own_kv_head() + own_partition()) % 2;
-  return item;
-}
-
-struct ItemCounts {
-  int mma, wgmma;
-};
-
-// Brings some of this partition's items into shared memory: those for `mma` from the front, and
-// those for `wgmma` from the back. Item 0 is `first`.
-__device__ inline ItemCounts load_items(const AttentionArgs& args, const WorkItem& first,
-                                        int done) {
-  const int lane = thread_index() % kWarp, index = first.next + done + lane - 1;
-  const bool exists = lane < kItemsAtOnce && index < first.stop;
-  WorkItem item = first.tokens ? first : empty_item();
-  if (exists && done + lane > 0) item = args.plan.items[index];
-  const unsigned large = __ballot_sync(kAllLanes, exists && rows_of(args, item) > kMostMmaRows);
-  const unsigned small = __ballot_sync(kAllLanes, exists) & ~large, earlier = (1u << lane) - 1;
-  if (exists && thread_index() < kWarp) {
-    const bool is_large = large >> lane & 1;
-    const int place =
-        is_large ? kItemsAtOnce - 1 - __popc(large & earlier) : __popc(small & earlier);
-    shared_memory().items[place] = item;
-  }
-  __syncthreads();
-  return {__popc(small), __popc(large)};
-}
-
-// The plan and the block table are read before the previous kernel has ended. That is safe because
-// the planner starts after whatever wrote the table, and lets no kernel start before it has ended.
-template <class Element, int kSize>
-__global__ void __launch_bounds__(kAttentionThreads, 2)
-    attend_paged(const __grid_constant__ AttentionArgs args) {
-  using F = Format<Element, kSize>;
-  const WorkItem* const first = args.plan.items + own_partition();
-  if (first->tokens == 0) {
+// A partition without items runs an empty one, unless it `may_idle`.
+template <class F>
+__device__ inline void run_partition(const AttentionArgs& args, Warpgroup group, int partition,
+                                     bool has_items, bool may_idle) {
+  if (!has_items) {
     // This kernel must not end before the previous one, which the combine relies on.
-    if (own_partition() == 0) pdl_wait();
+    if (partition == 0) pdl_wait();
     pdl_launch_dependents();
+    if (may_idle) return;
   }
+  run_narrow_items<F>(args, group, args.plan.items[partition]);
+}
 
-  const int count = 1 + first->stop - first->next;
-#pragma unroll 1
-  for (int done = 0; done < count; done += kItemsAtOnce) {
-    if (done) __syncthreads();
-    const ItemCounts items = load_items(args, *first, done);
+// Both kernels read the plan and the block table before the previous kernel has ended. That is safe
+// because the planner starts after whatever wrote the table, and lets no kernel start before it has
+// ended.
+template <class Element, int kSize>
+__global__ void __launch_bounds__(kWarpgroup, 2)
+    attend_paged(const __grid_constant__ AttentionArgs args) {
+  const auto [partition, kv_head] = divide(blockIdx.x, args.kv_heads);
+  const bool has_items = args.plan.items[partition].tokens;
+  run_partition<Format<Element, kSize>>(args, {0, int(kv_head)}, partition, has_items, false);
+}
+
+// The last partition may belong to no pair. Each of its thread blocks then has two KV heads.
+inline int count_pair_blocks(const Plan& plan, int kv_heads) {
+  return plan.pairs * kv_heads + plan.partitions % 2 * ceil_div(kv_heads, 2);
+}
+
+// A pair runs its wide items, and then each of the two its narrow ones. Every role takes the
+// registers that it needs.
+template <class Element, int kSize>
+__global__ void __launch_bounds__(kPairThreads, 1)
+    attend_paged_in_pairs(const __grid_constant__ AttentionArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#pragma unroll 1
-    for (int i = 1; i <= items.wgmma; ++i) attend_with_wgmma<F>(args, kItemsAtOnce - i);
-#endif
-    if (items.mma) WarpAttention<F>(args, items.mma).run();
+  using F = Format<Element, kSize>;
+  constexpr int kFewest = 24, kMost = 240, kProducer = F::kIsWidened ? 56 : 40;
+  const auto [pair, column] = divide(blockIdx.x, args.kv_heads);
+  const bool is_pair = pair < args.plan.pairs;
+  const int number = uniform(threadIdx.x / kWarpgroup), partition = 2 * pair + is_pair * number % 2;
+  const Warpgroup group = {number, int(is_pair ? column : 2 * column + number)};
+  const WorkItem& wide = args.plan.items[args.plan.partitions + pair];
+  const bool has_wide = is_pair && wide.tokens, has_narrow = args.plan.items[partition].tokens;
+
+  if (has_wide) Ring<F>::start();
+  if (number == 2) {
+    if (has_wide) {
+      give_up_registers<kProducer>();
+      Producer<F>(args, group, wide).run();
+      group.sync();
+    }
+    return give_up_registers<kFewest>();
   }
+  if (has_wide) {
+    take_registers<kMost - (kProducer - kFewest) / 2>();
+    Consumer<F>(args, group, wide).run();
+    sync_at(kPairBarrier, 2 * kWarpgroup);  // Narrow items use the same memory.
+  }
+  take_registers<kMost>();
+  if (group.kv_head >= args.shape.kv_heads) return;
+  run_partition<F>(args, group, partition, has_narrow, has_wide);
+#endif
 }
 
 }  // namespace kvslice

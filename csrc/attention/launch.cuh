@@ -7,20 +7,28 @@
 
 namespace kvslice {
 
-template <class Element, int kBytes>
-void launch_with_shared_bytes(const AttentionArgs& args, cudaStream_t stream) {
-  const dim3 grid(args.shape.kv_heads, args.plan.partitions);
-  with_head_size(args.shape.head_size, [&](auto size) {
-    launch<attend_paged<Element, size()>, kBytes>(grid, kAttentionThreads, stream, args);
-  });
+template <class Element, int kSize>
+void launch_for_size(const AttentionArgs& args, cudaStream_t stream) {
+  const int kv_heads = args.shape.kv_heads, blocks = args.plan.partitions * kv_heads;
+  if constexpr (kSize <= kLongestWholeHead) {
+    if (args.plan.pairs) {
+      return launch<attend_paged_in_pairs<Element, kSize>, kPairBytes>(
+          count_pair_blocks(args.plan, kv_heads), kPairThreads, stream, args);
+    }
+  }
+  if (kCompactValueBits<Element> && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9) {
+    return launch<attend_paged<Element, kSize>, kNarrowBytes>(blocks, kWarpgroup, stream, args);
+  }
+  launch<attend_paged<Element, kSize>, sizeof(NarrowMemory)>(blocks, kWarpgroup, stream, args);
 }
 
 template <class Element>
 void launch_attend(const AttentionArgs& args, cudaStream_t stream) {
-  if (kCompactValueBits<Element> && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9) {
-    return launch_with_shared_bytes<Element, sizeof(SharedMemory) + kStepBytes>(args, stream);
+  if constexpr (!kCompactValueBits<Element>) {
+    if (args.shape.head_size == 512) return launch_for_size<Element, 512>(args, stream);
   }
-  launch_with_shared_bytes<Element, sizeof(SharedMemory)>(args, stream);
+  with_head_size(args.shape.head_size,
+                 [&](auto size) { launch_for_size<Element, size()>(args, stream); });
 }
 
 }  // namespace kvslice

@@ -1,4 +1,4 @@
-// How a thread block of the attention kernel divides its threads and its shared memory.
+// What the narrow and the wide code share: their threads, and their tiles in shared memory.
 #pragma once
 
 #include <cfloat>
@@ -9,10 +9,8 @@
 
 namespace kvslice {
 
-// A thread block is one warpgroup, and two fit on an SM. One computes while the other waits.
-constexpr int kAttentionWarps = 4, kAttentionThreads = kAttentionWarps * kWarp;
-constexpr int kStages = 3, kStageBytes = 32 * 1024;
-constexpr int kWarpRows = 16, kBlockRows = kAttentionWarps * kWarpRows, kItemsAtOnce = 24;
+constexpr int kGroupWarps = 4, kWarpgroup = kGroupWarps * kWarp;
+constexpr int kWarpRows = 16, kGroupRows = kGroupWarps * kWarpRows;
 
 // The planner and the attention kernel both ask this, so they agree on whichever code a GPU runs.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -21,43 +19,28 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
-// Where there is wgmma, it takes the items with more rows than this.
-constexpr int kMostMmaRows = kHasWgmma ? 2 * kWarpRows : kBlockRows;
+// A thread block for wide items fills an SM: a pair of warpgroups compute, and a third copies.
+constexpr int kPairThreads = 3 * kWarpgroup, kPairBytes = 227 * 1024;
+
+// An item with more rows than this is wide.
+constexpr int kMostRowsBesideWgmma = 2 * kWarpRows;
+constexpr int kMostNarrowRows = kHasWgmma ? kMostRowsBesideWgmma : kGroupRows;
+
+// A longer head leaves a warp no registers for all of its sums, so the warps divide the values.
+constexpr int kLongestWholeHead = 256;
 
 __device__ constexpr int max_item_rows(int head_size) {
-  return kHasWgmma && head_size <= 128 ? kMaxItemRows : kBlockRows;
+  return head_size > kLongestWholeHead ? kWarpRows : kHasWgmma ? kMaxItemRows : kGroupRows;
 }
+
+// Beside each 16 keys of a compact cache, shared memory has their steps and their values' steps.
+constexpr int kTileSteps = 2 * kMmaKeys;
+static_assert(kMmaKeys == kTileTokens);
 
 // The weights of some keys: their sum is `sum` * 2^`top`.
 struct alignas(8) Weight {
   float top = -FLT_MAX, sum = 0;
 };
-
-struct SharedMemory {
-  char stages[kStages][kStageBytes];
-  WorkItem items[kItemsAtOnce];
-  // For the end of the current item. They wait here because the registers are full.
-  Member members[kMaxItemRows];
-  float value_scale;
-  Weight weights[kAttentionWarps][kWarpRows];
-};
-static_assert(sizeof(SharedMemory) <= 99 * 1024, "sm_86 gives a thread block no more");
-
-__device__ inline SharedMemory& shared_memory() {
-  return *reinterpret_cast<SharedMemory*>(dynamic_shared_memory());
-}
-
-// A stage of a compact cache also has, for each 16 keys, their steps and then their values' steps.
-// Hopper has room for those after `SharedMemory`. Other GPUs give up their last stage for them.
-constexpr int kTileSteps = 2 * kMmaKeys, kStageSteps = 16 * kTileSteps;
-constexpr int kStepBytes = kStages * kStageSteps * sizeof(float);
-static_assert(kMmaKeys == kTileTokens && sizeof(SharedMemory) + kStepBytes <= 113 * 1024);
-
-__device__ inline float* steps_of_stage(int buffer) {
-  char* const steps = kHasWgmma ? dynamic_shared_memory() + sizeof(SharedMemory)
-                                : shared_memory().stages[kStages - 1];
-  return reinterpret_cast<float*>(steps) + buffer * kStageSteps;
-}
 
 // A tile in shared memory, cut into panels that are 128 bytes wide. Within a panel, the 16-byte
 // pieces of a row are permuted by the row's number, so that a column has no bank conflicts. This is
@@ -77,7 +60,7 @@ struct Swizzled {
   }
 };
 
-// One kernel's types and sizes. A row of a stage holds a key and then its value, as cached.
+// One kernel's types and sizes.
 template <class Element, int kHeadSize>
 struct Format {
   static constexpr int kSize = kHeadSize, kValueBits = kCompactValueBits<Element>;
@@ -86,14 +69,11 @@ struct Format {
   static constexpr int kValuesPerByte = kValueBits == 4 ? 2 : 1;  // Where they are widened.
   static constexpr int kHeadPieces = kSize / kPiece<Element>;
   static constexpr int kValuePieces = kHeadPieces / kValuesPerByte;
-  static constexpr int kBuffers = kIsCompact && !kHasWgmma ? kStages - 1 : kStages;
-  static constexpr int kStageKeys = kStageBytes / (2 * kHeadPieces * kPieceBytes);
 
   // What the tensor cores multiply. Every fp8 value and every level is also a float16. A weight
   // times a value's step needs the range of bfloat16, which holds the levels too.
   using KeyHalf = std::conditional_t<kIsWidened, __half, Element>;
   using ValueHalf = std::conditional_t<kIsCompact, __nv_bfloat16, KeyHalf>;
-  using Stage = Swizzled<kStageKeys>;
 
   // Four bytes as two words of 16-bit numbers.
   __device__ static Pack<uint32_t, 2> widen_key(uint32_t bytes) {
@@ -116,6 +96,21 @@ struct Format {
   }
 };
 
+// Within its warpgroup, and read anew at each call. The compiler would otherwise compute every
+// address that depends on it once, ahead of the loops, and run out of registers to keep them in.
+__device__ inline uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return kHasWgmma ? index % kWarpgroup : index;
+}
+
+// This tells the compiler that all lanes agree. It can then keep what follows from the value in
+// uniform registers, which spares many instructions and the other registers.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// The thread block's barriers. There is one of the first two kinds for each warpgroup.
+enum Barrier { kGroupBarrier = 1, kTurnBarrier = 4, kPairBarrier = 6 };
+
 // In the comments of `mma`, a lane is 4g + t.
 __device__ inline int lane_row() { return thread_index() % kWarp / 4; }
 __device__ inline int lane_column() { return thread_index() % 4; }
@@ -131,14 +126,15 @@ __device__ inline T inclusive_warp_sum(T sum) {
   return sum;
 }
 
-__device__ inline int own_kv_head() { return blockIdx.x; }
-__device__ inline int own_partition() { return blockIdx.y; }
-
 __device__ inline int entry(const BlockTable& table, int request, int column) {
   return table.data[int64_t{request} * table.row + int64_t{column} * table.column];
 }
 
 __device__ inline bool is_shared(const WorkItem& item) { return item.first_token < 0; }
+
+__device__ inline float scale_of(const Scale& scale, int kv_head) {
+  return scale.data ? scale.data[kv_head * scale.head] : 1;
+}
 
 __device__ inline int rows_of(const AttentionArgs& args, const WorkItem& item) {
   return item.tokens * args.group.divisor;

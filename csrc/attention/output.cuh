@@ -56,19 +56,17 @@ __device__ inline void store_rounded(const AttentionArgs& args, uint16_t* to,
   store(reinterpret_cast<uint32_t*>(to), words);
 }
 
-// Where a row of the current item goes, and the factor for its sum of weighted values.
+// Where a row of an item goes, and the factor for its sum of weighted values.
 struct RowTarget {
   void* to;
   bool is_partial;
   float factor;
 
   // Of the threads that share the row, the one that `leads` writes its weight or its log-sum-exp.
-  __device__ RowTarget(const AttentionArgs& args, const WorkItem& item, int row,
-                       const Weight& weight, bool leads) {
-    const Division place = divide(row, args.group);
-    const Member member = shared_memory().members[place.quotient];
-    const int head = own_kv_head() * args.group.divisor + place.remainder;
-    factor = shared_memory().value_scale;
+  __device__ RowTarget(const AttentionArgs& args, const WorkItem& item, int kv_head, int row,
+                       Member member, float value_scale, const Weight& weight, bool leads) {
+    const int head = kv_head * args.group.divisor + divide(row, args.group).remainder;
+    factor = value_scale;
     is_partial = member.partial >= 0;
     if (is_partial) {
       to = partial_values(args, member.partial + item.split, head);

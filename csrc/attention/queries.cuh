@@ -5,30 +5,6 @@
 
 namespace kvslice {
 
-// What an item needs from global memory besides its queries, keys and values.
-struct ItemInputs {
-  Member member = {};
-  float query_scale, key_scale, value_scale;
-
-  // This only starts the loads.
-  __device__ ItemInputs(const AttentionArgs& args, const WorkItem& item) {
-    const auto of = [](const Scale& scale) {
-      return scale.data ? scale.data[own_kv_head() * scale.head] : 1;
-    };
-    if (thread_index() < item.tokens)
-      member = args.plan.members[item.first_member + thread_index()];
-    query_scale = of(args.query_scale), key_scale = of(args.key_scale);
-    value_scale = of(args.value_scale);
-  }
-
-  // Call this once no warp still ends the previous item. Returns the scale of the scores.
-  __device__ float publish(const AttentionArgs& args) const {
-    shared_memory().members[thread_index()] = member;
-    if (thread_index() == 0) shared_memory().value_scale = value_scale;
-    return args.scale * query_scale * key_scale;
-  }
-};
-
 // Where this lane's part of its two rows begins in the query; null for a row past the item's last.
 // Where keys are widened, a lane holds four adjacent dimensions of each 16, as it does of the keys.
 template <class F>
@@ -46,7 +22,8 @@ struct RowPlaces {
   }
 
   RowPlaces() = default;
-  __device__ RowPlaces(const AttentionArgs& args, const WorkItem& item, int first_row) {
+  __device__ RowPlaces(const AttentionArgs& args, const WorkItem& item, int kv_head,
+                       int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Division row = divide(first_row + 8 * half + lane_row(), args.group);
@@ -55,7 +32,7 @@ struct RowPlaces {
       const uint32_t token = is_shared(item)
                                  ? args.plan.members[item.first_member + row.quotient].token
                                  : item.first_token + row.quotient;
-      const uint32_t head = own_kv_head() * args.group.divisor + row.remainder;
+      const uint32_t head = kv_head * args.group.divisor + row.remainder;
       const int64_t first = token * args.query.token + head * args.query.head + dimension(0, 0);
       of[half] = static_cast<const char*>(args.query.data) + first * element_bytes(args);
     }

@@ -34,11 +34,11 @@ struct Softmax {
         plain_begin(Visible(args, item, item.tokens - 1).begin),
         plain_end(args.softcap == 0 && scale > 0 ? Visible(args, item, 0).end : 0) {}
 
-  // Turns the scores of keys [key, key + 8N) into weights, and shrinks `out`, the sum so far, to
-  // match. If `kHalves` is 1, only rows 0 to 7 count.
-  template <class F, int kHalves = 2, int N, int M>
-  __device__ void update(Accumulator (&scores)[N], Accumulator (&out)[M], const AttentionArgs& args,
-                         const WorkItem& item, int first_row, int key) {
+  // Turns the scores of keys [key, key + 8N) into weights. If the sum so far must shrink to match,
+  // it calls `shrink` with a factor for each half. If `kHalves` is 1, only rows 0 to 7 count.
+  template <class F, int kHalves = 2, int N, class Shrink>
+  __device__ void update(Accumulator (&scores)[N], const AttentionArgs& args, const WorkItem& item,
+                         int first_row, int key, Shrink shrink) {
     const bool is_plain = key >= plain_begin && key + 8 * N <= plain_end;
     if (!is_plain) scale_and_mask<kHalves>(scores, args, item, first_row, key);
 
@@ -57,7 +57,7 @@ struct Softmax {
       is_stale |=
           peaks[half] - weights[half].top > kLargest || fabsf(weights[half].top) > kLargestFused;
     }
-    if (__any_sync(kAllLanes, is_stale)) raise_tops(scores, out, factors, peaks);
+    if (__any_sync(kAllLanes, is_stale)) shrink(raise_tops(scores, factors, peaks));
 
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -85,17 +85,17 @@ struct Softmax {
     return scores[i / 2].at[2 * half + i % 2];
   }
 
-  template <int kHalves, int N, int M>
-  __device__ void raise_tops(Accumulator (&scores)[N], Accumulator (&out)[M],
-                             float (&factors)[kHalves], const float (&peaks)[kHalves]) {
-    float kept[kHalves];
+  template <int kHalves, int N>
+  __device__ Pack<float, kHalves> raise_tops(Accumulator (&scores)[N], float (&factors)[kHalves],
+                                             const float (&peaks)[kHalves]) {
+    Pack<float, kHalves> kept;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       float top = peaks[half];
       for (int step : {1, 2}) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
       top = fmaxf(__fadd_ru(top, -kHeadroom), weights[half].top);
-      kept[half] = power_of_two(weights[half].top - top);
-      weights[half] = {top, weights[half].sum * kept[half]};
+      kept.at[half] = power_of_two(weights[half].top - top);
+      weights[half] = {top, weights[half].sum * kept.at[half]};
       const bool is_huge = fabsf(top) > kLargestFused;
       if (!__any_sync(kAllLanes, is_huge)) continue;
       const float early = is_huge ? factors[half] : 1;
@@ -103,8 +103,7 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < 2 * N; ++i) at(scores, half, i) = __fmul_rn(at(scores, half, i), early);
     }
-#pragma unroll
-    for (int i = 0; i < 4 * M; ++i) out[i / 4].at[i % 4] *= kept[i % 4 / 2 % kHalves];
+    return kept;
   }
 
   template <int kHalves, int N>
@@ -135,7 +134,13 @@ struct Softmax {
   }
 };
 
-// Multiplies each key's column by its step, or by its value's. See `steps_of_stage`.
+template <int N, int kHalves>
+__device__ inline void scale_rows(Accumulator (&sums)[N], const Pack<float, kHalves>& factors) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) sums[i / 4].at[i % 4] *= factors.at[i % 4 / 2 % kHalves];
+}
+
+// Multiplies each key's column by its step, or by its value's. See `kTileSteps`.
 template <int kHalves = 2, int N>
 __device__ inline void apply_steps(Accumulator (&columns)[N], const float* steps) {
   steps += 2 * lane_column();

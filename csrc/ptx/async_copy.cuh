@@ -14,7 +14,16 @@ __device__ inline uint64_t l2_policy(bool is_read_once) {
 }
 
 // Starts to copy 16 bytes to shared memory. If `is_valid` is false, it reads nothing and writes 0.
-__device__ inline void copy_async(uint32_t to, const void* from, bool is_valid, uint64_t policy) {
+__device__ inline void copy_async(uint32_t to, const void* from, bool is_valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(is_valid ? 16 : 0)
+               : "memory");
+}
+
+// The same under a policy. ptxas 13.0 makes an illegal instruction of this if it can hold a part of
+// `to` in a uniform register. tests/test_machine_code.py looks for that.
+__device__ inline void copy_async_with(uint32_t to, const void* from, bool is_valid,
+                                       uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
                "l"(from), "r"(is_valid ? 16 : 0), "l"(policy)
                : "memory");

@@ -19,14 +19,6 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-// threadIdx.x, read anew at each call. The compiler would otherwise compute every address that
-// depends on it once, ahead of the loops, and run out of registers to keep them in.
-__device__ inline uint32_t thread_index() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
 // exp2f without its detour for results below 2^-126, which no sum that holds a 1 can notice.
 __device__ inline float power_of_two(float exponent) {
   float power;

@@ -5,7 +5,7 @@
 
 namespace kvslice {
 
-// Makes this thread's writes to shared memory visible to wgmma. A barrier must follow.
+// Makes the writes to shared memory that this thread has made, or has waited for, visible to wgmma.
 __device__ inline void publish_to_wgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -35,24 +35,43 @@ __device__ inline void pin(Fragment (&fragments)[N]) {
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(fragments[i / 4].at[i % 4])::"memory");
 }
 
-// An operand in one panel of a `Swizzled` tile: 128-byte swizzle, and 1,024 bytes from one group of
-// eight rows to the next.
+// A whole warpgroup changes its number of registers a thread. To take, it waits until there are
+// some.
+template <int kCount>
+__device__ inline void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ inline void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// An operand in a `Swizzled` tile: 128-byte swizzle, and 1,024 bytes from one group of eight rows
+// to the next.
 struct Operand {
   static constexpr uint32_t kStride = 1024 >> 4, kSwizzle = 1 << 30;
   uint32_t low;
 
-  __device__ static Operand at(uint32_t address) { return {kStride << 16 | address >> 4}; }
+  __device__ static Operand at(uint32_t address, uint32_t panel_bytes) {
+    return {panel_bytes >> 4 << 16 | (address & 0x3ffff) >> 4};
+  }
   __device__ Operand operator+(uint32_t bytes) const { return {low + (bytes >> 4)}; }
   __device__ uint64_t descriptor() const { return uint64_t{kSwizzle | kStride} << 32 | low; }
 };
 
 #define KVSLICE_SUM(i) \
   "+f"(sum[i].at[0]), "+f"(sum[i].at[1]), "+f"(sum[i].at[2]), "+f"(sum[i].at[3])
-#define KVSLICE_SUMS(i) KVSLICE_SUM(i), KVSLICE_SUM(i + 1), KVSLICE_SUM(i + 2), KVSLICE_SUM(i + 3)
-#define KVSLICE_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define KVSLICE_FIRST_32 \
-  KVSLICE_FIRST_16       \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define KVSLICE_SUMS(i)                                                                           \
+  KVSLICE_SUM(i), KVSLICE_SUM(i + 1), KVSLICE_SUM(i + 2), KVSLICE_SUM(i + 3), KVSLICE_SUM(i + 4), \
+      KVSLICE_SUM(i + 5), KVSLICE_SUM(i + 6), KVSLICE_SUM(i + 7)
+#define KVSLICE_FIRST_32                                                        \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, " \
+  "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define KVSLICE_FIRST_64                                                               \
+  KVSLICE_FIRST_32                                                                     \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define KVSLICE_WGMMA(shape, operands, ...)                                           \
   if constexpr (std::is_same_v<Half, __half>) {                                       \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands ";"   \
@@ -66,27 +85,36 @@ struct Operand {
 // 16w to 16w + 15 of the sum, laid out as in `mma`.
 template <class Half, bool kAdds, int N>
 __device__ inline void wgmma_transposed(Accumulator (&sum)[N], Operand a, Operand b) {
-  static_assert(N == 4 || N == 8);
-  if constexpr (N == 4) {
-    KVSLICE_WGMMA("m64n32k16", "{" KVSLICE_FIRST_16 "}, %16, %17, %18, 1, 1, 0, 0",
-                  KVSLICE_SUMS(0) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdds}))
+  static_assert(N == 8 || N == 16);
+#define KVSLICE_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdds})
+  if constexpr (N == 8) {
+    KVSLICE_WGMMA("m64n64k16", "{" KVSLICE_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0",
+                  KVSLICE_SUMS(0) : KVSLICE_INPUTS)
   } else {
-    KVSLICE_WGMMA("m64n64k16", "{" KVSLICE_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0", KVSLICE_SUMS(0),
-                  KVSLICE_SUMS(4) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdds}))
+    KVSLICE_WGMMA("m64n128k16", "{" KVSLICE_FIRST_64 "}, %64, %65, %66, 1, 1, 0, 0",
+                  KVSLICE_SUMS(0), KVSLICE_SUMS(8) : KVSLICE_INPUTS)
   }
+#undef KVSLICE_INPUTS
 }
 
-// sum[:8] += a (64 x 16, in registers as in `mma`) times b (16 x 64, in shared memory).
-template <class Half>
+// sum[:N] += a (64 x 16, in registers as in `mma`) times b (16 x 8N, in shared memory).
+template <class Half, int N>
 __device__ inline void wgmma(Accumulator* sum, const Fragment& a, Operand b) {
-  KVSLICE_WGMMA("m64n64k16", "{" KVSLICE_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1",
-                KVSLICE_SUMS(0), KVSLICE_SUMS(4) : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]),
-                "r"(a.at[3]), "l"(b.descriptor()))
+  static_assert(N == 8 || N == 16);
+#define KVSLICE_INPUTS "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b.descriptor())
+  if constexpr (N == 8) {
+    KVSLICE_WGMMA("m64n64k16", "{" KVSLICE_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1",
+                  KVSLICE_SUMS(0) : KVSLICE_INPUTS)
+  } else {
+    KVSLICE_WGMMA("m64n128k16", "{" KVSLICE_FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1",
+                  KVSLICE_SUMS(0), KVSLICE_SUMS(8) : KVSLICE_INPUTS)
+  }
+#undef KVSLICE_INPUTS
 }
 
 #undef KVSLICE_WGMMA
+#undef KVSLICE_FIRST_64
 #undef KVSLICE_FIRST_32
-#undef KVSLICE_FIRST_16
 #undef KVSLICE_SUMS
 #undef KVSLICE_SUM
 

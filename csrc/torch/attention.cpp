@@ -16,7 +16,6 @@ namespace {
 using Optional = std::optional<Tensor>;
 
 constexpr int64_t kMaxSlotStride = 1 << 26, kMaxHeads = 4096;
-constexpr int64_t kMaxTokens = kMaxRequests * kMaxQueryLen;
 constexpr auto kRows = "[tokens, heads, head size]";
 constexpr auto kCache = "[blocks, block size, heads, head size]";
 
@@ -29,14 +28,17 @@ StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, in
                      int64_t kv_heads, int64_t head_size, int64_t block_size, int64_t token_bytes,
                      std::optional<int64_t> window, bool share) {
   require(requests <= kMaxRequests, "block_table must have at most 2048 requests");
-  require(tokens >= 0 && tokens <= kMaxTokens, "tokens must be from 0 to 16384");
-  require(max_query_len >= 1 && max_query_len <= kMaxQueryLen, "max_query_len must be from 1 to 8");
+  require(tokens >= 0 && tokens <= kMaxTokens, "tokens must be from 0 to 131072");
+  require(max_query_len >= 1 && max_query_len <= kMaxTokens,
+          "max_query_len must be from 1 to 131072");
   require(kv_heads > 0 && query_heads > 0 && query_heads % kv_heads == 0,
           "query must have a multiple of key_cache's heads");
   require(query_heads / kv_heads <= kMaxGroup && query_heads <= kMaxHeads,
           "query must have at most 32 heads for each KV head, and 4096 in all");
-  require(head_size == 64 || head_size == 128 || head_size == 256,
-          "query must have a head size of 64, 128 or 256");
+  require(head_size == 64 || head_size == 128 || head_size == 256 || head_size == 512,
+          "query must have a head size of 64, 128, 256 or 512");
+  require(head_size < 512 || (query_heads / kv_heads <= 16 && token_bytes % head_size == 0),
+          "with heads of 512, query must have at most 16 for each KV head, and no compact cache");
   require(block_size > 0 && block_size <= kMaxLength && block_size % kMmaKeys == 0,
           "key_cache must have blocks of a size that 16 divides");
   const auto is_compact = [&](int value_bits) {
@@ -218,6 +220,7 @@ void paged_attention(Tensor out_tensor, Optional lse, Tensor workspace_tensor, T
   args.blocks.fault = fault_record(IndexKind::kBlock);
   args.block_size = Divider(args.shape.block_size);
   args.group = Divider(heads / kv_heads);
+  args.kv_heads = Divider(kv_heads);
   launch_attention(args, device.stream);
 }
 

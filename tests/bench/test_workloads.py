@@ -27,11 +27,13 @@ def test_no_prompt_of_the_default_workloads_can_hit_the_prefix_cache():
         ("system-prompt", 160, (6144,), (30, 300), (100, 200)),
         ("document", 40, (30720,), (20, 80), (128, 128)),
         ("rollouts", 12, (), (2048, 5120), (256, 256)),
+        ("long-turns", 128, (12288,), (500, 1500), (200, 200)),
     ],
 )
 def test_sizes(name, requests, prefixes, own, outputs):
     workload = FULL[name]
-    assert len(workload.prompt_lengths) == workload.concurrency == requests
+    assert len(workload.prompt_lengths) == requests
+    assert workload.concurrency == (64 if name == "long-turns" else requests)
     assert workload.prefix_lengths == prefixes
     assert (min(workload.own_lengths), max(workload.own_lengths)) == own
     assert (min(workload.outputs), max(workload.outputs)) == outputs

@@ -10,10 +10,10 @@ from vllm_kvslice.cli import bench_layer, main
 @pytest.mark.parametrize(
     ("text", "fields"),
     [
-        ("8K+100", (1, 8192, 8292, 8292)),
+        ("8K+100", (1, 8192, 8292, 8292, 1, 0, False)),
         ("32x320", (32, 1, 320, 320)),
         ("8x1-2k", (8, 1, 1, 2000)),
-        ("8x9:4", (8, 4, 9, 9)),
+        ("8x90:16", (8, 16, 90, 90)),
         ("8x1-9@1K", (8, 1, 1, 9, 1, 1024)),
         ("8x9@2x64:3", (8, 3, 9, 9, 2, 64)),
     ],
@@ -36,7 +36,7 @@ def test_a_bad_step_is_refused(text, capsys):
         (["--block-size", "24"], "not a multiple of 16"),
         (["--head-size", "96"], "name prefill steps only"),
         (["3000x5"], "limit of 2048 requests"),
-        (["4x50:9"], "with 8 tokens each"),
+        (["4x50:40000"], "131072 new tokens"),
         (["--window", "9", "8K+0"], "name decode steps only"),
         (["--head-size", "512", "8K+0"], "at most 256"),
     ],

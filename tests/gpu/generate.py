@@ -28,6 +28,10 @@ CROWD = [
     [random_prompt(2500, 50) + random_prompt(30, seed) for seed in (51, 52)],
 ]
 
+# Under a small budget of tokens, each of these arrives while the earlier ones decode.
+TURNS = [[random_prompt(3000, 60) + random_prompt(20 + 7 * i, 61 + i) for i in range(16)]]
+TRAFFIC = {None: BATCHES, "crowd": CROWD, "turns": TURNS}
+
 
 def add_sinks():
     """vLLM's own models with sinks are mixtures of experts, which are slow to start."""
@@ -119,7 +123,7 @@ def main(spec, result_file):
         from vllm_kvslice.backends.cuda import dispatch
 
         dispatch._MIN_MIXED_BYTES = 1
-    is_crowd = spec.pop("traffic", None) == "crowd"
+    traffic = TRAFFIC[spec.pop("traffic", None)]
     preemptions = record_calls(Scheduler, "_preempt_request")
     evictions = record_calls(BlockPool, "_maybe_evict_cached_block")
     scheduled = record_calls(Scheduler, "schedule", describe_step)
@@ -135,7 +139,7 @@ def main(spec, result_file):
     lora = LoRARequest("lora", 1, f"{spec['model']}/lora") if spec.get("enable_lora") else None
     print("the engine has started", flush=True)
     params = SamplingParams(
-        **{"n": 16, "seed": 0} if is_crowd else {"temperature": 0},
+        **{"n": 16, "seed": 0} if traffic is CROWD else {"temperature": 0},
         max_tokens=NEW_TOKENS,
         ignore_eos=True,
         logprobs=VOCABULARY,
@@ -144,7 +148,7 @@ def main(spec, result_file):
     outputs, has_lora = [], []
     activity = ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity]) as profile:
-        for batch in CROWD if is_crowd else BATCHES:
+        for batch in traffic:
             prompts = [{"prompt_token_ids": prompt} for prompt in batch]
             # The long prompt comes back once with the LoRA that it had, and once without.
             loras = [lora if index % 2 else None for index in range(len(batch))]
@@ -169,6 +173,7 @@ def main(spec, result_file):
         "evictions": sum(evictions),
         "scheduled_tokens": sum(query_lens),
         "short_query_tokens": sum(tokens for tokens in query_lens if tokens <= 8),
+        "mixed_steps": sum(min(step) == 1 and max(step) > 8 for step, _ in scheduled if step),
         "drafted_tokens": sum(drafted for _, drafted in scheduled),
         "most_requests": max(len(step) for step, _ in scheduled),
         "metrics at start": at_start,

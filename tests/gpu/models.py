@@ -38,6 +38,19 @@ MODELS = {
             "tie_word_embeddings": True,
         },
     ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "head_dim": 256,
+            "global_head_dim": 512,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+            "sliding_window": 700,
+            "hidden_size_per_layer_input": 0,
+            "tie_word_embeddings": True,
+        },
+    ),
     "glm": (
         "glm4",
         {"num_attention_heads": 24, "hidden_size": 384, "pad_token_id": 0, "eos_token_id": 1},
@@ -144,6 +157,8 @@ def save(name, folder):
     for parameter_name, parameter in model.named_parameters():
         if parameter_name.endswith(("q_norm.weight", "k_norm.weight")):
             parameter.data.uniform_(1, 2)
+            if name == "gemma4":  # Its logits have no other scale.
+                parameter.data *= len(parameter) ** -0.25
         parameter.data = parameter.data.bfloat16().float()
     model.save_pretrained(folder)
     save_lora(model, folder / "lora")

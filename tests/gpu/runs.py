@@ -87,6 +87,10 @@ NGRAM = {
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 3,
 }
+LONG_DRAFTS = {
+    "speculative_config": NGRAM | {"num_speculative_tokens": 15},
+    "compilation_config": GRAPHS["compilation_config"] | {"cudagraph_capture_sizes": [16, 48, 80]},
+}
 DRAFT = {"method": "draft_model", "num_speculative_tokens": 3}  # The model drafts for itself.
 LORA = {"enable_lora": True, "max_lora_rank": 8}
 CROWD = {
@@ -96,6 +100,7 @@ CROWD = {
     "compilation_config": GRAPHS["compilation_config"]
     | {"cudagraph_capture_sizes": [16, 128, 256]},
 }
+TURNS = {"traffic": "turns", "max_num_seqs": 16, "max_num_batched_tokens": 128}
 DECODING = {
     "gemma stock": ("gemma", STOCK, GRAPHS),
     "gemma ours": ("gemma", UNMERGED, GRAPHS),
@@ -105,10 +110,13 @@ DECODING = {
     "sinks ours": ("sinks", UNMERGED, GRAPHS),
     "plain stock": ("qwen3", STOCK, EAGER),
     "plain ngram": ("qwen3", UNMERGED, GRAPHS | {"speculative_config": NGRAM}),
+    "plain 15 drafts": ("qwen3", UNMERGED, LONG_DRAFTS),
     "plain draft": ("qwen3", UNMERGED, GRAPHS | {"speculative_config": DRAFT}),
     "plain offloading": ("qwen3", UNMERGED, GRAPHS | {"kv_offloading_size": 0.25}),
     "lora stock": ("qwen3", STOCK, EAGER | LORA),
     "lora ours": ("qwen3", UNMERGED, LORA),
+    "turns stock": ("qwen3", STOCK, EAGER | TURNS),
+    "turns ours": ("qwen3", UNMERGED, GRAPHS | TURNS),
     "crowd stock": ("qwen3", STOCK, CROWD),
     "crowd ours": ("qwen3", UNMERGED, CROWD),
     "crowd unshared": ("qwen3", UNMERGED | {"VLLM_KVSLICE_SHARE": "0"}, CROWD),
@@ -120,6 +128,11 @@ if backends.vllm_release() >= (0, 34, 0):  # With breakable graphs; 0.26 has no 
         "qwen3.5 stock": ("qwen3.5", STOCK, HYBRID),
         "qwen3.5 ours": ("qwen3.5", UNMERGED, HYBRID),
     } | DECODING
+if backends.vllm_release() >= (0, 36, 0):
+    DECODING |= {
+        "gemma4 stock": ("gemma4", STOCK, EAGER),
+        "gemma4 ours": ("gemma4", UNMERGED, GRAPHS),
+    }
 
 
 def on_backend(name, backend, in_16_bits, in_fp8):
@@ -149,7 +162,6 @@ for group in (DECODING, ADAPTERS):
 INT8, IN_PIECES = {"kv_cache_dtype": "kvslice_int8"}, {"VLLM_KVSLICE_PREFILL_CHUNK_SIZE": "2048"}
 COMPACT = {}
 if backends.vllm_release() >= backends.COMPACT_VLLM:
-    LONG_DRAFTS = NGRAM | {"num_speculative_tokens": 15}
     COMPACT = {
         "qwen3.5 int8": ("qwen3.5", {}, INT8 | HYBRID),
         "llama int8": ("llama", IN_PIECES, INT8 | SMALL_CACHE),
@@ -158,7 +170,7 @@ if backends.vllm_release() >= backends.COMPACT_VLLM:
         "gpt-oss stock": ("window sinks", STOCK, EAGER),
         "gpt-oss int8": ("window sinks", {}, INT8 | GRAPHS),
         "plain int8 draft": ("qwen3", {}, INT8 | GRAPHS | {"speculative_config": DRAFT}),
-        "plain int8 ngram": ("qwen3", {}, INT8 | GRAPHS | {"speculative_config": LONG_DRAFTS}),
+        "plain int8 ngram": ("qwen3", {}, INT8 | LONG_DRAFTS),
         "plain int8 offloading": ("qwen3", {}, INT8 | GRAPHS | {"kv_offloading_size": 0.25}),
         "plain int8 skipping": ("qwen3", {}, INT8 | EAGER | {"kv_cache_dtype_skip_layers": ["1"]}),
         "crowd int8": ("qwen3", {}, INT8 | CROWD),

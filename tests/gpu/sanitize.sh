@@ -16,6 +16,7 @@ for tool in memcheck racecheck; do
     tests/ops/test_write_random.py::test_a_slot_named_twice_harms_no_other \
     tests/ops/test_write.py::test_a_slot_past_the_end_is_reported_and_never_written \
     tests/ops/test_attention.py::test_every_kernel \
+    "tests/ops/test_attention.py::test_random_steps_with_long_queries[1-cuda]" \
     tests/ops/test_attention.py::test_a_block_out_of_range_is_reported \
     "tests/ops/test_attention.py::test_requests_stay_apart[query-nan-30-700-dtype0-cuda]" \
     tests/ops/test_plan.py::test_a_forest_deeper_than_the_workspace_stays_right \

@@ -64,3 +64,21 @@ def test_the_error_is_no_larger(seed, shares):
     else:
         # With more than 32 rows both round their weights once, so the errors differ by chance.
         assert ours <= (1.02 if tokens * group > 32 else 1) * theirs
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_nor_is_it_for_long_and_ragged_queries(seed):
+    rng = random.Random(seed)
+    tokens = [rng.randint(1, rng.choice([32, 200, 1500])) for _ in range(6)] + [300]
+    step = Step(
+        "cuda",
+        [Row(each + rng.choice([0, 300, 4000]), each) for each in tokens],
+        DTYPES[seed % 2],
+        group=rng.choice([1, 4, 12]),
+        size=rng.choice([64, 128, 256]),
+        window=rng.choice([None, None, 1000]),
+        softcap=rng.choice([0.0, 0.0, 30.0]),
+    ).fill()
+    exact, _ = step.exact()
+    ours, theirs = ((out - exact).norm() for out in (step.run()[0], flash_attention(step)))
+    assert ours <= 1.02 * theirs

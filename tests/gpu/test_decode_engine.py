@@ -1,12 +1,17 @@
 """Decode attention and prefix sharing in the real engine, on many kinds of model and traffic."""
 
 import pytest
+import torch
 
 from tests.gpu.generate import NEW_TOKENS
 from tests.gpu.runs import DECODING
 
 pytestmark = pytest.mark.gpu
 OURS = [name for name in DECODING if not name.endswith("stock")]
+
+
+def is_hopper():
+    return torch.cuda.get_device_capability() == (9, 0)
 
 
 @pytest.mark.parametrize("name", OURS)
@@ -26,7 +31,7 @@ def test_every_decode_is_ours(engines, name):
     assert not any(value for _, value in result["metrics at start"]["kvslice_kv_tokens_total"])
 
 
-@pytest.mark.parametrize("name", ["plain ngram", "plain draft"])
+@pytest.mark.parametrize("name", ["plain ngram", "plain draft", "plain 15 drafts"])
 def test_speculation_verifies_with_our_kernel_and_still_slices(engines, name):
     assert engines.result(name)["drafted_tokens"] > NEW_TOKENS
     assert engines.tokens(name, path="slice") > 0
@@ -62,11 +67,21 @@ def test_200_requests_at_once_read_their_prefixes_once(engines):
     assert engines.keys("crowd unshared", "read") == engines.keys("crowd unshared", "attended")
 
 
-def test_short_prefills_join_the_decodes_only_with_sharing(engines):
-    def joined(name):
-        return engines.tokens(name, path="decode") - engines.result(name)["short_query_tokens"]
+def test_15_drafts_are_verified_in_full_graphs(engines):
+    assert engines.ran("plain 15 drafts", "cudaGraphLaunch")
+    assert engines.ran("plain 15 drafts", "attend_paged_in_pairs") == is_hopper()
 
-    assert joined("glm ours") > 0 >= joined("crowd unshared")
+
+def test_short_prefills_share_a_prefix_with_the_running_decodes(engines):
+    result = engines.result("turns ours")
+    assert result["mixed_steps"] >= 8
+    assert engines.tokens("turns ours", path="decode") > result["short_query_tokens"] + 800
+    assert engines.keys("turns ours", "read") < engines.keys("turns ours", "attended") / 4
+
+
+@pytest.mark.skipif("gemma4 ours" not in DECODING, reason="this vLLM cannot read the model")
+def test_heads_of_512_are_ours(engines):
+    assert engines.layers("gemma4 ours", "decode") == 3 and engines.ran("gemma4 ours", "512>")
 
 
 def test_sharing_outlasts_preemption_and_eviction(engines):

@@ -1,6 +1,7 @@
 """`paged_attention` against float64, on caches whose every unused byte is NaN."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -8,18 +9,20 @@ import torch
 from tests.ops.steps import COMPACT, DTYPES, FP8, Row, Step, on_prefix, random_forest
 from tests.ops.writes import DEVICES
 from vllm_kvslice import ops
+from vllm_kvslice.limits import COMPACT_HEAD_SIZES, MAX_GROUPS
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 RAGGED = [Row(1), Row(0), Row(15, 2), Row(16), Row(17, 8), Row(0, 0), Row(2, 5), Row(1500, 3)]
 
 
 @on_each_device
-@pytest.mark.parametrize("dtype", DTYPES + COMPACT)
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [*product(DTYPES, MAX_GROUPS), *product(COMPACT, COMPACT_HEAD_SIZES)]
+)
 def test_every_kernel(device, dtype, size):
     """The groups have 4 to 160 rows, which takes each way of dividing a thread block."""
     groups = [on_prefix(n, 25, 3, name=n) for n in (3, 7, 13, 40)]
-    rows = [*RAGGED, *(row for group in groups for row in group)]
+    rows = [*RAGGED, Row(700, 12), Row(300, 45), *(row for group in groups for row in group)]
     Step(device, rows, dtype, size=size, padding=2).fill().check()
 
 
@@ -50,6 +53,31 @@ def test_random_steps(device, seed):
     ).fill().check()
 
 
+@on_each_device
+@pytest.mark.parametrize("seed", range(40))
+def test_random_steps_with_long_queries(device, seed):
+    rng = random.Random(seed)
+    is_large, dtype = device == "cuda", (DTYPES + COMPACT)[seed % 5]
+    size = rng.choice(COMPACT_HEAD_SIZES if dtype in COMPACT else list(MAX_GROUPS))
+    shapes = [(1, 1500), (3, 600), (12, 100), (40, 32)] if is_large else [(1, 70), (4, 20)]
+    block, (requests, most_tokens) = rng.choice([16, 48, 272]), rng.choice(shapes)
+    most_blocks = 1 + (2000 if is_large else 50) // block
+    Step(
+        device,
+        [*random_forest(rng, requests, block, most_blocks, most_tokens), Row(900), Row(40, 3)],
+        dtype=dtype,
+        query_dtype=rng.choice(DTYPES) if dtype == FP8 else None,
+        kv_heads=rng.choice([1, 3, 8, 20] if is_large else [1, 2]),
+        group=rng.choice([1, 4, 5, 8, 16]),
+        size=size,
+        block=block,
+        window=rng.choice([None, None, 17, 130, 700]),
+        sinks=rng.choice([None, torch.float32]),
+        softcap=rng.choice([0.0, 0.0, 50.0]),
+        padding=rng.choice([0, 3]),
+    ).fill().check(strays=8 * is_large)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8, *COMPACT])
 @pytest.mark.parametrize(
@@ -59,10 +87,24 @@ def test_random_steps(device, seed):
         ([Row(150_000, 4), Row(0), *[Row(300)] * 60], 1),
         ([Row(1 + i % 90) for i in range(2048)], 8),
         (on_prefix(130, 500, 20) + on_prefix(20, 300, 900, 2, "other"), 8),
+        ([Row(600, 40), Row(900), Row(70, 12)], 150),
     ],
 )
 def test_large_steps(dtype, rows, kv_heads):
     Step("cuda", rows, dtype, kv_heads=kv_heads).fill().check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8, *COMPACT])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [Row(1 + 37 * i % 900, 9 + i % 24) for i in range(300)],
+        [Row(2500, 2100), *on_prefix(40, 100, 20)],
+    ],
+)
+def test_steps_of_many_tokens(dtype, rows):
+    Step("cuda", rows, dtype, kv_heads=8).fill().check(strays=8)
 
 
 @on_each_device

@@ -7,11 +7,11 @@ import struct
 import pytest
 import torch
 
-from vllm_kvslice.limits import COMPACT_BITS, HEAD_SIZES, compact_bytes
+from vllm_kvslice.limits import COMPACT_BITS, COMPACT_HEAD_SIZES, compact_bytes
 from vllm_kvslice.ops import compact
 
 formats = pytest.mark.parametrize("name", COMPACT_BITS)
-sizes = pytest.mark.parametrize("size", HEAD_SIZES)
+sizes = pytest.mark.parametrize("size", COMPACT_HEAD_SIZES)
 UNUSED = 0xFF  # As a step, this is NaN.
 
 

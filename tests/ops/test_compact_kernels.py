@@ -10,13 +10,13 @@ from tests.ops.test_arguments import CUDA_KEY, needs_library
 from tests.ops.test_rope import Layer
 from tests.ops.writes import DEVICES
 from vllm_kvslice import ops
-from vllm_kvslice.limits import HEAD_SIZES
+from vllm_kvslice.limits import COMPACT_HEAD_SIZES
 from vllm_kvslice.ops import compact
 from vllm_kvslice.ops.slices import widen_cache
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 formats = pytest.mark.parametrize("name", COMPACT)
-sizes = pytest.mark.parametrize("size", HEAD_SIZES)
+sizes = pytest.mark.parametrize("size", COMPACT_HEAD_SIZES)
 in_16_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 
@@ -101,7 +101,7 @@ def test_random_steps(device, name, seed):
         query_dtype=rng.choice([torch.bfloat16, torch.float16]),
         kv_heads=rng.choice([1, 2, 3, 8, 20] if is_large else [1, 2]),
         group=rng.choice([1, 2, 4, 5, 8, 12, 16, 32]),
-        size=rng.choice(HEAD_SIZES),
+        size=rng.choice(COMPACT_HEAD_SIZES),
         block=block,
         window=rng.choice([None, None, None, 1, 17, 700]),
         sinks=rng.choice([None, None, torch.float32, torch.bfloat16]),

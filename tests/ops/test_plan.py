@@ -49,9 +49,10 @@ def test_every_visible_pair_is_covered_once(device, seed):
     rng = random.Random(seed)
     block = rng.choice([16, 48, 64, 528])
     requests = rng.choice([1, 2, 9, 40, 150, 2048 if seed % 4 == 0 else 300])
+    most_tokens = [1, 3, 8] if requests > 150 else [1, 8, 32, 4000 // requests]
     step = Step(
         device,
-        random_forest(rng, requests, block, rng.choice([2, 40]), rng.choice([1, 3, 8])),
+        random_forest(rng, requests, block, rng.choice([2, 40]), rng.choice(most_tokens)),
         dtype=rng.choice(DTYPES),
         kv_heads=rng.choice([1, 2, 8, 40]),
         group=rng.choice([1, 4, 6, 32]),
@@ -129,6 +130,28 @@ def test_a_random_forest_past_the_workspace_stays_right(seed):
     assert read < attended
 
 
+@on_each_device
+def test_short_prefills_and_decodes_share_one_prefix(device):
+    rows = on_prefix(20, 500, 60) + on_prefix(3, 500, 60, tokens=40)
+    attended, read = counted(Step(device, rows))
+    assert attended - read == 22 * 8000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_long_query_reads_few_keys_that_its_tokens_do_not_see(window):
+    step = Step("cuda", [Row(5000, 4096)], window=window)
+    items = step.plan().work_items()
+    seen = sum(len(keys) for item in items for keys in item.visible.values())
+    assert sum(len(item.keys) * len(item.visible) for item in items) <= seen + 32 * 4096
+
+
+@pytest.mark.gpu
+def test_a_long_query_needs_partial_results_only_where_it_is_split():
+    plan = Step("cuda", [Row(9000, 8192)], kv_heads=8).plan()
+    assert plan.workspace_floats < 8192 * 32 * 128 / 3
+
+
 @pytest.mark.gpu
 def test_sharing_that_does_not_pay_is_left_alone():
     attended, read = counted(Step("cuda", on_prefix(2, 1, 500)))
@@ -159,13 +182,13 @@ def test_a_value_out_of_range_is_reported(device, name, held):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("tokens", 16385),
+        ("tokens", 2**17 + 1),
         ("max_query_len", 0),
-        ("max_query_len", 9),
+        ("max_query_len", 2**17 + 1),
         ("query_heads", 66),
         ("query_heads", 7),
         ("head_size", 96),
-        ("head_size", 512),
+        ("head_size", 1024),
         ("block_size", 8),
         ("cache_dtype", torch.float8_e5m2),
         ("cache_dtype", torch.float32),
@@ -175,6 +198,15 @@ def test_a_value_out_of_range_is_reported(device, name, held):
 def test_an_unsupported_size_is_refused_by_name(device, name, value):
     with pytest.raises(ValueError, match=f"^kvslice: {name} must"):
         Step(device, [Row(40)]).plan(**{name: value})
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("name", "changes"), [("query_heads", {"group": 17}), ("head_size", {"dtype": "kvslice_int8"})]
+)
+def test_heads_of_512_have_narrower_limits(device, name, changes):
+    with pytest.raises(ValueError, match=f"^kvslice: {name} must"):
+        Step(device, [Row(40)], size=512, **changes).plan()
 
 
 @on_each_device

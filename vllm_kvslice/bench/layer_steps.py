@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
-from vllm_kvslice.limits import MAX_QUERY_LEN
-
 # Each line is query heads, KV heads, head size, window, and the steps in that shape.
 SURVEY = (
     (32, 8, 128, None, "1x320 1x2K 1x8K:4 32x320 32x4K 16x1-16K 256x1-2K 512x1-1K 2Kx1-512"),
-    (32, 8, 128, None, "32x1-8K:4 32x1-8K:8"),
+    (32, 8, 128, None, "32x1-8K:4 32x1-8K:8 32x1-8K:16"),
     (8, 1, 128, None, "1x100K"),
     (64, 4, 128, None, "128x1-4K 64x1-8K:4"),
     (96, 8, 128, None, "64x1-4K 32x1-8K:8"),
@@ -44,7 +42,4 @@ class Batch:
     longest: int
     prefixes: int = 1
     prefix_len: int = 0
-
-    @property
-    def is_decode(self) -> bool:
-        return self.query_len <= MAX_QUERY_LEN
+    is_decode: bool = True  # Decode attention takes it, and not the sliced prefill.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vllm_kvslice.limits import MAX_QUERY_LEN
+_LONGEST_DRAFT = 32  # A longer query is timed as a prefill.
 
 
 def installed(paged: bool) -> dict[str, Callable[..., Callable[[], object]]]:
@@ -80,7 +80,7 @@ def paged_attention(
     query_len, longest = len(query) // len(seq_lens), int(seq_lens.max())
     starts = torch.arange(0, len(query) + 1, query_len, dtype=torch.int32, device=query.device)
     # vLLM runs decodes from CUDA graphs, where version 3's splits have a bound.
-    in_graph = query_len <= MAX_QUERY_LEN and version == 3
+    in_graph = query_len <= _LONGEST_DRAFT and version == 3
     splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph if in_graph else 0
     shared = {"cu_seqlens_q": starts, "max_seqlen_q": query_len, "max_seqlen_k": longest}
     shared |= {"causal": True, "num_splits": splits}

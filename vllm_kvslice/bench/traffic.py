@@ -33,6 +33,7 @@ class Traffic:
             self._system_prompt(),
             self._document(),
             self._rollouts(),
+            self._long_turns(),
             self.arrivals("steady"),
         )
         return {workload.name: workload for workload in every}
@@ -114,6 +115,12 @@ class Traffic:
         prompts = _spread(self._long(2 * _K), self._long(5 * _K), 12)
         about = f"16 samples each of 12 prompts of {min(prompts):,} to {max(prompts):,} tokens"
         return replace(_at_once("rollouts", about, prompts, [self._output(256)] * 12), samples=16)
+
+    def _long_turns(self) -> Workload:
+        prefix, own = self._long(12 * _K), _spread(self._short(500), self._short(1500), 128)
+        about = f"128 long turns on one prefix of {prefix:,} tokens, 64 at once"
+        work = _at_once("long-turns", about, own, [self._output(200)] * 128, (prefix,))
+        return replace(work, concurrency=64)
 
     def _long(self, tokens: float) -> int:
         return math.ceil(tokens * self.long / LONG)

@@ -22,19 +22,19 @@ _STEPS = (
 _MAX_SIZE, _MAX_HEADS, _MAX_HEAD_SIZE, _MAX_KEYS = 2**16, 1024, 256, 2**24
 _NUMBER = r"([^-+x@:]+)"
 _DECODES = re.compile(
-    rf"{_NUMBER}x{_NUMBER}(?:-{_NUMBER})?(?:@(?:{_NUMBER}x)?{_NUMBER})?(?::(\d))?"
+    rf"{_NUMBER}x{_NUMBER}(?:-{_NUMBER})?(?:@(?:{_NUMBER}x)?{_NUMBER})?(?::{_NUMBER})?"
 )
 
 _Case = tuple[str, Shape, Batch]
 
 
-def _step(text: str) -> tuple[str, tuple[int, ...]]:
+def _step(text: str) -> tuple[str, tuple[Any, ...]]:
     """The text, and the fields of a `Batch`."""
     positive = whole_number(1, _MAX_KEYS)
     if match := re.fullmatch(rf"{_NUMBER}\+{_NUMBER}", text):
         query = whole_number(2, _MAX_KEYS)(match[1])
         length = query + whole_number(0, _MAX_KEYS)(match[2])
-        return text, (1, query, length, length)
+        return text, (1, query, length, length, 1, 0, False)
     if match := _DECODES.fullmatch(text):
         requests, low, high, prefixes, prefix_len, tokens = match.groups()
         fields = (
@@ -122,21 +122,23 @@ def _check(name: str, shape: Shape, step: Batch) -> None:
     for option, value in (("--block-size", shape.block_size), ("--head-size", shape.head_size)):
         if value % limits.BLOCK_MULTIPLE:
             raise UserError(f"{option} {value} is not a multiple of {limits.BLOCK_MULTIPLE}")
-    if shape.head_size > _MAX_HEAD_SIZE:
-        raise UserError(f"FlashAttention 3 takes a --head-size of at most {_MAX_HEAD_SIZE}")
-    if shape.compact and shape.head_size not in limits.HEAD_SIZES:
-        raise UserError(f"{shape.compact} takes a --head-size in {limits.HEAD_SIZES}")
+    if shape.head_size > _MAX_HEAD_SIZE and not step.is_decode:
+        raise UserError(f"a prefill takes a --head-size of at most {_MAX_HEAD_SIZE}")
+    if shape.compact and shape.head_size not in limits.COMPACT_HEAD_SIZES:
+        raise UserError(f"{shape.compact} takes a --head-size in {limits.COMPACT_HEAD_SIZES}")
     if shape.heads > _MAX_HEADS:
         raise UserError(f"--heads {shape.heads} is above the limit of {_MAX_HEADS}")
     if step.is_decode and not limits.decode_fits(shape.head_size, shape.heads // shape.kv_heads):
         raise UserError(
-            f"decode attention takes a --head-size in {limits.HEAD_SIZES}, and at most "
-            f"{limits.MAX_GROUP} heads for each KV head; name prefill steps only"
+            f"decode attention takes a --head-size in {tuple(limits.MAX_GROUPS)}, and at most "
+            f"{limits.MAX_GROUPS.get(shape.head_size, 32)} heads for each KV head; "
+            "name prefill steps only"
         )
-    if step.requests > limits.MAX_REQUESTS or not (step.is_decode or step.requests == 1):
+    tokens = step.requests * step.query_len
+    if step.is_decode and (step.requests > limits.MAX_REQUESTS or tokens > limits.MAX_TOKENS):
         raise UserError(
-            f"the step {name} is past the limit of {limits.MAX_REQUESTS} requests with "
-            f"{limits.MAX_QUERY_LEN} tokens each"
+            f"the step {name} is past the limit of {limits.MAX_REQUESTS} requests and "
+            f"{limits.MAX_TOKENS} new tokens"
         )
     if shape.window and not step.is_decode:
         raise UserError(

@@ -14,7 +14,7 @@ from vllm_kvslice.bench.write_cases import PRESETS, Case
 from vllm_kvslice.cli import _plot
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, HEAD_SIZES
+from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, COMPACT_HEAD_SIZES
 
 _DEFAULT = Case("flash", 0, "run")
 _SHAPE = {
@@ -54,12 +54,12 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     if case.kv_cache_dtype in COMPACT_BITS and not (
         case.layout == "flash"
         and case.dtype != "float32"
-        and case.head_size in HEAD_SIZES
+        and case.head_size in COMPACT_HEAD_SIZES
         and case.block_size % BLOCK_MULTIPLE == 0
     ):
         raise UserError(
             f"{case.kv_cache_dtype} takes the flash layout, a 16-bit --dtype, a --head-size in "
-            f"{HEAD_SIZES}, and a --block-size that {BLOCK_MULTIPLE} divides"
+            f"{COMPACT_HEAD_SIZES}, and a --block-size that {BLOCK_MULTIPLE} divides"
         )
     return [replace(case, tokens=tokens) for tokens in args.tokens]
 

@@ -5,7 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, HEAD_SIZES, MAX_SOFTCAP, compact_bytes
+from vllm_kvslice.limits import (
+    BLOCK_MULTIPLE,
+    COMPACT_BITS,
+    COMPACT_HEAD_SIZES,
+    MAX_SOFTCAP,
+    compact_bytes,
+)
 
 FP8_TYPES = {
     "fp8": torch.float8_e4m3fn,
@@ -107,7 +113,7 @@ def check_compact(
 ) -> None:
     meaning = "[blocks, block size, heads, token bytes]"
     require_shape(name, key_cache, meaning, None, None, heads, None)
-    require(size in HEAD_SIZES, f"{name} must be for heads of 64, 128 or 256 to be compact")
+    require(size in COMPACT_HEAD_SIZES, f"{name} must be for heads of 64, 128 or 256 to be compact")
     _, block_size, _, token_bytes = key_cache.shape
     require(
         key_cache.dtype == torch.uint8 and token_bytes in (compact_bytes(f, size) for f in formats),

@@ -1,4 +1,4 @@
-"""Attention to the paged cache for decode steps: plan once a step, then attend in each layer."""
+"""Attention to the paged cache: plan once a step, then attend in each layer."""
 
 import operator
 from itertools import pairwise
@@ -62,6 +62,9 @@ def plan_attention(
         "cache_dtype must be torch.float16, bfloat16 or float8_e4m3fn, or a compact format's name, "
         f"not {cache_dtype!r}",
     )
+    if isinstance(cache_dtype, str):
+        sizes_allowed = limits.COMPACT_HEAD_SIZES
+        require(head_size in sizes_allowed, f"head_size must be in {sizes_allowed} to be compact")
     sizes = tokens, max_query_len, query_heads, kv_heads, head_size, block_size
     if has_kernels_for("plan_attention", block_table):
         inputs = block_table, seq_lens, query_starts, key_counts
@@ -159,17 +162,14 @@ def _check_sizes(
     for name, value, low, high in (
         ("block_table's requests", requests, 0, limits.MAX_REQUESTS),
         ("tokens", tokens, 0, limits.MAX_TOKENS),
-        ("max_query_len", max_query_len, 1, limits.MAX_QUERY_LEN),
+        ("max_query_len", max_query_len, 1, limits.MAX_TOKENS),
     ):
         require(low <= value <= high, f"{name} must be from {low} to {high}, not {value}")
+    most = limits.MAX_GROUPS.get(head_size, 0)
+    require(most > 0, f"head_size must be one of {tuple(limits.MAX_GROUPS)}, not {head_size}")
     require(
-        0 < kv_heads <= query_heads <= limits.MAX_GROUP * kv_heads and query_heads % kv_heads == 0,
-        f"query_heads must be 1 to {limits.MAX_GROUP} times kv_heads, "
-        f"not {query_heads} with {kv_heads}",
-    )
-    require(
-        head_size in limits.HEAD_SIZES,
-        f"head_size must be one of {limits.HEAD_SIZES}, not {head_size}",
+        0 < kv_heads <= query_heads <= most * kv_heads and query_heads % kv_heads == 0,
+        f"query_heads must be 1 to {most} times kv_heads, not {query_heads} with {kv_heads}",
     )
     require(
         block_size > 0 and block_size % limits.BLOCK_MULTIPLE == 0,

@@ -1,9 +1,9 @@
-// Work items of few rows. Memory bounds them, so the copies never pause between two items.
+// Narrow items, those of few rows. Memory bounds them, so the copies never pause between two items.
 #pragma once
 
 #include "attention/narrow/epilogue.cuh"
+#include "attention/narrow/stream.cuh"
 #include "attention/queries.cuh"
-#include "attention/stream.cuh"
 
 namespace kvslice {
 
@@ -18,8 +18,8 @@ enum class Weights {
 // One warp's products with `kKeys` keys of a stage. Bytes are widened in registers.
 template <class F>
 struct WarpProducts {
-  using Stage = typename F::Stage;
-  static constexpr int kTiles = F::kStageKeys >= 128 ? 2 : 1, kKeys = kTiles * kMmaKeys;
+  using Stage = Swizzled<kStageKeys<F>>;
+  static constexpr int kTiles = kStageKeys<F> >= 128 ? 2 : 1, kKeys = kTiles * kMmaKeys;
 
   // `keys` is the address of the first key's row. `use` gets two adjacent pieces of 8 keys.
   template <class Use>
@@ -38,9 +38,9 @@ struct WarpProducts {
     }
   }
 
-  // If `kHalves` is 1, rows 8 to 15 of the left
-  // operand hold the next 16 dimensions of rows 0 to 7. That halves the queries' registers, and
-  // gives two short chains of products, in each of which only half of the rows count.
+  // If `kHalves` is 1, rows 8 to 15 of the left operand hold the next 16 dimensions of rows 0 to 7.
+  // That halves the queries' registers, and gives two short chains of products, in each of which
+  // only half of the rows count.
   template <int kHalves>
   __device__ static void score(Accumulator (&scores)[2 * kTiles], const Queries<F>& queries,
                                uint32_t keys) {
@@ -102,13 +102,14 @@ struct WarpProducts {
   }
 
   // out += weights times values.
-  template <Weights kForm>
-  __device__ static void add_values(Accumulator (&out)[F::kSize / 8],
+  template <Weights kForm, class Share>
+  __device__ static void add_values(typename Share::Sums& out,
                                     const Accumulator (&weights)[2 * kTiles], uint32_t keys) {
     using Half = typename F::ValueHalf;
+    constexpr int kValuePieces = F::kValuePieces / Share::kParts;
     constexpr int kTerms = kForm == Weights::kTwoProducts ? 2 : 1;
     const int lane = threadIdx.x % kWarp;
-    keys += Stage::offset(lane % 16, lane / 16);
+    keys += Stage::offset(lane % 16, lane / 16 + Share::part() * kValuePieces);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       Fragment terms[kTerms] = {rounded<Half>(weights + 2 * tile)};
@@ -121,7 +122,7 @@ struct WarpProducts {
         for (const Fragment& term : terms) mma<Half>(sum, term, first_keys, last_keys);
       };
 #pragma unroll
-      for (int piece = 0; piece < F::kValuePieces; piece += 2) {
+      for (int piece = 0; piece < kValuePieces; piece += 2) {
         const Fragment v = load_matrices<true>(Stage::right_of(keys, F::kHeadPieces + piece) +
                                                tile * kMmaKeys * kLineBytes);
 #pragma unroll
@@ -132,7 +133,7 @@ struct WarpProducts {
               // A word holds two dimensions of two keys. Sort its bytes by dimension.
               const auto first = F::template widen_value<true>(v.at[2 * i], nibble);
               const auto last = F::template widen_value<true>(v.at[2 * i + 1], nibble);
-              Accumulator* const pair = out + 2 * (nibble * F::kValuePieces + piece + i);
+              Accumulator* const pair = out + 2 * (nibble * kValuePieces + piece + i);
               add(pair[0], first.at[0], last.at[0]);
               add(pair[1], first.at[1], last.at[1]);
             }
@@ -145,35 +146,56 @@ struct WarpProducts {
   }
 };
 
+// What an item needs from global memory besides its queries, keys and values.
+struct ItemInputs {
+  Member member = {};
+  float query_scale, key_scale, value_scale;
+
+  // This only starts the loads.
+  __device__ ItemInputs(const AttentionArgs& args, const WorkItem& item, int kv_head)
+      : query_scale(scale_of(args.query_scale, kv_head)),
+        key_scale(scale_of(args.key_scale, kv_head)),
+        value_scale(scale_of(args.value_scale, kv_head)) {
+    if (thread_index() < item.tokens)
+      member = args.plan.members[item.first_member + thread_index()];
+  }
+
+  // Call this once no warp still ends the previous item. Returns the scale of the scores.
+  __device__ float publish(const AttentionArgs& args, NarrowMemory& memory) const {
+    if (thread_index() < kGroupRows) memory.members[thread_index()] = member;
+    if (thread_index() == 0) memory.value_scale = value_scale;
+    return args.scale * query_scale * key_scale;
+  }
+};
+
 // Computes the first `count` work items in shared memory. An item without tokens comes alone, and
 // reads no keys and writes no result.
 template <class F>
-class WarpAttention {
+class NarrowAttention {
  public:
-  __device__ WarpAttention(const AttentionArgs& args, int count)
+  __device__ NarrowAttention(const AttentionArgs& args, Warpgroup group, int count)
       : args_(args),
+        group_(group),
         count_(count),
-        stream_(args, 0, shared_memory().items[0].tokens ? count : 0,
-                /*is_read_once=*/kHasWgmma || !args.shape.share) {}
+        stream_(args, group, group.memory().items[0].tokens ? count : 0,
+                /*is_read_once=*/max_item_rows(F::kSize) > kMostNarrowRows || !args.shape.share) {}
 
   __device__ void run() {
-    SharedMemory& shared = shared_memory();
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
-      const WorkItem& item = shared.items[i];
-      const WarpShare share(rows_of(args_, item));
-      const RowPlaces<F> places(args_, item, share.first_row);
-      if (i == 0 && item.tokens) stream_.template fetch<true>(0, 0);
+      const WorkItem& item = group_.memory().items[i];
+      const int first_row = WarpShare<F, 2>(rows_of(args_, item)).first_row;
+      const RowPlaces<F> places(args_, item, group_.kv_head, first_row);
+      if (i == 0 && item.tokens) stream_.template fetch<true>(0);
       Queries<F> queries(args_, places);
-      const ItemInputs inputs(args_, item);
-      next_stage(/*fills_pipeline=*/i == 0 && F::kBuffers > 2);
-      Softmax softmax(args_, item, inputs.publish(args_));
+      const ItemInputs inputs(args_, item, group_.kv_head);
+      next_stage(/*fills_pipeline=*/i == 0 && kBuffers<F> > 2);
+      Softmax softmax(args_, item, inputs.publish(args_, group_.memory()));
       const int tokens = item.tokens ? item.tokens : args_.shape.max_query_len;
       if (tokens * args_.group.divisor <= kWarpRows / 2) {
-        attend<Weights::kStacked>(item, share, queries, softmax);
+        attend<Weights::kStacked>(item, queries, softmax);
       } else {
-        attend<F::kIsWidened ? Weights::kRounded : Weights::kTwoProducts>(item, share, queries,
-                                                                          softmax);
+        attend<F::kIsWidened ? Weights::kRounded : Weights::kTwoProducts>(item, queries, softmax);
       }
     }
   }
@@ -187,43 +209,43 @@ class WarpAttention {
 #pragma unroll 1
     for (int is_ahead = fills_pipeline; is_ahead >= 0; --is_ahead) {
       if (!is_ahead) {
-        await_copies<F::kBuffers - 2>();
-        __syncthreads();
+        await_copies<kBuffers<F> - 2>();
+        group_.sync();
       }
-      const int buffer = is_ahead ? 1 : buffer_;
-      stream_.fetch(buffer, buffer);
+      stream_.fetch(is_ahead ? 1 : buffer_);
     }
-    buffer_ = buffer_ == F::kBuffers - 1 ? 0 : buffer_ + 1;
+    buffer_ = buffer_ == kBuffers<F> - 1 ? 0 : buffer_ + 1;
   }
 
   template <Weights kForm>
-  __device__ void attend(const WorkItem& item, const WarpShare& share, Queries<F>& queries,
-                         Softmax& softmax) {
+  __device__ void attend(const WorkItem& item, Queries<F>& queries, Softmax& softmax) {
     constexpr int kHalves = kForm == Weights::kStacked ? 1 : 2;
-    const int first_row = kHalves == 1 ? 0 : share.first_row;
-    const int key_step = (kHalves == 1 ? kAttentionWarps : share.key_groups) * Products::kKeys;
+    using Share = WarpShare<F, kHalves>;
+    const Share share(rows_of(args_, item));
+    const int key_step = share.key_groups * Products::kKeys;
     queries.template convert<kHalves, F::kIsCompact>(args_, softmax.scales);
-    Accumulator out[F::kSize / 8] = {};
+    typename Share::Sums out = {};
 
 #pragma unroll 1
     for (int stage = 0;; next_stage()) {
-      const Stages<F> stages(item);
-      const int first_key = stages.key(stage), keys = min(F::kStageKeys, item.end - first_key);
+      const Stages<kStageKeys<F>> stages(item);
+      const int first_key = stages.key(stage), keys = min(kStageKeys<F>, item.end - first_key);
 #pragma unroll 1
       for (int key = share.key_group * Products::kKeys; key < keys; key += key_step) {
-        const uint32_t tile = shared_address(shared_memory().stages[buffer_]) + key * kLineBytes;
+        const uint32_t tile = shared_address(group_.memory().stages[buffer_]) + key * kLineBytes;
         Accumulator scores[2 * Products::kTiles] = {};
-        const float* steps = steps_of_stage(buffer_) + 2 * key;
+        const float* steps = group_.steps(buffer_) + 2 * key;
         if constexpr (F::kIsCompact) {
           Products::template score_codes<kHalves>(scores, queries, tile);
           apply_steps<kHalves>(scores, steps);
         } else {
           Products::template score<kHalves>(scores, queries, tile);
         }
-        softmax.update<F, kHalves>(scores, out, args_, item, first_row, first_key + key);
+        softmax.update<F, kHalves>(scores, args_, item, share.first_row, first_key + key,
+                                   [&](const auto& kept) { scale_rows(out, kept); });
         if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps + kMmaKeys);
-        Products::template add_values<kForm>(out, scores, tile);
-        if (kHalves == 1 && F::kStageKeys <= kAttentionWarps * Products::kKeys) break;
+        Products::template add_values<kForm, Share>(out, scores, tile);
+        if (kHalves == 1 && kStageKeys<F> <= Share::kMostGroups * Products::kKeys) break;
       }
       if (++stage >= stages.count) break;
     }
@@ -231,14 +253,43 @@ class WarpAttention {
 #pragma unroll
       for (Accumulator& each : out) each.at[0] += each.at[2], each.at[1] += each.at[3];
     }
-    write_results<kHalves, F::kIsWidened>(args_, item, share, softmax, out,
-                                          shared_memory().stages[buffer_]);
+    write_results<kHalves>(args_, group_, item, share, softmax, out,
+                           group_.memory().stages[buffer_]);
   }
 
   const AttentionArgs& args_;
+  const Warpgroup group_;
   const int count_;
   KeyStream<F> stream_;
-  int buffer_ = F::kBuffers - 1;  // That of the current stage.
+  int buffer_ = kBuffers<F> - 1;  // That of the current stage.
 };
+
+// Between two layers, the model's weights push this kernel's code out of every cache. In a small
+// step, fetching it again takes longer than the attention. So a partition that has nothing to do
+// runs an item without tokens, which waits for no keys, and so fetches the code ahead of the
+// others. Half of these go through the products, and half straight to the epilogue.
+__device__ inline WorkItem empty_item(Warpgroup group) {
+  WorkItem item = {};
+  item.begin = item.end = (blockIdx.x + group.number) % 2;
+  return item;
+}
+
+// Runs a partition's items.
+template <class F>
+__device__ inline void run_narrow_items(const AttentionArgs& args, Warpgroup group,
+                                        const WorkItem& first) {
+  const int count = 1 + first.stop - first.next;
+#pragma unroll 1
+  for (int done = 0; done < count; done += kItemsAtOnce) {
+    if (done) group.sync();
+    const int some = min(count - done, kItemsAtOnce), index = done + thread_index();
+    if (thread_index() < some) {
+      const WorkItem item = index ? args.plan.items[first.next + index - 1] : first;
+      group.memory().items[thread_index()] = item.tokens ? item : empty_item(group);
+    }
+    group.sync();
+    NarrowAttention<F>(args, group, some).run();
+  }
+}
 
 }  // namespace kvslice

@@ -1,142 +1,273 @@
-// Cuts the tiles into work items, so that every partition has about the same cost.
+// Cuts the tiles into work items, so that all partitions and pairs end at about the same time.
 //
-// A chunk of 64 keys starts at the sum of all earlier chunks' costs. The quota is the cost for each
-// partition, and partition w takes the chunks that start in [w * quota, (w + 1) * quota). Where it
-// costs little, each tile instead starts at a multiple of the quota, which leaves each partition
-// one item and makes fewer partial results.
+// Narrow tiles and wide ones each form a queue. A queue's runners are the partitions or the pairs.
+// A chunk of keys starts at the sum of all earlier costs in its queue, and each runner takes the
+// chunks that start within its quota. Where it costs little, each tile instead starts with a
+// runner of its own, which makes fewer items and fewer partial results.
+//
+// The first pairs take the wide queue, and the remaining partitions the narrow one. So a step's
+// arithmetic and its reading overlap.
 #pragma once
 
 #include "attention/plan/common.cuh"
 
 namespace kvslice {
 
-class Balancer {
- public:
-  __device__ Balancer(const PlanArgs& args, int tiles) : args_(args), tiles_(tiles) {}
+// A runner's number is that of its first item in the plan.
+struct Quotas {
+  int first;  // The first runner that takes part.
+  // The first two have `reduced`, because as a pair they may have run the last wide items.
+  int64_t usual, reduced;
 
-  __device__ void run() {
-    choose_quota();
-    for_each(0, plan_.partitions,
-             [&](int partition) { plan_.items[partition] = first_item(partition); });
+  __device__ int64_t start(int runner) const {
+    const int earlier = max(runner - first, 0);
+    return earlier * usual - min(earlier, 2) * (usual - reduced);
+  }
+
+  __device__ int runner_at(int64_t position) const {
+    if (position < 2 * reduced) return first + (position >= reduced);
+    return first + (position + 2 * (usual - reduced)) / usual;
+  }
+};
+
+class Queue {
+ public:
+  Quotas quotas = {0, 1, 1};
+  int64_t total = 0;
+  int least = 1;  // No quota may be less, or a runner between a tile's ends could get no chunk.
+
+  // Its tiles are already in the plan, each in the place of its first item. `item` is the cost of
+  // starting and ending one.
+  __device__ Queue(const PlanArgs& args, bool is_wide, int first_tile, int tiles, int item)
+      : args_(args), is_wide_(is_wide), first_tile_(first_tile), tiles_(tiles) {
+    if (!tiles) return;
+    __shared__ int largest_chunks[2];
+    int& largest_chunk = largest_chunks[is_wide];
+    if (threadIdx.x == 0) largest_chunk = 1;
+    __syncthreads();
+    // Every pair starts an item, so the first of those is not part of the wide queue's total.
+    const int unpaid = is_wide ? item : 0;
+    total = prefix_sum(
+        tiles,
+        [&](int tile) {
+          atomicMax(&largest_chunk, chunk(tile));
+          return item + reach(tile) + chunk(tile);
+        },
+        [&](int tile, int64_t before) { start_of(tile) = before + item - unpaid; });
+    total -= unpaid, least = largest_chunk;
+  }
+
+  __device__ int tiles() const { return tiles_; }
+
+  // Looks between two quotas for the least with which no runner has two tiles, and for which
+  // `fits(quota, runners)` holds. If there is one, it is taken, and this returns those runners.
+  template <class Fits>
+  __device__ int align(int64_t lowest, int64_t highest, Fits fits) {
+    __shared__ int runners[2][kWarp];
+    int* const needed = runners[is_wide_];
+    for_each(0, kWarp, [&](int i) { needed[i] = 0; });
+    lowest = max(lowest, int64_t{least});
+    const auto candidate = [&](int i) { return lowest + (highest - lowest) * i / (kWarp - 1); };
+    const int lane = threadIdx.x % kWarp;
+    for_each(0, tiles_ * kWarp, [&](int i) {
+      atomicAdd(needed + lane, static_cast<int>(reach(i / kWarp) / candidate(lane)) + 1);
+    });
+    const int best =
+        __reduce_min_sync(kAllLanes, fits(candidate(lane), needed[lane]) ? lane : kWarp);
+    if (best == kWarp) return 0;
+    const int64_t quota = quotas.usual = quotas.reduced = candidate(best);
+    return prefix_sum(
+        tiles_, [&](int tile) { return reach(tile) / quota + 1; },
+        [&](int tile, int64_t before) { start_of(tile) = before * quota; });
+  }
+
+  // Writes the first items of the runners in [begin, end), and turns each tile into its own.
+  __device__ void cut(int begin, int end) const {
+    const Plan& plan = args_.plan;
+    for_each(begin, end, [&](int runner) { plan.items[runner] = first_item(runner); });
     for_each(0, tiles_, [&](int tile) {
-      const int partition = plan_.tile_starts[tile] / quota_;
-      plan_.tile_splits[tile] = last_chunk_start(tile) / quota_ - partition + 1;
-      tile_at(plan_, tile) = cut(tile, partition);
+      const int runner = quotas.runner_at(start_of(tile));
+      plan.tile_splits[whole(tile).split] = quotas.runner_at(last_start(tile)) - runner + 1;
+      whole(tile) = part(tile, runner);
     });
   }
 
  private:
-  static constexpr int kSmallQuota = 640, kLeastSlack = 64;
+  __device__ int index_of(int tile) const { return args_.plan.first_items() + first_tile_ + tile; }
+  __device__ WorkItem& whole(int tile) const { return args_.plan.items[index_of(tile)]; }
+  __device__ int64_t& start_of(int tile) const {
+    return args_.plan.tile_starts[first_tile_ + tile];
+  }
 
-  __device__ static int chunks(const WorkItem& tile) {
-    return divide_up(tile.end - (tile.begin & -kMmaKeys), kChunkKeys);
+  __device__ int chunk_keys() const { return kChunkKeys << is_wide_; }
+  __device__ int chunk(int tile) const {
+    return Costs{args_.shape}.chunk(whole(tile).tokens) << is_wide_;
+  }
+  __device__ int chunks(int tile) const {
+    return divide_up(whole(tile).end - (whole(tile).begin & -kMmaKeys), chunk_keys());
   }
 
   // The cost of all of a tile's chunks but the last.
-  __device__ int64_t reach(int tile) const {
-    const WorkItem& whole = tile_at(plan_, tile);
-    return int64_t{chunks(whole) - 1} * costs_.chunk(whole.tokens);
-  }
-
-  __device__ int64_t last_chunk_start(int tile) const {
-    return plan_.tile_starts[tile] + reach(tile);
-  }
-
-  __device__ void choose_quota() {
-    __shared__ int largest_chunk, partitions_needed[kWarp];
-    if (threadIdx.x == 0) largest_chunk = 1;
-    if (threadIdx.x < kWarp) partitions_needed[threadIdx.x] = 0;
-    __syncthreads();
-    const auto item_cost = [&](int tile) { return costs_.item(tile_at(plan_, tile).tokens); };
-    const int64_t total = prefix_sum(
-        tiles_,
-        [&](int tile) {
-          const int chunk = costs_.chunk(tile_at(plan_, tile).tokens);
-          atomicMax(&largest_chunk, chunk);
-          return item_cost(tile) + reach(tile) + chunk;
-        },
-        [&](int tile, int64_t before) { plan_.tile_starts[tile] = before + item_cost(tile); });
-    // A small step leaves a third of the partitions idle, so that the combine can start early.
-    const bool is_small = tiles_ * 8 <= plan_.partitions && total <= kSmallQuota * plan_.partitions;
-    const int partitions = is_small ? divide_up(2 * plan_.partitions, 3) : plan_.partitions;
-    // No chunk is longer than the quota, so no partition between a tile's ends goes without one.
-    const int64_t least = largest_chunk;
-    quota_ = max(divide_up<int64_t>(total, partitions), least);
-    if (tiles_ > partitions) return;
-
-    // Each lane tries one quota for the plan in which no partition has two tiles. Where memory
-    // bounds the step, uneven work costs little: the last partitions get the bandwidth that the
-    // first leave.
-    const int64_t slack = quota_ / (least > costs_.read() ? 32 : 8) + kLeastSlack;
-    const int64_t lowest = max(quota_ - slack, least), highest = quota_ + slack;
-    const auto candidate = [&](int i) { return lowest + (highest - lowest) * i / (kWarp - 1); };
-    const int lane = threadIdx.x % kWarp;
-#pragma unroll 1
-    for (int tile = threadIdx.x / kWarp; tile < tiles_; tile += blockDim.x / kWarp) {
-      atomicAdd(partitions_needed + lane, static_cast<int>(reach(tile) / candidate(lane)) + 1);
-    }
-    __syncthreads();
-    const int first_that_fits =
-        __reduce_min_sync(kAllLanes, partitions_needed[lane] <= partitions ? lane : kWarp);
-    if (first_that_fits == kWarp) return;
-    quota_ = candidate(first_that_fits);
-    prefix_sum(
-        tiles_, [&](int tile) { return reach(tile) / quota_ + 1; },
-        [&](int tile, int64_t before) { plan_.tile_starts[tile] = before * quota_; });
-  }
+  __device__ int64_t reach(int tile) const { return int64_t{chunks(tile) - 1} * chunk(tile); }
+  __device__ int64_t last_start(int tile) const { return start_of(tile) + reach(tile); }
 
   // How many tiles start before `position`.
   __device__ int tiles_before(int64_t position) const {
     int low = 0, high = tiles_;
     while (low < high) {
       const int middle = (low + high) / 2;
-      if (plan_.tile_starts[middle] < position) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
+      start_of(middle) < position ? low = middle + 1 : high = middle;
     }
     return low;
   }
 
-  __device__ WorkItem first_item(int partition) const {
-    int tile = tiles_before(partition * quota_);
-    const int stop = tiles_before((partition + 1) * quota_);
-    if (tile > 0 && last_chunk_start(tile - 1) >= partition * quota_) --tile;
+  __device__ WorkItem first_item(int runner) const {
+    int tile = tiles_before(quotas.start(runner));
+    const int stop = tiles_before(quotas.start(runner + 1));
+    if (tile > 0 && last_start(tile - 1) >= quotas.start(runner)) --tile;
     if (tile == stop) return {};
-    WorkItem item = cut(tile, partition);
-    item.next = plan_.partitions + tile + 1, item.stop = plan_.partitions + stop;
+    WorkItem item = part(tile, runner);
+    item.next = index_of(tile + 1), item.stop = index_of(stop);
     return item;
   }
 
-  // A partition's part of a tile.
-  __device__ WorkItem cut(int tile, int partition) const {
-    WorkItem item = tile_at(plan_, tile);
-    const int64_t start = plan_.tile_starts[tile], chunk = costs_.chunk(item.tokens);
-    const int all = chunks(item), first_key = item.begin & -kMmaKeys;
-    const auto chunks_before = [&](int64_t position) -> int {
-      return min(divide_up(max(position - start, int64_t{0}), chunk), int64_t{all});
+  // A runner's part of a tile.
+  __device__ WorkItem part(int tile, int runner) const {
+    WorkItem item = whole(tile);
+    const int64_t start = start_of(tile), cost = chunk(tile), all = chunks(tile);
+    const auto chunks_within = [&](int64_t span) -> int {
+      return min(divide_up(max(span, int64_t{0}), cost), all);
     };
-    const int first = chunks_before(partition * quota_),
-              stop = chunks_before((partition + 1) * quota_);
-    item.begin = max(item.begin, first_key + first * kChunkKeys);
-    item.end = min(item.end, first_key + stop * kChunkKeys);
-    item.split = partition - start / quota_;
-    // Other tiles may have the same keys for other tokens. If each item begins at a multiple of
-    // the quota within its tile, all read a key at about the same time, and so mostly from L2.
-    const int64_t phase = first * chunk % quota_;
-    const int in_step = chunks_before(start + first * chunk - phase + quota_);
-    if (is_shared(item) && phase >= chunk && in_step < stop) {
-      item.rotation = (in_step - first) * kChunkKeys;
-    }
+    const int first = chunks_within(quotas.start(runner) - start);
+    const int stop = chunks_within(quotas.start(runner + 1) - start);
+    const int first_key = item.begin & -kMmaKeys;
+    item.begin = max(item.begin, first_key + first * chunk_keys());
+    item.end = min(item.end, first_key + stop * chunk_keys());
+    item.split = runner - quotas.runner_at(start);
+    if (!is_shared(item) && !is_wide_) return item;
+
+    // Other tiles may have the same keys for other tokens. If each reads a chunk at the time that
+    // is its cost within the tile, modulo one period, they mostly find it in L2.
+    const int64_t period = min(quotas.usual, all * cost);
+    const int64_t time = max(start - quotas.start(runner), int64_t{0});
+    const int in_step = chunks_within((time + period - first * cost % period) % period);
+    if (first + in_step < stop) item.rotation = in_step * chunk_keys();
     return item;
   }
 
   const PlanArgs& args_;
-  const int tiles_;
+  const bool is_wide_;
+  const int first_tile_, tiles_;
+};
+
+class Balancer {
+ public:
+  __device__ Balancer(const PlanArgs& args, int tiles)
+      : args_(args),
+        narrow_tiles_(sort_tiles(args, tiles)),
+        narrow_(args, false, 0, narrow_tiles_, costs_.narrow_item(narrow_tiles_ < tiles)),
+        wide_(args, true, narrow_tiles_, tiles - narrow_tiles_, costs_.wide_item()) {}
+
+  __device__ void run() {
+    wide_.tiles() ? deal_both() : deal_narrow(0);
+    narrow_.cut(0, plan_.partitions);
+    wide_.cut(plan_.partitions, plan_.first_items());
+  }
+
+ private:
+  static constexpr int kSmallQuota = 640, kLeastSlack = 64;
+  static constexpr int kHandover = 150;  // The cost of going from wide items to narrow ones.
+
+  // Puts the narrow tiles first, and returns how many they are. Until a tile is cut, its `split`
+  // is the number by which its members know it.
+  __device__ static int sort_tiles(const PlanArgs& args, int tiles) {
+    const Plan& plan = args.plan;
+    const auto is_narrow = [&](int tile) {
+      return !Costs{args.shape}.is_wide(plan.tiles[tile].tokens);
+    };
+    return prefix_sum(tiles, is_narrow, [&](int tile, int narrow) {
+      WorkItem item = plan.tiles[tile];
+      item.split = tile;
+      plan.items[plan.first_items() + (is_narrow(tile) ? narrow : tiles - 1 - (tile - narrow))] =
+          item;
+    });
+  }
+
+  // What a partition gets done in the time in which a pair does this quota.
+  __device__ int64_t narrow_quota(int64_t wide_quota) const {
+    return (wide_quota + costs_.wide_item()) / 2;
+  }
+
+  // The narrow quotas that fill the time which this wide one leaves.
+  __device__ Quotas beside(int64_t quota) const {
+    const int64_t pairs = wide_.total / quota, rest = wide_.total - pairs * quota;
+    const int first = 2 * min(pairs, int64_t{plan_.pairs});
+    const int64_t usual = narrow_quota(quota),
+                  reduced = rest ? (quota - rest) / 2 - kHandover : usual;
+    return reduced < narrow_.least ? Quotas{first + 2, usual, usual}
+                                   : Quotas{first, usual, reduced};
+  }
+
+  // The least wide quota with which both queues fit. One warp tries 32 at a time.
+  __device__ int64_t least_wide_quota() const {
+    __shared__ int64_t found;
+    for_each(0, kWarp, [&](int lane) {
+      int64_t low = max(wide_.least, 2 * narrow_.least);
+      int64_t high = low + wide_.total + 2 * (narrow_.total + kHandover);
+#pragma unroll 1
+      while (high - low > low / 256) {
+        const auto candidate = [&](int i) { return low + (high - low) * i / (kWarp - 1); };
+        const int64_t quota = candidate(lane);
+        const bool fits = wide_.total <= plan_.pairs * quota &&
+                          narrow_.total <= beside(quota).start(plan_.partitions);
+        const int best = __reduce_min_sync(kAllLanes, fits ? lane : kWarp - 1);
+        const int64_t above = candidate(best);
+        low = best ? min(candidate(best - 1) + 1, above) : above, high = above;
+      }
+      if (lane == 0) found = high;
+    });
+    return found;
+  }
+
+  __device__ void deal_both() {
+    const int64_t quota = least_wide_quota();
+    wide_.quotas = {plan_.partitions, quota, quota};
+    const auto fits = [&](int64_t aligned, int pairs) {
+      return pairs <= plan_.pairs &&
+             narrow_.total <= (plan_.partitions - 2 * pairs) * narrow_quota(aligned);
+    };
+    if (wide_.tiles() <= plan_.pairs) {
+      const int64_t lowest = quota - costs_.wide_item() - quota / 8;
+      const int pairs = wide_.align(lowest, quota + quota / 32 + kLeastSlack, fits);
+      if (pairs) return deal_narrow(2 * pairs);
+    }
+    narrow_.quotas = beside(quota);
+  }
+
+  // To the partitions from `first` on.
+  __device__ void deal_narrow(int first) {
+    if (!narrow_.tiles()) return;
+    // A small step leaves a third of the partitions idle, so that the combine can start early.
+    const int all = plan_.partitions - first;
+    const bool is_small =
+        !first && narrow_.tiles() * 8 <= all && narrow_.total <= kSmallQuota * all;
+    const int partitions = is_small ? divide_up(2 * all, 3) : all;
+    const int64_t quota =
+        max(divide_up<int64_t>(narrow_.total, partitions), int64_t{narrow_.least});
+    narrow_.quotas = {first, quota, quota};
+    if (narrow_.tiles() > partitions) return;
+    // Where memory bounds the step, uneven work costs little: the last partitions get the
+    // bandwidth that the first leave.
+    const int64_t slack = quota / (narrow_.least > costs_.read() ? 32 : 8) + kLeastSlack;
+    narrow_.align(quota - slack, quota + slack,
+                  [&](int64_t, int needed) { return needed <= partitions; });
+  }
+
+  const PlanArgs& args_;
   const Plan& plan_ = args_.plan;
   const Costs costs_{args_.shape};
-  int64_t quota_;
+  const int narrow_tiles_;
+  Queue narrow_, wide_;
 };
 
 }  // namespace kvslice

@@ -2,8 +2,7 @@
 //
 // The planner is one thread block. It first lists tiles. A tile is as many query tokens as fit in
 // a work item, with a range of keys. It then splits the tiles' keys into work items (split-KV), and
-// gives each partition of the grid items of the same total cost. A partition is one thread block
-// for each KV head.
+// deals them out so that all partitions and pairs end at the same time.
 #pragma once
 
 #include "attention/layout.cuh"
@@ -11,7 +10,7 @@
 namespace kvslice {
 
 constexpr int kMaxPlanThreads = 1024;
-constexpr int kChunkKeys = 64;  // A tile is cut at multiples of this many keys.
+constexpr int kChunkKeys = 64;  // A tile is cut at multiples of this many keys, or twice as many.
 constexpr int kMaxRounds = 24;  // Of the search for sharing, and so the depth of the forest.
 
 template <class T>
@@ -21,6 +20,16 @@ __device__ inline T divide_up(T a, T b) {
 
 __device__ inline int query_start(const PlanArgs& args, int request) {
   return entry(args.query_starts, request);
+}
+
+// The request that has this token, which must lie between the first start and the last.
+__device__ inline int request_of(const PlanArgs& args, int token) {
+  int low = 0, high = args.shape.requests - 1;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    query_start(args, middle) <= token ? low = middle : high = middle - 1;
+  }
+  return low;
 }
 
 // A request without the tokens that see no key. If its length is out of range, it has no tokens.
@@ -51,8 +60,8 @@ struct Request {
   }
 };
 
-// The unit of cost is the time in which a thread block reads 512 bytes, at its share of the memory
-// bandwidth. The ratios were measured on an H200.
+// The unit of cost is the time in which a warpgroup reads 512 bytes, at its share of the memory
+// bandwidth. A wide item takes the time of two. The ratios were measured on an H200.
 struct Costs {
   const StepShape& shape;
 
@@ -68,23 +77,30 @@ struct Costs {
     return shape.is_compact() ? min(tokens, most_tokens()) : divide_up(tokens, tiles(tokens));
   }
 
+  __device__ bool is_wide(int tokens) const { return tokens * group() > kMostNarrowRows; }
+
   // Of reading 64 keys.
   __device__ int read() const { return shape.token_bytes / 8; }
 
   // Of 64 keys in a work item with this many tokens. With many rows, the arithmetic takes longer
-  // than the read. Rows on a 16-bit cache cost more because they also wait for memory.
+  // than the read. That costs more than its own time, since it leaves bandwidth to the others.
   __device__ int chunk(int tokens) const {
     const int rows = tokens * group();
-    const int for_128 = rows > kBlockRows      ? by_cache(112, 72, 115)
-                        : rows > 2 * kWarpRows ? by_cache(72, 48, 74)
+    const int for_128 = rows > kGroupRows      ? by_cache(72, 68, 96)
+                        : rows > 2 * kWarpRows ? by_cache(64, 52, 68)
                         : rows > kWarpRows     ? by_cache(44, 44, 51)
                                                : 0;
     return max(read(), for_128 * shape.head_size / 128);
   }
 
-  // Of starting and ending a work item.
-  __device__ int item(int tokens) const {
-    return tokens * group() > kMostMmaRows ? by_cache(256, 256, 450) : by_cache(32, 32, 100);
+  // The same for any number of tokens.
+  __device__ int chunks(int tokens) const { return tiles(tokens) * chunk(tile_tokens(tokens)); }
+
+  // Of starting and ending a work item. Beside wide items, narrow ones wait less for memory, so
+  // their start counts for more.
+  __device__ int wide_item() const { return by_cache(600, 350, 750); }
+  __device__ int narrow_item(bool is_beside_wide) const {
+    return is_beside_wide ? by_cache(64, 70, 100) : by_cache(32, 32, 100);
   }
 
   // Of writing a token's partial result and reading it back.
@@ -121,6 +137,17 @@ __device__ inline void for_each(int begin, int end, Work work) {
   __syncthreads();
 }
 
+// Calls `work(r, request, i)` for token i of each request, and ends with a barrier.
+template <class Work>
+__device__ inline void for_each_token(const PlanArgs& args, Work work) {
+  for_each(query_start(args, 0), query_start(args, args.shape.requests), [&](int token) {
+    const int r = request_of(args, token);
+    if (const Request request(args, r); token >= request.first_token) {
+      work(r, request, token - request.first_token);
+    }
+  });
+}
+
 // Two counts in one word, so that one prefix sum serves both.
 __device__ inline int64_t pair_of(int low, int high) { return int64_t{high} << 32 | low; }
 __device__ inline int low_of(int64_t pair) { return static_cast<int>(pair); }
@@ -143,10 +170,5 @@ struct Tiles {
     ++levels;
   }
 };
-
-// Until the tiles are cut, each lies where its first work item will.
-__device__ inline WorkItem& tile_at(const Plan& plan, int tile) {
-  return plan.items[plan.partitions + tile];
-}
 
 }  // namespace kvslice

@@ -1,4 +1,5 @@
 // The sizes of a plan and of its workspace, and the planner's launch.
+#include "attention/narrow/memory.cuh"
 #include "attention/plan/plan.cuh"
 #include "common/launch.cuh"
 
@@ -12,19 +13,36 @@ int64_t partial_floats(const StepShape& shape) {
   return int64_t{shape.query_heads} * (shape.head_size + sizeof(Weight) / sizeof(float));
 }
 
+// A GPU's generation does not tell whether it runs the code with wgmma: it may be running PTX.
+__global__ void __launch_bounds__(kHasWgmma ? kPairThreads : kWarpgroup) probe_block_size() {}
+
+bool has_wgmma() {
+  thread_local int known_device = -1;
+  thread_local cudaFuncAttributes attributes;
+  if (const int device = current_device(); device != known_device) {
+    check(cudaFuncGetAttributes(&attributes, probe_block_size));
+    known_device = device;
+  }
+  return attributes.maxThreadsPerBlock == kPairThreads;
+}
+
 // As many as the device runs at once.
-int count_partitions(int kv_heads) {
+void count_partitions(Plan& plan, int kv_heads, bool may_be_wide) {
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
+  if (may_be_wide && has_wgmma()) {
+    plan.partitions = std::max(2 * multiprocessors / kv_heads, 2), plan.pairs = plan.partitions / 2;
+    return;
+  }
   const int block_bytes =
-      sizeof(SharedMemory) + device_attribute(cudaDevAttrReservedSharedMemoryPerBlock);
+      sizeof(NarrowMemory) + device_attribute(cudaDevAttrReservedSharedMemoryPerBlock);
   const int per_sm = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / block_bytes;
-  return std::max(device_attribute(cudaDevAttrMultiProcessorCount) * per_sm / kv_heads, 1);
+  plan.partitions = std::max(multiprocessors * per_sm / kv_heads, 1);
 }
 
 }  // namespace
 
 Plan lay_out_plan(const StepShape& shape, int32_t* buffer) {
   Plan plan{};
-  plan.partitions = count_partitions(shape.kv_heads);
   const int tokens = shape.tokens, group = shape.query_heads / shape.kv_heads;
   if (shape.share && shape.requests > 1) {
     plan.max_shared_members =
@@ -34,23 +52,26 @@ Plan lay_out_plan(const StepShape& shape, int32_t* buffer) {
   const int shared = plan.max_shared_members;
   const int own_ranges = shared && shape.window < kMaxLength ? 2 : 1;
   const int members = shared + own_ranges * tokens;  // This also bounds the tiles.
+  const int item_tokens = std::min(shared ? tokens : shape.max_query_len, kMaxItemRows / group);
+  const bool has_many_rows = item_tokens * group > kMostRowsBesideWgmma;
+  count_partitions(plan, shape.kv_heads, has_many_rows && shape.head_size <= kLongestWholeHead);
 
   // A token that shares has a partial result for each of its tiles. Splitting a tile between
-  // two partitions adds one for each of its tokens, or two if they had none. On a compact cache,
+  // two runners adds one for each of its tokens, or two if they had none. On a compact cache,
   // every token has one.
-  const int item_tokens = std::min(shared ? tokens : shape.max_query_len, kMaxItemRows / group);
   plan.max_partials =
       shared + own_ranges * std::min(tokens, shared) + plan.partitions * item_tokens +
-      (shape.is_compact() ? tokens : std::min(tokens, plan.partitions * shape.max_query_len));
+      (shape.is_compact() ? tokens : std::min(tokens, plan.partitions * item_tokens));
 
   const auto take = [&](auto*& array, int64_t count) {
     array = buffer ? reinterpret_cast<std::decay_t<decltype(array)>>(buffer + plan.ints) : nullptr;
     plan.ints += ceil_div(count * sizeof(*array), kPieceBytes) * kPiece<int32_t>;
   };
   take(plan.header, 1);
-  take(plan.items, plan.partitions + members);
+  take(plan.items, plan.first_items() + members);
   take(plan.combinations, tokens);
   take(plan.members, members);
+  take(plan.tiles, members);
   take(plan.tile_starts, members);
   take(plan.tile_splits, members);
   take(plan.token_partials, tokens);
@@ -62,8 +83,9 @@ int64_t workspace_floats(const StepShape& shape, const Plan& plan) {
 }
 
 void launch_plan(const PlanArgs& args, cudaStream_t stream) {
-  // A warp for each request to compare. More would only lengthen the barriers.
-  const int threads = std::clamp(args.shape.requests * kWarp, 4 * kWarp, kMaxPlanThreads);
+  // A warp for each request to compare, or for each 32 tokens. More would lengthen the barriers.
+  const int warps = std::max<int>(args.shape.requests, ceil_div(args.shape.tokens, kWarp));
+  const int threads = std::clamp(warps * kWarp, 4 * kWarp, kMaxPlanThreads);
   launch<plan_step, sizeof(Forest), /*kUsesPdl=*/false>(1, threads, stream, args);
 }
 

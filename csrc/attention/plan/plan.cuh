@@ -26,8 +26,7 @@ __device__ inline void list_own_tiles(const PlanArgs& args, Tiles& tiles, bool h
                                       bool before_shared) {
   const StepShape& shape = args.shape;
   const Costs costs{shape};
-  const auto whole = [&](int r) {
-    const Request request(args, r);
+  const auto whole = [&](int r, const Request& request) {
     int begin = request.first_key(shape), end = before_shared ? 0 : request.length;
     if (has_sharing && forest().covered[r] > request.first_column(shape)) {
       if (before_shared) {
@@ -39,26 +38,30 @@ __device__ inline void list_own_tiles(const PlanArgs& args, Tiles& tiles, bool h
     const int tokens = begin < end ? request.tokens : 0;
     return WorkItem{r, begin, end, 0, tokens, request.first_token, request.length - tokens + 1};
   };
-  const auto size_of = [&](int r) {
-    const int tokens = whole(r).tokens;
-    return pair_of(costs.tiles(tokens), tokens);
-  };
-  const int64_t total = prefix_sum(shape.requests, size_of, [&](int r, int64_t before) {
-    const WorkItem all = whole(r);
-    if (!all.tokens) return;
-    if (!before_shared) tiles.keys_attended += all.end - Request(args, r).first_key(shape);
-    const int tile_tokens = costs.tile_tokens(all.tokens);
-#pragma unroll 1
-    for (int i = 0; i < all.tokens; ++i) {
-      const int tile = tiles.count + low_of(before) + i / tile_tokens;
-      const int member = tiles.members + high_of(before) + i;
-      args.plan.members[member] = {all.first_token + i, tile};
-      if (i % tile_tokens) continue;
-      WorkItem item = all;
-      item.first_member = member, item.tokens = min(tile_tokens, all.tokens - i);
-      item.first_token += i, item.first_limit += i;
-      tile_at(args.plan, tile) = item;
-    }
+  const int64_t total = prefix_sum(
+      shape.requests,
+      [&](int r) {
+        const int tokens = whole(r, Request(args, r)).tokens;
+        return pair_of(costs.tiles(tokens), tokens);
+      },
+      [&](int r, int64_t before) {
+        forest().first[r] = {tiles.count + low_of(before), tiles.members + high_of(before)};
+      });
+  for_each_token(args, [&](int r, const Request& request, int i) {
+    WorkItem item = whole(r, request);
+    if (!item.tokens) return;
+    if (i == 0 && !before_shared) tiles.keys_attended += item.end - request.first_key(shape);
+    const int tile_tokens = costs.tile_tokens(item.tokens);
+    const int tile = forest().first[r].tile + i / tile_tokens;
+    item.first_member = forest().first[r].member + i;
+    item.first_token += i, item.first_limit += i;
+    args.plan.members[item.first_member] = {item.first_token, tile};
+    if (i % tile_tokens) return;
+    // A tile reads only the keys that its tokens see, but at least one.
+    item.tokens = min(tile_tokens, item.tokens - i);
+    item.end = min(item.end, item.first_limit + item.tokens - 1);
+    item.begin = min(max(item.begin, item.first_limit - shape.window), item.end - 1);
+    args.plan.tiles[tile] = item;
   });
   tiles.add_level(low_of(total), high_of(total));
 }
@@ -99,7 +102,7 @@ __device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles)
            [&](int i) { plan.members[i].partial += plan.token_partials[plan.members[i].token]; });
   if (threadIdx.x > 0) return;
   const int offset = reinterpret_cast<int*>(plan.members) - reinterpret_cast<int*>(plan.header);
-  *plan.header = {high_of(total), most_partials, plan.partitions, offset};
+  *plan.header = {high_of(total), most_partials, plan.first_items(), offset};
 }
 
 __device__ inline void count_keys(int64_t* counts, const Tiles& tiles) {

@@ -27,7 +27,8 @@ struct Forest {
 
   // For each leader.
   int end[kMaxRequests];  // The first column in which any member differs.
-  int16_t members[kMaxRequests], tokens[kMaxRequests];
+  int tokens[kMaxRequests];
+  int16_t members[kMaxRequests];
   int staying[kMaxRequests];  // The members that agree with the leader beyond `end`.
   union {
     int buckets[kBuckets];  // A hash table from a parent and a block to a leader.
@@ -36,6 +37,7 @@ struct Forest {
     } first[kMaxRequests];  // Where its tiles and members go; kNone if the run is not shared.
   };
 };
+static_assert(sizeof(Forest) <= 96 * 1024, "sm_86 gives a thread block little more");
 
 __device__ inline Forest& forest() { return *reinterpret_cast<Forest*>(dynamic_shared_memory()); }
 
@@ -45,7 +47,9 @@ class SharingSearch {
 
   __device__ void run() {
     for_each(0, shape_.requests, [&](int r) {
-      f_.column[r] = f_.covered[r] = f_.parent[r] = Request(args_, r).first_column(shape_);
+      const Request request(args_, r);
+      f_.column[r] = f_.covered[r] = f_.parent[r] = request.first_column(shape_);
+      if (costs_.tiles(request.tokens) > kMostTiles) f_.column[r] = kNone;
     });
 #pragma unroll 1
     for (int round = 1; round <= kMaxRounds && form_groups(); ++round) {
@@ -63,6 +67,8 @@ class SharingSearch {
  private:
   static constexpr int kNone = Forest::kNone;
   static constexpr int kMargin = 2;  // Sharing must save this many times its overhead.
+  // A request with more tiles than this fills them by itself, so sharing would save no arithmetic.
+  static constexpr int kMostTiles = 4;
 
   __device__ int table(int request, int column) const {
     return entry(args_.table, request, column);
@@ -142,8 +148,8 @@ class SharingSearch {
       const int leader = counts ? f_.leader[r] : kNone, tokens = counts ? f_.rank[r] : 0;
       const unsigned peers = __match_any_sync(kAllLanes, leader);
       int rank = counts ? f_.tokens[leader] : 0;
-#pragma unroll
-      for (int bit = 1; bit <= kMaxQueryLen; bit *= 2) {
+#pragma unroll 1
+      for (int bit = 1; __any_sync(kAllLanes, bit <= tokens); bit *= 2) {
         const unsigned lanes = __ballot_sync(kAllLanes, tokens & bit) & peers;
         rank += bit * __popc(lanes & ((1u << threadIdx.x) - 1));
       }
@@ -166,12 +172,13 @@ class SharingSearch {
     const int members = f_.members[leader], tokens = f_.tokens[leader];
     if (members < 2) return false;
     const int tiles = costs_.tiles(tokens), tile_tokens = costs_.tile_tokens(tokens);
-    const int alone = costs_.chunk(tokens / members);
-    int saved = members * alone - tiles * costs_.chunk(tile_tokens);
+    const int alone = costs_.chunks(tokens / members);
+    int saved = members * alone - costs_.chunks(tokens);
     if (f_.staying[leader] && !is_last_round) {  // Those that stay can share these keys later.
       saved = min(saved, (members - 1 - f_.staying[leader]) * alone);
     }
-    const int overhead = tiles * costs_.item(tile_tokens) + 2 * tokens * costs_.partial();
+    const int item = costs_.is_wide(tile_tokens) ? costs_.wide_item() : costs_.narrow_item(false);
+    const int overhead = tiles * item + 2 * tokens * costs_.partial();
     return int64_t{saved} * keys_of(leader) / kChunkKeys > kMargin * overhead;
   }
 
@@ -226,31 +233,30 @@ class SharingSearch {
   }
 
   __device__ void join_groups() {
+    for_each_token(args_, [&](int r, const Request& request, int i) {
+      if (is_active(r) && is_listed(f_.leader[r])) join(r, request.first_token + i, f_.rank[r] + i);
+    });
     for_each(0, shape_.requests, [&](int r) {
       if (!is_active(r)) return;
       const int leader = f_.leader[r];
-      if (is_listed(leader)) join(r, leader);
+      if (is_listed(leader)) {
+        if (r != leader) tiles_.keys_saved += (f_.end[leader] - f_.covered[r]) * shape_.block_size;
+        f_.covered[r] = f_.end[leader];
+      }
       f_.column[r] = f_.members[leader] > 1 ? f_.end[leader] : kNone;
       f_.parent[r] = leader;
     });
   }
 
-  // Enters a request's tokens in its group's tiles. The first token of each tile describes it.
-  __device__ void join(int r, int leader) {
-    const Request request(args_, r);
-    const int tokens = f_.tokens[leader], tile_tokens = costs_.tile_tokens(tokens);
+  // Enters a request's token in its group's tiles. The first token of each tile describes it.
+  __device__ void join(int r, int token, int rank) {
+    const int leader = f_.leader[r], tokens = f_.tokens[leader];
+    const int tile_tokens = costs_.tile_tokens(tokens), member = f_.first[leader].member + rank;
+    const int tile = f_.first[leader].tile + rank / tile_tokens;
+    args_.plan.members[member] = {token, tile};
+    if (rank % tile_tokens) return;
     const int begin = f_.covered[r] * shape_.block_size, end = f_.end[leader] * shape_.block_size;
-#pragma unroll 1
-    for (int i = 0; i < request.tokens; ++i) {
-      const int rank = f_.rank[r] + i, member = f_.first[leader].member + rank;
-      const int tile = f_.first[leader].tile + rank / tile_tokens;
-      args_.plan.members[member] = {request.first_token + i, tile};
-      if (rank % tile_tokens) continue;
-      tile_at(args_.plan, tile) = {leader, begin, end, member, min(tile_tokens, tokens - rank),
-                                   -1,     end};
-    }
-    if (r != leader) tiles_.keys_saved += end - begin;
-    f_.covered[r] = f_.end[leader];
+    args_.plan.tiles[tile] = {leader, begin, end, member, min(tile_tokens, tokens - rank), -1, end};
   }
 
   const PlanArgs& args_;

@@ -9,6 +9,11 @@ def any_keys_are_enough(monkeypatch):
 
 
 @pytest.fixture
+def no_prefill_joins(monkeypatch):
+    monkeypatch.setattr("vllm_kvslice.backends.cuda.dispatch._MAX_JOINING_FLOPS", 0)
+
+
+@pytest.fixture
 def published(monkeypatch):
     """Each pair of keys attended to and read that reaches the metrics, from fresh totals."""
     from vllm_kvslice.backends.cuda import totals

@@ -26,9 +26,8 @@ from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.adapters.flash import KVSliceFlashBuilder
 from vllm_kvslice.backends.cuda.adapters.triton import KVSliceTritonBackend as Triton
 
-pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("any_keys_are_enough")]
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("any_keys_are_enough", "no_prefill_joins")]
 WINDOW, FP8 = {"per_layer_sliding_window": 20}, {"cache_dtype": "fp8"}
-UNJOINED = FAST | {settings.SHARE: "0"}
 
 
 @pytest.fixture
@@ -50,18 +49,18 @@ def off(layer):
 
 @pytest.mark.parametrize("options", [{}, WINDOW, FP8, {"logits_soft_cap": 2.0}])
 def test_triton_gets_the_prefills_and_we_the_decodes(options):
-    with engine(options, backend=Triton, environ=UNJOINED) as running:
+    with engine(options, backend=Triton) as running:
         (layer,) = running.layers
         for step, paths in ((DECODES, ["decode"]), (MIXED, ["decode", "stock"])):
             metadata, counted = build(running, common := batch(*step))
             assert paths_of(metadata, layer) == paths and counted["decode"] in (1, 3)
             assert_attends_rightly(layer, metadata, common)
-        assert off(layer).keys() == {"share", "slice"}
+        assert off(layer).keys() == {"slice"}
 
 
 @pytest.mark.parametrize("set_up", [{"backend": Triton}, {"flash_version": 4}])
 def test_a_backend_that_compiles_sees_only_the_shapes_that_it_would_without_us(set_up):
-    with engine(environ=UNJOINED, **set_up) as running:
+    with engine(**set_up) as running:
         metadata, _ = build(running, common := batch(*MIXED))
         _, (_, rest) = calls_of(metadata, running.layers[0])
         assert_attends_rightly(running.layers[0], metadata, common)
@@ -110,7 +109,7 @@ def test_what_only_triton_has_is_left_to_it(path, value, label):
 
 def test_a_backend_that_holds_one_plan_is_never_given_two_parts(monkeypatch):
     """As FlashInfer does. Its own code runs only on a GPU."""
-    layers, environ = ({}, {"size": 72}), UNJOINED | {settings.PREFILL: "0"}
+    layers, environ = ({}, {"size": 72}), FAST | {settings.PREFILL: "0"}
     for holds_one_plan, paths in ((False, ["decode", "stock"]), (True, ["stock"])):
         monkeypatch.setattr(KVSliceFlashBuilder, "holds_one_plan", holds_one_plan)
         with engine(*layers, environ=environ) as running:
@@ -141,8 +140,8 @@ def test_a_multimodal_mask_is_judged_by_layer_and_step(image, is_in_the_step):
         )
         ranges = {0: [(0, 100)], 1: [image]}
         metadata, _ = build(running, batch([1, 12], [150, 90], mm_req_doc_ranges=ranges))
-        assert paths_of(metadata, causal) == ["decode"]
-        assert paths_of(metadata, masked) == ["stock" if is_in_the_step else "decode"]
+        assert paths_of(metadata, causal) == ["decode", "stock"]
+        assert paths_of(metadata, masked) == ["decode"] * (not is_in_the_step) + ["stock"]
     if is_in_the_step:
         assert calls_of(metadata, masked)[0].metadata.mm_prefix_range_tensor == "mask"
 
@@ -158,7 +157,7 @@ def test_an_image_counts_where_the_lengths_are_unknown():
 
 def test_a_composite_gives_us_its_causal_steps(composite):
     with (
-        engine(backend=composite, change=multimodal, environ=UNJOINED) as running,
+        engine(backend=composite, change=multimodal) as running,
         mock.patch.object(triton_attn, "compute_mm_prefix_range_tensor"),
     ):
         (layer,) = running.layers

@@ -21,6 +21,7 @@ from tests.backends.cuda.steps import (
     build,
     engine,
     exact,
+    paths_of,
     setting,
     speculating,
 )
@@ -161,12 +162,13 @@ def test_variables_switch_off_only_what_it_can_do_without(environ, off):
     assert {name for name, verdict in verdicts.items() if verdict.active is False} == off
 
 
-@pytest.mark.parametrize(("drafts", "is_captured"), [(7, True), (8, False)])
-def test_only_decode_attention_goes_into_full_graphs(drafts, is_captured):
+@pytest.mark.parametrize("drafts", [2, 15])
+def test_only_decode_attention_goes_into_full_graphs(drafts):
     with serving(change=speculating(drafts)) as running:
         support = running.builder.get_cudagraph_support(running.config, None)
-    assert (support == AttentionCGSupport.UNIFORM_BATCH) == is_captured
-    assert support != AttentionCGSupport.ALWAYS
+        metadata, _ = build(running, batch([drafts + 1] * 40, [90] * 40))
+        assert paths_of(metadata, running.layers[0]) == ["decode"]
+    assert support == AttentionCGSupport.UNIFORM_BATCH
 
 
 @pytest.mark.parametrize(

@@ -99,3 +99,15 @@ def test_every_request_is_in_exactly_one_segment():
             assert path != "decode" or rows.start == 0
         seen.add(frozenset(path for path, _ in segments))
     assert frozenset({"decode", "slice", "stock"}) in seen
+
+
+def test_heads_of_512_take_only_what_reads_its_keys_once():
+    def on(size, decode_len=1):
+        engine = Engine(8192, 40000, 256, decode_len=decode_len)
+        return Support(settings.load({settings.FAST: "1"}), engine, LayerKind(16, 2, size))
+
+    mixed = [1, 1, 20], [30000, 30000, 100]
+    assert [path for path, _ in divide(on(256), *mixed)] == ["decode"]
+    assert [path for path, _ in divide(on(512), *mixed)] == ["decode", "stock"]
+    assert on(512, 2).allows("decode") and on(256, 16).allows("decode")
+    assert on(512, 3).verdicts["decode"].label == "long_drafts"

@@ -175,8 +175,9 @@ SHORT_MIXED = [1, 8, 3, 12, 1], [150, 40, 3, 90, 70]
 
 
 @pytest.mark.parametrize("options", [{}, WINDOW, FP8, CAPPED, {"size": 256}])
-def test_the_leading_short_queries_of_a_mixed_step_are_ours(options, any_keys_are_enough):
-    with engine(options, environ=FAST | {settings.SHARE: "0"}) as running:
+@pytest.mark.usefixtures("any_keys_are_enough", "no_prefill_joins")
+def test_the_leading_short_queries_of_a_mixed_step_are_ours(options):
+    with engine(options) as running:
         metadata, counted = build(running, common := batch(*SHORT_MIXED))
         assert paths_of(metadata, running.layers[0]) == ["decode", "stock"]
         assert (counted["decode"], counted["behind_prefill"]) == (12, 1)
@@ -195,14 +196,24 @@ def test_short_prefills_join_the_decodes(options, any_keys_are_enough):
 
 @pytest.mark.parametrize("limit", ["_MAX_JOINING_TOKENS", "_MAX_JOINING_FLOPS", "MAX_REQUESTS"])
 def test_larger_prefills_do_not_join(limit, monkeypatch, any_keys_are_enough):
-    monkeypatch.setattr(dispatch, limit, 5)
+    monkeypatch.setattr(dispatch, limit, 4)
     with engine() as running:
         metadata, _ = build(running, batch(*SHORT_MIXED))
         assert paths_of(metadata, running.layers[0]) == ["decode", "stock"]
 
 
+@pytest.mark.parametrize("drafts", [15, 31])
+def test_long_drafts_are_verified_by_us(drafts, any_keys_are_enough, no_prefill_joins):
+    tokens = drafts + 1
+    with engine(change=speculating(drafts)) as running:
+        assert running.builder.reorder_batch_threshold == tokens
+        for queries, paths in ([tokens] * 2, ["decode"]), ([tokens, 3, 40], ["decode", "stock"]):
+            metadata, _ = build(running, common := batch(queries, [90, 70, 50][: len(queries)]))
+            assert paths_of(metadata, running.layers[0]) == paths
+            assert_attends_rightly(running.layers[0], metadata, common)
+
+
 def test_a_step_of_long_queries_alone_is_never_ours(any_keys_are_enough):
-    """With more than 7 speculative tokens, a CUDA graph may hold it."""
     with engine() as running:
         assert build(running, batch([10, 10], [900, 90]))[1] == {"short_prefill": 20}
 

@@ -48,8 +48,7 @@ CHUNKED = create_chunked_local_attention_backend(flash.KVSliceFlashBackend, 32)
 # What is set up, the paths that must stand aside, and the label that they give.
 GUARDS = {
     "nothing": ({}, set(), ""),
-    "speculation": ({"change": speculating(7)}, set(), ""),
-    "15 drafts": ({"change": speculating(15)}, {"decode"}, "long_drafts"),
+    "speculation": ({"change": speculating(15)}, set(), ""),
     "a draft model's layer": (changing("layer.is_draft_layer", True), {"slice"}, "draft_model"),
     "pooling": (changing("config.model_config.runner_type", "pooling"), {"decode"}, "pooling"),
     "adaptive verification": (

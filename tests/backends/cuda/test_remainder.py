@@ -7,12 +7,10 @@ import torch
 from vllm.v1.attention.backends import fa_utils, flash_attn
 
 from tests.backends.cuda.layers import HEADS, KV_HEADS, SIZE
-from tests.backends.cuda.steps import BLOCK, FAST, batch, build, calls_of, engine, paths_of
-from vllm_kvslice import settings
+from tests.backends.cuda.steps import BLOCK, batch, build, calls_of, engine, paths_of
 from vllm_kvslice.backends.cuda.adapters import flash
 
-pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("any_keys_are_enough")]
-UNJOINED = FAST | {settings.SHARE: "0"}
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("any_keys_are_enough", "no_prefill_joins")]
 DIVIDED, PREFILLS = ([1, 3, 12, 15], [150, 40, 90, 15]), ([12, 15], [90, 15])
 SINKS = torch.zeros(HEADS, dtype=torch.bfloat16)
 
@@ -48,7 +46,7 @@ def arguments(call):
 )
 def test_the_call_has_vllms_own_arguments(options):
     with (
-        engine(options, environ=UNJOINED) as running,
+        engine(options) as running,
         mock.patch.object(fa_utils, "flash_attn_varlen_func") as ours,
         mock.patch.object(flash_attn, "flash_attn_varlen_func") as vllms,
     ):
@@ -77,7 +75,7 @@ def test_the_call_has_vllms_own_arguments(options):
 )
 def test_anything_else_goes_through_vllm(step, options, set_up, paths):
     with (
-        engine(options, {}, **{"environ": UNJOINED} | set_up) as running,
+        engine(options, {}, **set_up) as running,
         mock.patch.object(flash, "_call_flash_3") as direct,
         mock.patch.object(flash_attn.FlashAttentionImpl, "forward") as vllms,
     ):

@@ -7,7 +7,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
-from tests.backends.cuda.steps import DECODES, FAST, batch, build, engine, speculating
+from tests.backends.cuda.steps import DECODES, FAST, batch, build, engine
 from vllm_kvslice import metrics, ops, settings
 from vllm_kvslice.backends.cuda import private, selfcheck, startup
 from vllm_kvslice.backends.cuda.adapters import support_of
@@ -40,12 +40,6 @@ def test_nothing_is_called_active_if_no_code_of_ours_runs():
     with engine(change=lambda config, layer: setattr(layer, "rotates_keys", True)) as running:
         assert running.said[-1].startswith("inactive: even the cache write is off")
     assert not any(name == metrics.ACTIVE for name, *_ in running.gauges)
-
-
-def test_too_many_drafts_are_said_at_start_up_and_in_the_metrics():
-    with engine(change=speculating(15)) as running:
-        assert "at most 7 draft tokens, not 15" in line_with("decode attention is", running)
-        assert build(running, batch([16, 16], [90, 70]))[1] == {"long_drafts": 32}
 
 
 def test_sharing_needs_prefix_caching():

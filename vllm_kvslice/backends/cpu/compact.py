@@ -7,7 +7,7 @@ import torch
 from vllm_kvslice.backends.compact import CompactBytes
 from vllm_kvslice.backends.cpu import attention
 from vllm_kvslice.backends.cpu.limits import refuse
-from vllm_kvslice.limits import HEAD_SIZES
+from vllm_kvslice.limits import COMPACT_HEAD_SIZES
 from vllm_kvslice.ops import compact
 
 
@@ -15,7 +15,7 @@ class Impl(attention.Impl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         size = self.head_size
-        refuse({f"{self.kv_cache_dtype} with heads of size {size}": size not in HEAD_SIZES})
+        refuse({f"{self.kv_cache_dtype} with heads of size {size}": size not in COMPACT_HEAD_SIZES})
 
     def do_kv_cache_update(
         self,

@@ -1,6 +1,5 @@
-"""Calls our attention kernel, for decodes, speculative verification and draft steps."""
+"""Calls our attention kernel, for decodes, verification, draft steps and short prefills."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from vllm_kvslice.backends.cuda.bound import BoundLayer
 from vllm_kvslice.backends.cuda.dispatch import most_decode_tokens
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.verdicts import SHARE, Support
-from vllm_kvslice.limits import BLOCK_MULTIPLE, MAX_QUERY_LEN
+from vllm_kvslice.limits import BLOCK_MULTIPLE
 
 # Layers attend one after another, so all those of a device keep their partial results in one.
 _workspaces: dict[torch.device, Tensor] = {}
@@ -24,7 +23,7 @@ def reserve(support: Support, device: torch.device) -> None:
     zeros = torch.zeros(3, dtype=torch.int32, device=device)
     inputs = zeros[1:, None], zeros[1:], zeros
     tokens = most_decode_tokens(support.engine)
-    floats = _plan(support, inputs, tokens, MAX_QUERY_LEN, BLOCK_MULTIPLE).workspace_floats
+    floats = _plan(support, inputs, tokens, tokens, BLOCK_MULTIPLE).workspace_floats
     if floats >= len(_workspaces.get(zeros.device, ())):
         _workspaces.pop(zeros.device, None)
         _workspaces[zeros.device] = torch.empty(floats, dtype=torch.float32, device=device)
@@ -69,15 +68,11 @@ class DecodeCall:
         common = step.common
         self.inputs = common.block_table_tensor, common.seq_lens, common.query_start_loc
         self.requests = rows.stop
-        if rows != step.rows:
-            self.tokens = step.query_starts[rows.stop]
-            self.max_query_len = max(1, *step.query_lens[: rows.stop])
-        elif step.max_query_len <= MAX_QUERY_LEN:
+        if rows == step.rows:
             self.tokens, self.max_query_len = step.tokens, max(step.max_query_len, 1)
         else:
-            self.inputs = _in_short_rows(step)
-            self.requests = len(self.inputs[0])
-            self.tokens, self.max_query_len = step.query_starts[-1], MAX_QUERY_LEN
+            self.tokens = step.query_starts[rows.stop]
+            self.max_query_len = max(1, *step.query_lens[: rows.stop])
         if metrics.counts():
             log.info_once("our decode attention is in use")
             totals.count_this_step(common.seq_lens.device)
@@ -116,22 +111,3 @@ class DecodeCall:
             k_scale=layer.k_scale if layer.is_fp8 else None,
             v_scale=layer.v_scale if layer.is_fp8 else None,
         )
-
-
-def _in_short_rows(step: Step) -> tuple[Tensor, Tensor, Tensor]:
-    """The block table, lengths and query starts, with each request cut into rows of 8 tokens.
-
-    No CUDA graph holds a step that mixes decodes with longer queries, so these may be new tensors.
-    """
-    requests, later_tokens, starts = [], [], []
-    for request, (first, stop) in enumerate(pairwise(step.query_starts)):
-        for start in range(first, stop, MAX_QUERY_LEN):
-            requests.append(request)
-            later_tokens.append(max(stop - start - MAX_QUERY_LEN, 0))
-            starts.append(start)
-    table, seq_lens = step.common.block_table_tensor, step.common.seq_lens
-    numbers = [*requests, *later_tokens, *starts, step.query_starts[-1]]
-    on_host = torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=table.is_cuda)
-    sizes = [len(requests), len(requests), len(requests) + 1]
-    rows, later, query_starts = on_host.to(table.device, non_blocking=True).split(sizes)
-    return table.index_select(0, rows), seq_lens.index_select(0, rows) - later, query_starts

@@ -11,8 +11,8 @@ from vllm_kvslice import log, metrics
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import Engine, Reason
-from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SHARE, SLICE, TITLES, Support
-from vllm_kvslice.limits import MAX_QUERY_LEN, MAX_REQUESTS, MAX_TOKENS
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE, TITLES, Support
+from vllm_kvslice.limits import LONGEST_WIDE_HEAD, MAX_REQUESTS, MAX_TOKENS
 from vllm_kvslice.metrics import STOCK
 
 # In a step with prefills, a call of our own must save more than it costs the host.
@@ -22,7 +22,7 @@ _MIN_MIXED_BYTES = 32 * 2**20
 _MAX_JOINING_TOKENS, _MAX_JOINING_FLOPS = 512, 48e9
 
 # For queries up to this long, widening a compact cache costs more than those products save.
-_MAX_UNWIDENED_QUERY = 64
+_MAX_UNWIDENED_QUERY = 192
 
 _FEW_KEYS = Reason(
     "mixed_step",
@@ -32,7 +32,6 @@ _LARGE = Reason(
     "large_batch", f"their step has more than {MAX_REQUESTS} requests, or too many tokens"
 )
 _BEHIND = Reason("behind_prefill", "they come after a prefill in their batch")
-_LONG_QUERY = Reason("long_drafts", f"their step has a query of over {MAX_QUERY_LEN} tokens")
 _SHORT = Reason("short_prefill", "their prefills are too short to gain from it")
 _TOO_LONG = Reason("long_sequence", "their sequences are longer than the default chunk size")
 _NO_LENGTHS = Reason("no_lengths", "vLLM has their exact lengths on the GPU only")
@@ -47,7 +46,7 @@ class Segment(NamedTuple):
 
 def most_decode_tokens(engine: Engine) -> int:
     """The most that one call of decode attention takes. Its workspace is sized for them."""
-    decodes = engine.max_requests * min(engine.decode_len, MAX_QUERY_LEN)
+    decodes = min(engine.max_requests * engine.decode_len, engine.max_batched_tokens)
     return min(max(decodes, engine.graph_tokens) + _MAX_JOINING_TOKENS, MAX_TOKENS)
 
 
@@ -57,7 +56,7 @@ class Dispatcher:
     def __init__(self, support: Support, key: Hashable) -> None:
         self.support = support
         self.key = key  # names the layers in the metrics, alike for all micro-batches
-        self.longest_decode = max(support.engine.decode_len, MAX_QUERY_LEN)
+        self.longest_decode = support.engine.longest_decode
         self.most_tokens = most_decode_tokens(support.engine)
         self.has_multimodal_mask = features.MULTIMODAL_MASK in support.kind.features
 
@@ -94,12 +93,15 @@ class Dispatcher:
     def _decodes(self, step: Step) -> range:
         """The leading rows that decode attention takes."""
         if step.max_query_len <= self.longest_decode:
-            is_ours = step.max_query_len <= MAX_QUERY_LEN and self._fits(step.rows, step.tokens)
-            return step.rows if is_ours else range(0)
-        decodes = _leading_decodes(step)
+            return step.rows if self._fits(step.rows, step.tokens) else range(0)
+        decodes = self._leading_decodes(step)
         if not (self._fits(decodes, step.count_tokens(decodes)) and self._pays(step, decodes)):
             return range(0)
         return step.rows if self._may_join(step, range(decodes.stop, step.rows.stop)) else decodes
+
+    def _leading_decodes(self, step: Step) -> range:
+        longest = self.longest_decode
+        return range(len([*takewhile(lambda tokens: tokens <= longest, step.query_lens)]))
 
     def _fits(self, rows: range, tokens: int) -> bool:
         return len(rows) <= MAX_REQUESTS and tokens <= self.most_tokens
@@ -114,16 +116,16 @@ class Dispatcher:
         return sum(self._keys(step, decodes)) * self.support.kind.key_bytes >= _MIN_MIXED_BYTES
 
     def _may_join(self, step: Step, prefills: range) -> bool:
-        """A prefill is cut into requests of 8 tokens, which is cheap only if they share keys."""
+        """Whether these prefills are small enough to go into the decodes' call."""
         kind, tokens = self.support.kind, step.count_tokens(prefills)
         lengths = zip(step.query_lens[prefills.start :], self._keys(step, prefills), strict=True)
         pairs = sum(query_len * keys for query_len, keys in lengths)
         is_brief = bool(kind.compact) and step.max_query_len <= _MAX_UNWIDENED_QUERY
         return (
-            self.support.allows(SHARE)
+            kind.head_size <= LONGEST_WIDE_HEAD
             and tokens <= _MAX_JOINING_TOKENS
             and (is_brief or 4 * pairs * kind.query_heads * kind.head_size <= _MAX_JOINING_FLOPS)
-            and self._fits(range(prefills.stop + tokens // MAX_QUERY_LEN), step.query_starts[-1])
+            and self._fits(step.rows, step.tokens)
         )
 
     def _long_prefills(self, step: Step, rows: range) -> list[int]:
@@ -160,8 +162,8 @@ class Dispatcher:
 
     def _why_not_decoded(self, step: Step, row: int) -> Reason:
         if step.max_query_len <= self.longest_decode:
-            return _LARGE if step.max_query_len <= MAX_QUERY_LEN else _LONG_QUERY
-        decodes = _leading_decodes(step)
+            return _LARGE
+        decodes = self._leading_decodes(step)
         if row not in decodes:
             return _BEHIND
         return _FEW_KEYS if self._fits(decodes, step.count_tokens(decodes)) else _LARGE
@@ -177,19 +179,15 @@ class CompactDispatcher(Dispatcher):
     """Leaves nothing to vLLM. What decode attention does not take is widened, as SLICE."""
 
     def divide(self, step: Step) -> list[Segment]:
-        if step.max_query_len <= MAX_QUERY_LEN and self._fits(step.rows, step.tokens):
+        if step.max_query_len <= self.longest_decode and self._fits(step.rows, step.tokens):
             return [Segment(DECODE, step.rows)]
-        decodes = _leading_decodes(step)
+        decodes = self._leading_decodes(step)
         while not self._fits(decodes, step.count_tokens(decodes)):
             decodes = decodes[:-1]
         prefills = range(decodes.stop, step.rows.stop)
-        if step.max_query_len > MAX_QUERY_LEN and self._may_join(step, prefills):
+        if step.max_query_len > self.longest_decode and self._may_join(step, prefills):
             return [Segment(DECODE, step.rows)]
-        if step.max_query_len > MAX_QUERY_LEN and not self._pays(step, decodes):
+        if step.max_query_len > self.longest_decode and not self._pays(step, decodes):
             return [Segment(SLICE, step.rows)]
         segments = Segment(DECODE, decodes), Segment(SLICE, prefills)
         return [segment for segment in segments if step.count_tokens(segment.rows)]
-
-
-def _leading_decodes(step: Step) -> range:
-    return range(len([*takewhile(lambda tokens: tokens <= MAX_QUERY_LEN, step.query_lens)]))

@@ -77,7 +77,6 @@ def of_engine(config: Any) -> Engine:
         has.MICRO_BATCHING: parallel.use_ubatching,
         has.OWN_MASK: model is not None and model.rswa_window is not None,
     }
-    drafts_at_once, extra_slots = private.drafting(speculation)
     return Engine(
         max_batched_tokens=scheduler.max_num_batched_tokens,
         max_model_len=model.max_model_len if model else scheduler.max_num_batched_tokens,
@@ -85,9 +84,7 @@ def of_engine(config: Any) -> Engine:
         graph_tokens=config.compilation_config.max_cudagraph_capture_size or 0,
         features=those(present) + of_environment(),
         not_compiled=_not_compiled(config),
-        drafts=config.num_speculative_tokens,
-        drafts_at_once=drafts_at_once,
-        decode_len=1 + config.num_speculative_tokens + extra_slots,
+        decode_len=1 + config.num_speculative_tokens + private.extra_draft_slots(speculation),
         caches_prefixes=bool(config.cache_config.enable_prefix_caching),
         generates=model is None or model.runner_type != "pooling",
     )

@@ -49,11 +49,9 @@ def is_draft_layer(layer: Any) -> bool:
     return getattr(layer, "is_draft_layer", False)
 
 
-def drafting(speculation: Any) -> tuple[bool, int]:
-    """Whether the drafts come from one step, and how many tokens a drafter adds to a query."""
-    drafter = getattr(speculation, "speculator_config", speculation)
-    extra_slots = getattr(speculation, "max_num_new_slots_for_drafting", 0)
-    return getattr(drafter, "parallel_drafting", False), extra_slots
+def extra_draft_slots(speculation: Any) -> int:
+    """How many tokens a drafter adds to a query."""
+    return getattr(speculation, "max_num_new_slots_for_drafting", 0)
 
 
 def forward_pass() -> object:

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import LayerKind, Reason
-from vllm_kvslice.limits import MAX_QUERY_LEN
+from vllm_kvslice.limits import SHORT_QUERY
 from vllm_kvslice.ops import compact
 from vllm_kvslice.ops.slices import widen_cache
 from vllm_kvslice.slicing.reference import TOLERANCE
@@ -152,12 +152,12 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
     cache = _normal(shared_blocks + len(prefixes) * _OWN_BLOCKS, BLOCK, kv_heads, 2 * size)
     table, lengths, tokens = [], [], []
     for row, prefix in enumerate(prefixes):
-        first, own_keys = shared_blocks + row * _OWN_BLOCKS, MAX_QUERY_LEN + 13 * row % 50
+        first, own_keys = shared_blocks + row * _OWN_BLOCKS, SHORT_QUERY + 13 * row % 50
         cache[first : first + _OWN_BLOCKS].flatten(0, 1)[own_keys:] = torch.nan
         shared = range(prefix * _PREFIX_BLOCKS, (prefix + 1) * _PREFIX_BLOCKS)
         table.append([*shared, *range(first, first + _OWN_BLOCKS)])
         lengths.append(_PREFIX_BLOCKS * BLOCK + own_keys)
-        tokens.append(1 if row < 10 else 1 + row % MAX_QUERY_LEN)
+        tokens.append(1 if row < 10 else 1 + row % SHORT_QUERY)
     dtype = getattr(torch, kind.dtype if kind.compact else kind.cache_dtype)
     query, sinks = _normal(sum(tokens), heads, size).to(dtype), _normal(heads) + 5
     if kind.compact:
@@ -170,7 +170,7 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
         plan = ops.plan_attention(
             *(torch.tensor(each, dtype=torch.int32, device=where) for each in inputs),
             tokens=len(query),
-            max_query_len=MAX_QUERY_LEN,
+            max_query_len=SHORT_QUERY,
             query_heads=heads,
             kv_heads=kv_heads,
             head_size=size,

@@ -18,7 +18,7 @@ from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import Reason
 from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE, Support
-from vllm_kvslice.limits import BLOCK_MULTIPLE, MAX_QUERY_LEN
+from vllm_kvslice.limits import BLOCK_MULTIPLE
 from vllm_kvslice.metrics import STOCK
 
 _TWO_RESTS = Reason("mixed_layers", "their backend cannot take two different parts of one step")
@@ -53,7 +53,8 @@ class KVSliceBuilder:
             if impl := self._impl_of(layer):
                 self.layers.setdefault(impl.bind(layer, self.device).support, layer)
         # A draft model's layers were built under another config than their builder.
-        found = facts.of_engine(self.vllm_config).features
+        engine = facts.of_engine(self.vllm_config)
+        found = engine.features
         found += () if is_adapter(type(self)) else (features.DERIVED_BUILDER,)
         size = self.kv_cache_spec.block_size
         for support, layer in self.layers.items():
@@ -70,7 +71,8 @@ class KVSliceBuilder:
         if self.takes_part:
             self.supports_update_block_table = False  # It would leave our calls' tables stale.
         if self.may_sort_batches and any(each.allows(DECODE) for each in self.layers):
-            self.reorder_batch_threshold = MAX_QUERY_LEN  # vLLM 0.26 sorts only if a builder asks.
+            # vLLM 0.26 sorts only if a builder asks.
+            self.reorder_batch_threshold = engine.longest_decode
 
     def _impl_of(self, layer: Any) -> Any:
         return next((i for i in private.impls(layer) if isinstance(i, self.impl_class)), None)

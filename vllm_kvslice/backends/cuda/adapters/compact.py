@@ -26,7 +26,7 @@ from vllm_kvslice.backends.cuda.dispatch import CompactDispatcher
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.features import Feature
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, Support
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, HEAD_SIZES, MAX_QUERY_LEN
+from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, COMPACT_HEAD_SIZES
 from vllm_kvslice.ops.compact import ONE_STEP
 
 
@@ -97,7 +97,8 @@ class KVSliceCompactImpl(KVSliceImpl, AttentionImpl):
 
 
 class KVSliceCompactBuilder(AttentionMetadataBuilder):
-    reorder_batch_threshold = MAX_QUERY_LEN
+    # Only decode attention's calls can be replayed for other lengths.
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -107,16 +108,11 @@ class KVSliceCompactBuilder(AttentionMetadataBuilder):
         for layer in map(layers.get, self.layer_names):
             names.setdefault(layer.impl.bind(layer, self.device).support, layer.layer_name)
         self.dispatchers = [CompactDispatcher(support, name) for support, name in names.items()]
+        engine = facts.of_engine(self.vllm_config)
+        self.reorder_batch_threshold = engine.longest_decode
         for support in names:  # A draft model's layers were built under another config.
-            support.meet(facts.of_engine(self.vllm_config).features)
+            support.meet(engine.features)
             _require_every_path(support)
-
-    @classmethod
-    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
-        """Only decode attention's calls can be replayed for other lengths."""
-        if facts.of_engine(vllm_config).decode_len <= MAX_QUERY_LEN:
-            return AttentionCGSupport.UNIFORM_BATCH
-        return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
 
     def build(
         self,
@@ -203,7 +199,7 @@ def choose(selected: Any, layer: Any) -> str:
     has_odd_blocks = (layer.block_size or 0) % BLOCK_MULTIPLE
     obstacles = {
         "the model has multi-head latent attention (MLA)": layer.use_mla,
-        f"it needs heads of 64, 128 or 256, not {size}": size not in HEAD_SIZES,
+        f"it needs heads of 64, 128 or 256, not {size}": size not in COMPACT_HEAD_SIZES,
         f"it needs a --block-size that {BLOCK_MULTIPLE} divides": has_odd_blocks,
         "the model's image tokens see each other. Add --language-model-only": layer.use_mm_prefix,
         f"only its own attention backend reads it, not {other}": other,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_kvslice.limits import compact_bytes
+from vllm_kvslice.limits import SHORT_QUERY, compact_bytes
 
 
 class Reason(NamedTuple):
@@ -76,11 +76,14 @@ class Engine:
     graph_tokens: int = 0  # of its largest CUDA graph
     features: tuple[Feature, ...] = ()
     not_compiled: Reason | None = None  # None where torch.compile traces the model
-    drafts: int = 0  # speculative tokens for each request
-    drafts_at_once: bool = False  # The draft model makes them in one step, not one a step.
     decode_len: int = 1  # the longest query that a CUDA graph of decodes may hold
     caches_prefixes: bool = True
     generates: bool = True  # A pooling model does not.
+
+    @property
+    def longest_decode(self) -> int:
+        """A request with more new tokens than this is a prefill."""
+        return max(self.decode_len, SHORT_QUERY)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_kvslice.backends.cuda.support.features import Engine
-from vllm_kvslice.limits import MAX_QUERY_LEN
 from vllm_kvslice.settings import PREFILL_CHUNK_SIZE, Settings, SliceSettings
 
 # One slice is faster than several, and its result is rounded only once. The bound is for the
@@ -44,7 +43,7 @@ class Slicing:
         resolved = resolve(chosen, engine.max_batched_tokens)
         size, longest = resolved.chunk_size, engine.max_model_len
         # A prefill no longer than a decode may replay the decodes' CUDA graph, which has no slice.
-        shortest = max(engine.decode_len, MAX_QUERY_LEN) + 1
+        shortest = engine.longest_decode + 1
         return cls(
             threshold=resolved.threshold,
             min_query=max(min(resolved.threshold // 4, _MIN_QUERY), shortest),

@@ -161,7 +161,7 @@ class Support:
         reasons = {
             WRITE: f"our kernel writes the cache in the {self.chosen.layout} layout",
             FUSION: "it runs if the traced model has RoPE right before attention",
-            DECODE: f"it is on for requests with up to {limits.MAX_QUERY_LEN} new tokens",
+            DECODE: f"it is on for requests with up to {self.engine.longest_decode} new tokens",
             SHARE: "decode attention reads a prefix that requests share only once",
             SLICE: f"it is on from {rules.threshold} tokens, in chunks of {rules.chunk_size}",
         }
@@ -220,19 +220,15 @@ def _to_decode(support: Support) -> Reason | None:
         return Reason(
             "head_shape", f"it does not support heads of size {size} in groups of {group}"
         )
+    if size > limits.LONGEST_WIDE_HEAD and not limits.decode_fits(size, group * engine.decode_len):
+        return Reason("long_drafts", f"it is slow for so many drafts on heads of size {size}")
     if kind.compact:  # It takes whatever it can of each step, and a CUDA graph's must all fit.
         if engine.max_requests > limits.MAX_REQUESTS:
             return Reason(
                 "large_batch", f"it needs a --max-num-seqs of {limits.MAX_REQUESTS} or less"
             )
         return None
-    if not engine.generates:
-        return Reason("pooling", "a pooling model has no decodes")
-    drafts_singly = has.DRAFT in kind.features and not engine.drafts_at_once
-    if engine.drafts >= limits.MAX_QUERY_LEN and not drafts_singly:
-        most = limits.MAX_QUERY_LEN - 1
-        return Reason("long_drafts", f"it takes at most {most} draft tokens, not {engine.drafts}")
-    return None
+    return None if engine.generates else Reason("pooling", "a pooling model has no decodes")
 
 
 def _to_sharing(support: Support) -> Reason | None:

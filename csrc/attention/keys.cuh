@@ -1,0 +1,54 @@
+// The order in which a work item's keys are read, and where they lie in the cache.
+#pragma once
+
+#include "attention/layout.cuh"
+
+namespace kvslice {
+
+// An item's keys in stages of `kKeys`.
+template <int kKeys>
+struct Stages {
+  int first_key, count, rotation;
+
+  __device__ explicit Stages(const WorkItem& item)
+      : first_key(item.begin & -kMmaKeys),
+        count(uint32_t(item.end - first_key + kKeys - 1) / kKeys),
+        rotation(uint32_t(item.rotation) / kKeys) {}
+
+  __device__ int key(int stage) const {
+    const int rotated = stage + rotation;
+    return first_key + (rotated < count ? rotated : rotated - count) * kKeys;
+  }
+};
+
+// Sixteen adjacent keys. Those outside their item must be copied as zeros: the cache may hold NaN
+// there, which a weight of 0 would not hide.
+template <class F>
+struct KeyRun {
+  static constexpr int kCompactBytes = CompactTile{F::kSize, F::kValueBits}.bytes();
+  static constexpr int kStepsOffset = CompactTile{F::kSize, F::kValueBits}.steps();
+
+  int block;
+  uint32_t rows;  // Its place in the block, then 5 bits each for the unused rows at either end.
+
+  // This only starts the load of `block`.
+  __device__ static KeyRun at(const AttentionArgs& args, const WorkItem& item, int key) {
+    const auto [column, slot] = divide(key, args.block_size);
+    const int before = max(item.begin - key, 0);
+    const int after = min(max(key + kMmaKeys - item.end, 0), kMmaKeys);
+    KeyRun run = {0, slot / kMmaKeys << 10 | before << 5 | after};
+    if (key < item.end) run.block = entry(args.table, item.request, column);
+    return run;
+  }
+
+  // Where one of its rows lies within a head of the block.
+  __device__ uint64_t offset(const PagedCache& cache, uint32_t row) const {
+    if constexpr (F::kIsCompact) return (rows >> 10) * kCompactBytes + row * cache.slot;
+    return uint64_t{(rows >> 10) * kMmaKeys + row} * cache.slot;
+  }
+  __device__ bool is_whole() const { return rows % 1024 == 0; }
+  __device__ int begin() const { return rows >> 5 & 31; }
+  __device__ int end() const { return kMmaKeys - (rows & 31); }
+};
+
+}  // namespace kvslice

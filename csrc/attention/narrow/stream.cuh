@@ -1,0 +1,147 @@
+// Copies the keys and values of some narrow items from the paged cache into shared memory.
+#pragma once
+
+#include "attention/keys.cuh"
+#include "attention/narrow/memory.cuh"
+#include "ptx/async_copy.cuh"
+
+namespace kvslice {
+
+// The stream runs ahead of the computation, also from one item into the next.
+template <class F>
+class KeyStream {
+ public:
+  // Over the first `count` items in shared memory.
+  __device__ KeyStream(const AttentionArgs& args, Warpgroup group, int count, bool is_read_once)
+      : args_(args), group_(group), items_(count), policy_(l2_policy(is_read_once)) {
+    look_up();
+  }
+
+  // Starts to copy the next stage, if there is one. Either way it commits one group of copies.
+  // With `kIsFirst`, it does all that it can before it waits for the previous kernel.
+  template <bool kIsFirst = false>
+  __device__ void fetch(int buffer) {
+    if (kIsFirst && args_.shape.requests == 1) prefetch_first_stage();
+    if (kIsFirst || stage_ < stages_) {
+      Run runs[kRuns];
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) {
+        const int lane = stage_ % kStagesAtOnce * kRuns + i;
+        runs[i] = {__shfl_sync(kAllLanes, own_.block, lane),
+                   __shfl_sync(kAllLanes, own_.rows, lane)};
+      }
+      // These loads go first, or they would queue behind the copies.
+      if (++stage_ % kStagesAtOnce == 0 && !kIsFirst) look_up();
+      copy<kIsFirst>(runs, buffer);
+    }
+    commit_copies();
+  }
+
+ private:
+  using Run = KeyRun<F>;
+
+  // A team of threads copies `kRuns` runs of a stage, and as many rows at once. Each thread keeps
+  // to one piece of a row. The lanes of a warp hold the runs of its next stages.
+  static constexpr int kRowPieces = 2 * F::kHeadPieces;
+  static constexpr int kTeam = kRowPieces > kWarp ? kRowPieces : kWarp;
+  static constexpr int kRuns = kTeam / kRowPieces;
+  static constexpr uint32_t kStagesAtOnce = kWarp / kRuns;
+
+  __device__ static int team_row() { return thread_index() / kTeam * kRuns * kMmaKeys; }
+
+  __device__ void look_up() {
+    const WorkItem* items = group_.memory().items;
+    const int lane = thread_index() % kWarp;
+    const int stop =
+        inclusive_warp_sum(lane < items_ ? Stages<kStageKeys<F>>(items[lane]).count : 0);
+    stages_ = __shfl_sync(kAllLanes, stop, kWarp - 1);
+
+    const int stage = stage_ + lane / kRuns;
+    int index = 0, first_stage = 0;
+#pragma unroll
+    for (int step = kWarp / 2; step > 0; step /= 2) {
+      const int passed = __shfl_sync(kAllLanes, stop, index + step - 1);
+      if (passed <= stage) index += step, first_stage = passed;
+    }
+    if (stage >= stages_) return;
+    const WorkItem& item = items[index];
+    const int first_key = Stages<kStageKeys<F>>(item).key(stage - first_stage);
+    own_ = Run::at(args_, item, first_key + team_row() + lane % kRuns * kMmaKeys);
+  }
+
+  // With more than one request, the prefetches would queue up and delay the copies.
+  __device__ void prefetch_first_stage() const {
+    const int lane = thread_index() % kWarp, row = lane / 2;
+    const PagedCache& cache = lane % 2 ? args_.value : args_.key;
+#pragma unroll 1
+    for (int i = 0; i < kRuns; ++i) {
+      const Run run{__shfl_sync(kAllLanes, own_.block, i), __shfl_sync(kAllLanes, own_.rows, i)};
+      const uint32_t block = run.block;
+      if (block >= args_.blocks.limit || row < run.begin() || row >= run.end()) continue;
+      const char* from = cache.data + group_.kv_head * cache.head + uint64_t{block} * cache.block +
+                         run.offset(cache, row);
+#pragma unroll
+      for (int byte = 0; byte < F::kHeadPieces * kPieceBytes; byte += kLineBytes) {
+        prefetch(from + byte);
+      }
+      if (F::kIsCompact && lane == 2 * run.begin())
+        prefetch(from - row * cache.slot + Run::kStepsOffset);
+    }
+  }
+
+  template <bool kIsFirst>
+  __device__ void copy(const Run (&runs)[kRuns], int buffer) const {
+    const uint32_t piece = thread_index() % kRowPieces,
+                   own_row = thread_index() % kTeam / kRowPieces;
+    const PagedCache& cache = piece < F::kHeadPieces ? args_.key : args_.value;
+    const char* const head =
+        cache.data + group_.kv_head * cache.head + piece % F::kHeadPieces * kPieceBytes;
+    const uint32_t to = shared_address(group_.memory().stages[buffer]) +
+                        Swizzled<kStageKeys<F>>::offset(team_row() + own_row, piece);
+
+    const auto start_copies = [&](bool are_whole) {
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) {
+        const Run& run = runs[i];
+        const int block = are_whole ? run.block : checked(args_.blocks, run.block);
+        const uint32_t first = own_row - run.begin(),
+                       count = block < 0 ? 0 : run.end() - run.begin();
+        const uint64_t to_block = uint64_t{static_cast<uint32_t>(max(block, 0))} * cache.block;
+        if constexpr (F::kIsCompact) {
+          const uint32_t lane = thread_index() % kWarp;
+          copy_word_async(
+              shared_address(group_.steps(buffer) + 2 * team_row() + i * kTileSteps + lane),
+              args_.key.data + group_.kv_head * cache.head + to_block + run.offset(cache, 0) +
+                  Run::kStepsOffset + lane * sizeof(float),
+              are_whole || lane % kMmaKeys - run.begin() < count);
+          if (piece >= F::kHeadPieces + F::kValuePieces) continue;
+        }
+        const char* from = head + to_block + run.offset(cache, own_row);
+#pragma unroll
+        for (uint32_t row = 0; row < kMmaKeys; row += kRuns) {
+          copy_async_with((to ^ row % 8 * kPieceBytes) + (i * kMmaKeys + row) * kLineBytes,
+                          from + uint64_t{row} * cache.slot, are_whole || first + row < count,
+                          policy_);
+        }
+      }
+    };
+
+    bool are_whole = !kIsFirst;
+#pragma unroll
+    for (const Run& run : runs) {
+      are_whole &= run.is_whole() & static_cast<uint32_t>(run.block) < args_.blocks.limit;
+    }
+    if constexpr (kIsFirst) pdl_wait();
+    are_whole ? start_copies(true) : start_copies(false);
+  }
+
+  const AttentionArgs& args_;
+  const Warpgroup group_;
+  const int items_;
+  const uint64_t policy_;
+  uint32_t stage_ = 0;
+  int stages_;
+  Run own_ = {};
+};
+
+}  // namespace kvslice

@@ -1,0 +1,206 @@
+// One of the two warpgroups that compute wide items. It has 64 of an item's rows.
+//
+// They take turns to start their products, so the tensor cores work for one while the other takes
+// its softmax. An item of at most 64 rows goes to the one whose turn it is, which keeps the turn
+// throughout. The other meanwhile ends its last item and loads the queries of its next.
+#pragma once
+
+#include "attention/output.cuh"
+#include "attention/queries.cuh"
+#include "attention/wide/ring.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace kvslice {
+
+template <class F>
+class Consumer {
+ public:
+  __device__ Consumer(const AttentionArgs& args, Warpgroup group, const WorkItem& first)
+      : args_(args), own_(group.number), kv_head_(group.kv_head), items_(group, first) {}
+
+  __device__ void run() {
+    int leader = 0;
+    if (own_ != leader) pass_turn();
+#pragma unroll 1
+    do {
+      const Stages<R::kKeys> stages(item());
+      is_alone_ = rows_of(args_, item()) <= kGroupRows;
+      if (!is_alone_ || leader == own_) attend(stages);
+      first_stage_ += stages.count, leader ^= is_alone_;
+    } while (items_.advance(args_.plan));
+    if (leader == own_) take_turn();
+  }
+
+ private:
+  using R = Ring<F>;
+  using Scores = Accumulator[R::kKeys / 8];
+  using Weights = Fragment[R::kKeys / kMmaKeys];
+  using Sums = Accumulator[F::kSize / 8];
+
+  __device__ const WorkItem& item() const { return items_.current(); }
+  __device__ int first_row() const {
+    return (is_alone_ ? 0 : own_ * kGroupRows) + thread_index() / kWarp * kWarpRows;
+  }
+
+  __device__ void take_turn() const { sync_at(kTurnBarrier + own_, 2 * kWarpgroup); }
+  __device__ void pass_turn() const { arrive_at(kTurnBarrier + 1 - own_, 2 * kWarpgroup); }
+
+  // Never call this before an item's first turn, when the ring may be more than a lap behind. A
+  // fence must follow, since in the producer it would wait for all copies under way.
+  __device__ Operand await_stage(bool is_value, int stage) const {
+    const uint32_t number = first_stage_ + stage;
+    R::filled(is_value, number).await(R::lap(number));
+    return Operand::at(shared_address(R::stage(is_value, number)), R::Stage::kPanelBytes);
+  }
+
+  __device__ void release_stage(bool is_value, int stage) const {
+    if (threadIdx.x % kWarp == 0) R::emptied(is_value, first_stage_ + stage).arrive(1 + is_alone_);
+  }
+
+  // A stage's softmax runs beside the product with the values of the stage before.
+  __device__ void attend(const Stages<R::kKeys>& stages) const {
+    Softmax softmax = load_queries();
+    Scores scores;
+    Weights weights;
+    Sums out = {};
+
+    take_turn();
+    const Operand first_keys = await_stage(kOfKeys, 0);
+    publish_to_wgmma();
+    start_scores(scores, first_keys);
+    if (!is_alone_) pass_turn();
+    await_wgmma<0>();
+    weigh(softmax, scores, 0, stages.key(0), [](const auto&) {});
+    round_weights(weights, scores);
+#pragma unroll 1
+    for (int stage = 1; stage < stages.count; ++stage) {
+      const Operand keys = await_stage(kOfKeys, stage), values = await_stage(kOfValues, stage - 1);
+      publish_to_wgmma();
+      if (!is_alone_) take_turn();
+      start_scores(scores, keys);
+      start_values(out, weights, values);
+      if (!is_alone_) pass_turn();
+      await_wgmma<1>();
+      Pack<float, 2> kept;
+      bool shrinks = false;
+      weigh(softmax, scores, stage, stages.key(stage),
+            [&](const auto& factors) { kept = factors, shrinks = true; });
+      pin(scores);
+      await_wgmma<0>();
+      pin(out), pin(weights);
+      release_stage(kOfValues, stage - 1);
+      if (shrinks) scale_rows(out, kept);
+      round_weights(weights, scores);
+    }
+    const Operand last_values = await_stage(kOfValues, stages.count - 1);
+    publish_to_wgmma();
+    if (!is_alone_) take_turn();
+    start_values(out, weights, last_values);
+    pass_turn();
+    const Member members[] = {member_of(0), member_of(1)};
+    const float value_scale = scale_of(args_.value_scale, kv_head_);
+    await_wgmma<0>();
+    pin(out), pin(weights);
+    release_stage(kOfValues, stages.count - 1);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      write_row(softmax.row_weight(half), out, half, members[half], value_scale);
+    }
+  }
+
+  __device__ Softmax load_queries() const {
+    const RowPlaces<F> places(args_, item(), kv_head_, first_row());
+    pdl_wait();
+    Queries<F> queries(args_, places);
+    const float scale = scale_of(args_.query_scale, kv_head_) * scale_of(args_.key_scale, kv_head_);
+    Softmax softmax(args_, item(), args_.scale * scale);
+    queries.convert(args_, softmax.scales);
+    const int row = thread_index() / kWarp * kWarpRows + lane_row();
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const uint32_t byte = RowPlaces<F>::dimension(0, second) * sizeof(uint16_t);
+      const uint32_t first = R::QueryTile::offset(row, byte / kPieceBytes) + byte % kPieceBytes;
+#pragma unroll
+      for (int i = 0; i < 2 * Queries<F>::kSteps; ++i) {
+        const int step = i / 2, half = i % 2;
+        char* to = R::queries(own_) + R::QueryTile::right_of(first, 2 * step);
+        *reinterpret_cast<uint32_t*>(to + 8 * half * kLineBytes) =
+            queries.fragments[step].at[2 * second + half];
+      }
+    }
+    publish_to_wgmma();
+    return softmax;
+  }
+
+  __device__ void start_scores(Scores& scores, Operand keys) const {
+    using Half = typename F::KeyHalf;
+    constexpr int kColumnBytes = 16 * sizeof(Half), kPanelSteps = kLineBytes / kColumnBytes;
+    constexpr int kQueryPanel = R::QueryTile::kPanelBytes, kKeyPanel = R::Stage::kPanelBytes;
+    const Operand queries = Operand::at(shared_address(R::queries(own_)), kQueryPanel);
+    begin_wgmma();
+    wgmma_transposed<Half, false>(scores, queries, keys);
+#pragma unroll
+    for (int step = 1; step < F::kSize / 16; ++step) {
+      const int panel = step / kPanelSteps, column = step % kPanelSteps * kColumnBytes;
+      wgmma_transposed<Half, true>(scores, queries + (panel * kQueryPanel + column),
+                                   keys + (panel * kKeyPanel + column));
+    }
+    commit_wgmma();
+  }
+
+  template <class Shrink>
+  __device__ void weigh(Softmax& softmax, Scores& scores, int stage, int key, Shrink shrink) const {
+    pin(scores);
+    release_stage(kOfKeys, stage);
+    const float* const steps = R::steps(first_stage_ + stage);
+    if constexpr (F::kIsCompact) apply_steps(scores, steps);
+    softmax.update<F>(scores, args_, item(), first_row(), key, shrink);
+    if constexpr (F::kIsCompact) apply_steps(scores, steps + kMmaKeys);
+  }
+
+  __device__ static void round_weights(Weights& weights, const Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < R::kKeys / kMmaKeys; ++i) {
+      weights[i] = rounded<typename F::ValueHalf>(scores + 2 * i);
+    }
+  }
+
+  __device__ static void start_values(Sums& out, Weights& weights, Operand values) {
+    constexpr int kPanels = F::kSize > 64 ? 2 : 1, kParts = F::kSize / 64 / kPanels;
+    pin(out), pin(weights);
+    begin_wgmma();
+#pragma unroll
+    for (int i = 0; i < R::kKeys / kMmaKeys * kParts; ++i) {
+      const int step = i / kParts, panel = i % kParts * kPanels;
+      wgmma<typename F::ValueHalf, 8 * kPanels>(
+          out + 8 * panel, weights[step],
+          values + (panel * R::Stage::kPanelBytes + step * kMmaKeys * kLineBytes));
+    }
+    commit_wgmma();
+  }
+
+  __device__ int row_of(int half) const { return first_row() + 8 * half + lane_row(); }
+
+  __device__ Member member_of(int half) const {
+    const int token = min(divide(row_of(half), args_.group).quotient, item().tokens - 1);
+    return args_.plan.members[item().first_member + token];
+  }
+
+  __device__ void write_row(const Weight& weight, const Sums& out, int half, Member member,
+                            float value_scale) const {
+    if (row_of(half) >= rows_of(args_, item())) return;
+    RowTarget(args_, item(), kv_head_, row_of(half), member, value_scale, weight,
+              lane_column() == 0)
+        .store_each<F::kSize / 8>(args_, 2 * lane_column(), 8, [&](int i) {
+          return Pack<float, 2>{{out[i].at[2 * half], out[i].at[2 * half + 1]}};
+        });
+  }
+
+  const AttentionArgs& args_;
+  const int own_, kv_head_;
+  PairItems<F> items_;
+  int first_stage_ = 0;  // The current item's, counted over all items.
+  bool is_alone_;
+};
+
+}  // namespace kvslice

@@ -1,0 +1,165 @@
+// The warpgroup that fills the rings for wide items.
+#pragma once
+
+#include "attention/wide/ring.cuh"
+#include "ptx/async_copy.cuh"
+
+namespace kvslice {
+
+// A team of threads has 16 keys of each stage, so a thread needs one entry of the block table. It
+// widens the pieces that it copied itself, so no thread waits for another.
+template <class F>
+class Producer {
+ public:
+  __device__ Producer(const AttentionArgs& args, Warpgroup group, const WorkItem& first)
+      : args_(args), kv_head_(group.kv_head), items_(group, first) {}
+
+  // The values lag one stage behind the keys, as the consumers need them.
+  __device__ void run() {
+    Run next = look_up(), previous = {};
+    pdl_wait();
+#pragma unroll 1
+    for (int stage = 0; stage <= stages_ + F::kIsWidened; ++stage) {
+      const Run own = next;
+      if (stage < stages_) next = look_up();
+      fill<kOfKeys>(stage, own);
+      fill<kOfValues>(stage - 1, previous);
+      previous = own;
+    }
+    commit_copies();
+    await_copies<0>();
+  }
+
+ private:
+  using R = Ring<F>;
+  using Run = KeyRun<F>;
+  static constexpr int kTeam = kWarpgroup / (R::kKeys / kMmaKeys);
+
+  // A thread's share of its team's keys or values: one piece of every `kRowsAtOnce`-th row.
+  template <bool kIsValue>
+  struct Share {
+    static constexpr int kPieces = kIsValue ? F::kValuePieces : F::kHeadPieces;
+    static constexpr int kRowsAtOnce = kTeam / kPieces;
+    const uint32_t thread = thread_index();
+    const uint32_t piece = thread % kPieces, row = thread % kTeam / kPieces;
+    const uint32_t stage_row = thread / kTeam * kMmaKeys + row;
+
+    // From the place of its piece of the first row, that of the piece `rows` below.
+    __device__ static uint32_t below(uint32_t first, uint32_t rows) {
+      return (first ^ rows % 8 * kPieceBytes) + rows * kLineBytes;
+    }
+    __device__ uint32_t raw_offset(uint32_t rows) const {
+      return (rows / kRowsAtOnce * kWarpgroup + thread) * kPieceBytes;
+    }
+  };
+
+  // This thread's keys of the next stage. Unless there is none, it counts that stage.
+  __device__ Run look_up() {
+    const WorkItem& item = items_.current();
+    if (item_stage_ == Stages<R::kKeys>(item).count) {
+      if (!items_.advance(args_.plan)) return {};
+      item_stage_ = 0;
+    }
+    ++stages_;
+    const int key = Stages<R::kKeys>(item).key(item_stage_++);
+    return Run::at(args_, item, key + thread_index() / kTeam * kMmaKeys);
+  }
+
+  __device__ bool exists(int stage) const { return uint32_t(stage) < stages_; }
+
+  // Keys and values take the raw buffers in the order in which they are copied.
+  __device__ static int raw_number(bool is_value, int stage) { return 2 * stage + 3 * is_value; }
+
+  template <bool kIsValue>
+  __device__ void fill(int stage, const Run& run) const {
+    if constexpr (F::kIsWidened) {
+      if (exists(stage)) copy<kIsValue>(stage, run);
+      commit_copies();
+      await_copies<R::kRaw - 1>();
+      constexpr bool kWidensValues = kIsValue != (R::kRaw - 1) % 2;
+      const int ready = stage + (3 * kIsValue - (R::kRaw - 1) - 3 * kWidensValues) / 2;
+      if (exists(ready)) widen<kWidensValues>(ready);
+    } else if (exists(stage)) {
+      R::emptied(kIsValue, stage).await(R::lap(stage) + 1);
+      copy<kIsValue>(stage, run);
+      R::filled(kIsValue, stage).arrive_after_copies();
+    }
+  }
+
+  template <bool kIsValue>
+  __device__ void copy(int stage, const Run& run) const {
+    const Share<kIsValue> share;
+    const PagedCache& cache = kIsValue ? args_.value : args_.key;
+    const int block = checked(args_.blocks, run.block);
+    const uint32_t count = block < 0 ? 0 : run.end() - run.begin();
+    const char* from = cache.data + kv_head_ * cache.head +
+                       uint64_t{static_cast<uint32_t>(max(block, 0))} * cache.block;
+    if constexpr (F::kIsCompact && !kIsValue) {
+#pragma unroll
+      for (uint32_t done = 0; done < kTileSteps; done += kTeam) {
+        const uint32_t step = done + share.thread % kTeam;
+        copy_word_async(shared_address(R::steps(stage) + share.thread / kTeam * kTileSteps + step),
+                        from + run.offset(cache, 0) + Run::kStepsOffset + step * sizeof(float),
+                        step % kMmaKeys - run.begin() < count);
+      }
+    }
+    from += run.offset(cache, share.row) + share.piece * kPieceBytes;
+    const uint32_t first = share.row - run.begin();
+    const uint32_t to =
+        shared_address(R::stage(kIsValue, stage)) + R::Stage::offset(share.stage_row, share.piece);
+    // Rows that do not fill an item are mostly all that have these keys.
+    const uint64_t policy = l2_policy(rows_of(args_, items_.current()) <= kGroupRows);
+#pragma unroll
+    for (uint32_t rows = 0; rows < kMmaKeys; rows += share.kRowsAtOnce) {
+      if constexpr (F::kIsWidened) {
+        copy_async(shared_address(R::raw(raw_number(kIsValue, stage))) + share.raw_offset(rows),
+                   from, first + rows < count);
+      } else {
+        copy_async_with(share.below(to, rows), from, first + rows < count, policy);
+      }
+      from += share.kRowsAtOnce * cache.slot;
+    }
+  }
+
+  // A piece becomes two adjacent ones. Threads whose pieces go to an odd panel store the second
+  // one first, or they would meet the others in the same banks.
+  template <bool kIsValue>
+  __device__ static void widen(int stage) {
+    const Share<kIsValue> share;
+    constexpr int kNibbles = F::kHeadPieces / share.kPieces;
+    const char* const from = R::raw(raw_number(kIsValue, stage));
+    char* const to = R::stage(kIsValue, stage);
+    const bool is_swapped = share.kPieces > 4 && share.piece / 4 % 2;
+    const uint32_t first = R::Stage::offset(share.stage_row, 2 * share.piece + is_swapped);
+    auto next = load_words<kPieceBytes>(from + share.raw_offset(0));
+    R::emptied(kIsValue, stage).await(R::lap(stage) + 1);
+#pragma unroll
+    for (uint32_t rows = 0; rows < kMmaKeys; rows += share.kRowsAtOnce) {
+      const auto bytes = next;
+      if (rows + share.kRowsAtOnce < kMmaKeys) {
+        next = load_words<kPieceBytes>(from + share.raw_offset(rows + share.kRowsAtOnce));
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kNibbles; ++i) {
+        const int half = i % 2, nibble = i / 2;
+        const auto widened = [&](int j) {
+          const uint32_t word = is_swapped ? bytes.at[2 - 2 * half + j] : bytes.at[2 * half + j];
+          return kIsValue ? F::template widen_value<false>(word, nibble) : F::widen_key(word);
+        };
+        const auto low = widened(0), high = widened(1);
+        const uint32_t place =
+            R::Stage::right_of(share.below(first, rows), 2 * nibble * share.kPieces + half);
+        store(reinterpret_cast<uint32_t*>(to + place),
+              Fragment{{low.at[0], low.at[1], high.at[0], high.at[1]}});
+      }
+    }
+    R::filled(kIsValue, stage).arrive();
+  }
+
+  const AttentionArgs& args_;
+  const int kv_head_;
+  PairItems<F> items_;
+  int stages_ = 0, item_stage_ = 0;  // Those that it has looked up, in all and of the current item.
+};
+
+}  // namespace kvslice
