@@ -181,6 +181,7 @@ def test_one_graph_serves_other_lengths_and_other_sharing():
 @on_each_device
 @pytest.mark.parametrize("held", [10**6, -1])
 @pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.usefixtures("leaves_no_fault")
 def test_a_block_out_of_range_is_reported(device, held, rows):
     step = Step(device, on_prefix(rows, 40, 3)).fill()
     step.table[:, 5] = held

@@ -166,6 +166,7 @@ def test_a_graph_follows_the_lengths_that_the_kernel_before_it_wrote():
 @pytest.mark.parametrize(
     ("name", "held"), [("table", 10**6), ("table", -1), ("seq_lens", 10**6), ("seq_lens", -1)]
 )
+@pytest.mark.usefixtures("leaves_no_fault")
 def test_an_index_out_of_range_is_reported(device, name, held):
     step = Step(device, [40, 40])
     getattr(step, name)[1] = held

@@ -170,6 +170,7 @@ def test_a_step_always_gets_the_same_plan():
     ("name", "held"),
     [("seq_lens", 10**6), ("seq_lens", -1), *(("query_starts", n) for n in (-1, 4, 100))],
 )
+@pytest.mark.usefixtures("leaves_no_fault")
 def test_a_value_out_of_range_is_reported(device, name, held):
     step = Step(device, [Row(40, 2), Row(40, 2), Row(40, 2)]).fill()
     getattr(step, name)[1] = held
