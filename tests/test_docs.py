@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tests import tradeoff_plot
 from tests.processes import ROOT, run_python
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -24,6 +25,13 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert not [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme]
+
+
+def test_the_readmes_figures_are_the_manuals():
+    readme, points = PAGES[0].read_text(), tradeoff_plot.points()
+    (_, exact), (_, compact) = points["16 bits"], points["kvslice_int8"]
+    assert all(f"| {exact[name]:.2f}x | {compact[name]:.2f}x |" in readme for name in exact)
+    assert len(points) == 5 and all(len(speeds) >= 2 for _, speeds in points.values())
 
 
 def test_the_manual_stays_short():

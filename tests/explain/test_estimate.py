@@ -22,7 +22,7 @@ def qwen3_4b(gpu="H100", available=True, layer=(), **engine):
     sizes = {"layer_weights": 3_633_511_936, "layer_weight_bytes": 7_267_023_872, "layers": 36}
     sizes |= {"weight_bytes": 8_044_936_192, "hidden_size": 2560, "vocabulary": 151_936}
     sizes |= {"expert_share": 0, "experts_used": 1, "traits": [], "caches_prefixes": True}
-    sizes |= {"cache_dtype": "auto", "cache_bytes": 33 * 2**30, "max_cudagraph_capture_size": 256}
+    sizes |= {"cache_dtype": "auto", "cache_bytes": 25 * 2**30, "max_cudagraph_capture_size": 256}
     sizes |= {"gpu_memory_utilization": None, "max_model_len": 2**18, "max_num_seqs": 256}
     heads = {"count": 36, "query_heads": 32, "kv_heads": 8, "head_size": 128, "window": None}
     paths = {name: {"available": available} for name in TITLES}
@@ -46,30 +46,24 @@ def as_trace(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "gpu", "measured", "attended_over_read"),
+    ("name", "exact", "compact", "attended_over_read"),
     [
-        ("system-prompt", "H100", 2.51, 21.7),
-        ("document", "H100", 2.80, 34.7),
-        ("rollouts", "H200", 2.05, None),
-        ("busy", "H200", 1.03, 1),
-        ("mixed", "H200", 1.03, 1),
-        ("ttft", "H200", 1.06, 1),
+        ("system-prompt", 2.72, 2.60, 21.7),
+        ("document", 3.12, 2.96, 35.0),
+        ("long-turns", 2.11, 2.24, None),
+        ("rollouts", 2.34, 2.28, None),
+        ("steady", 2.07, 2.13, None),
+        ("mixed", 1.06, 1.09, 1),
+        ("ttft", 1.08, 1.06, 1),
     ],
 )
-def test_it_is_within_a_tenth_of_what_was_measured(name, gpu, measured, attended_over_read):
-    found = report.build(qwen3_4b(gpu), as_trace(name))
-    assert found["speedup"] == {"auto": pytest.approx(measured, rel=0.1)}
-    if attended_over_read:
-        assert found["attended_over_read"] == pytest.approx(attended_over_read, rel=0.02)
-
-
-@pytest.mark.parametrize(
-    ("name", "measured"), [("document", 2.74), ("mixed", 1.07), ("ttft", 1.05)]
-)
-def test_the_compact_caches_are_priced_too(name, measured):
+def test_it_is_within_a_tenth_of_what_was_measured(name, exact, compact, attended_over_read):
     found = report.build(qwen3_4b("H200", layer={"takes_compact": True}), as_trace(name))
     assert list(found["speedup"]) == ["auto", "kvslice_int8", "kvslice_k8v4"]
-    assert found["speedup"]["kvslice_int8"] == pytest.approx(measured, rel=0.1)
+    assert found["speedup"]["auto"] == pytest.approx(exact, rel=0.1)
+    assert found["speedup"]["kvslice_int8"] == pytest.approx(compact, rel=0.1)
+    if attended_over_read:  # The estimate shares every prefix, and the planner only those that pay.
+        assert found["attended_over_read"] == pytest.approx(attended_over_read, rel=0.02)
     assert "change the answers" in found["caveats"][-1]
 
 
