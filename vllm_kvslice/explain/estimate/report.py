@@ -169,9 +169,6 @@ def _caveats(explained: Explained, gpu: str, has_text: bool, idle_share: float) 
     if idle_share > _MUCH_WAITING:
         yield f"The GPU would be idle {idle_share:.0%} of the time, so the gain depends on the CPU."
     if _compact_formats(explained):
-        yield (
-            "For a compact cache it can be 20% too high, and kvslice_k8v4 has not been timed in a "
-            "server. Both change the answers: judge that with `kvslice eval --kv-cache-dtype`."
-        )
+        yield "Compact caches change the answers: judge that with `kvslice eval --kv-cache-dtype`."
     if has_text:
         yield f"It counts {_BYTES_A_TOKEN} bytes of logged text as a token."
