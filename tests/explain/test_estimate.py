@@ -53,6 +53,7 @@ def as_trace(name):
         ("long-turns", 2.11, 2.24, None),
         ("rollouts", 2.34, 2.28, None),
         ("steady", 2.07, 2.13, None),
+        ("busy", 1.18, 1.31, 1),
         ("mixed", 1.06, 1.09, 1),
         ("ttft", 1.08, 1.06, 1),
     ],

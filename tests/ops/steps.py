@@ -178,20 +178,14 @@ class Step:
             out[tokens] = torch.einsum("thgk,khd->thgd", weights, values * v_scale)
         return out.flatten(1, 2), lse.flatten(1)
 
-    def check(self, result=None, tokens=slice(None), floor=1e-6, strays=0):
-        """Every head of every token is as near as rounding its weights and its result allows.
-
-        On a compact cache, about one head in 100,000 passes 0.005 by a little, when a single key
-        has most of the weight and all roundings add up. Steps of that many heads allow `strays`.
-        """
+    def check(self, result=None, tokens=slice(None), floor=1e-6):
+        """Every head of every token is as near as rounding its weights and its result allows."""
         (out, lse), (exact, exact_lse) = result or self.run(), self.exact()
         error = (out - exact)[tokens].norm(dim=-1)
         # On a compact cache, the rotated query is rounded to float16, and weights to bfloat16.
         is_compact = self.dtype in COMPACT
         limit = 0.001 if self.out_dtype == torch.float16 and not is_compact else 0.005
-        size = exact[tokens].norm(dim=-1)
-        assert (~(error <= limit * size + floor)).sum() <= strays * is_compact
-        assert (error <= 1.2 * limit * size + floor).all()
+        assert (error <= limit * exact[tokens].norm(dim=-1) + floor).all()
         atol = 2**-9 * self.sharpness if is_compact else 1e-4
         torch.testing.assert_close(lse[tokens], exact_lse[tokens].float(), rtol=2e-5, atol=atol)
         ops.raise_if_faulted()

@@ -71,11 +71,11 @@ def test_random_steps_with_long_queries(device, seed):
         group=rng.choice([1, 4, 5, 8, 16]),
         size=size,
         block=block,
-        window=rng.choice([None, None, 17, 130, 700]),
+        window=rng.choice([None, None, 1, 17, 700]),
         sinks=rng.choice([None, torch.float32]),
         softcap=rng.choice([0.0, 0.0, 50.0]),
         padding=rng.choice([0, 3]),
-    ).fill().check(strays=8 * is_large)
+    ).fill().check()
 
 
 @pytest.mark.gpu
@@ -87,24 +87,13 @@ def test_random_steps_with_long_queries(device, seed):
         ([Row(150_000, 4), Row(0), *[Row(300)] * 60], 1),
         ([Row(1 + i % 90) for i in range(2048)], 8),
         (on_prefix(130, 500, 20) + on_prefix(20, 300, 900, 2, "other"), 8),
+        ([Row(1 + 37 * i % 900, 9 + i % 24) for i in range(300)], 8),
+        ([Row(2500, 2100), *on_prefix(40, 100, 20)], 8),
         ([Row(600, 40), Row(900), Row(70, 12)], 150),
     ],
 )
 def test_large_steps(dtype, rows, kv_heads):
     Step("cuda", rows, dtype, kv_heads=kv_heads).fill().check()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8, *COMPACT])
-@pytest.mark.parametrize(
-    "rows",
-    [
-        [Row(1 + 37 * i % 900, 9 + i % 24) for i in range(300)],
-        [Row(2500, 2100), *on_prefix(40, 100, 20)],
-    ],
-)
-def test_steps_of_many_tokens(dtype, rows):
-    Step("cuda", rows, dtype, kv_heads=8).fill().check(strays=8)
 
 
 @on_each_device

@@ -26,7 +26,7 @@ from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.adapters.flash import KVSliceFlashBuilder
 from vllm_kvslice.backends.cuda.adapters.triton import KVSliceTritonBackend as Triton
 
-pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("any_keys_are_enough", "no_prefill_joins")]
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("any_keys_are_enough")]
 WINDOW, FP8 = {"per_layer_sliding_window": 20}, {"cache_dtype": "fp8"}
 
 
@@ -48,6 +48,7 @@ def off(layer):
 
 
 @pytest.mark.parametrize("options", [{}, WINDOW, FP8, {"logits_soft_cap": 2.0}])
+@pytest.mark.usefixtures("no_prefill_joins")
 def test_triton_gets_the_prefills_and_we_the_decodes(options):
     with engine(options, backend=Triton) as running:
         (layer,) = running.layers
@@ -59,6 +60,7 @@ def test_triton_gets_the_prefills_and_we_the_decodes(options):
 
 
 @pytest.mark.parametrize("set_up", [{"backend": Triton}, {"flash_version": 4}])
+@pytest.mark.usefixtures("no_prefill_joins")
 def test_a_backend_that_compiles_sees_only_the_shapes_that_it_would_without_us(set_up):
     with engine(**set_up) as running:
         metadata, _ = build(running, common := batch(*MIXED))
@@ -107,6 +109,7 @@ def test_what_only_triton_has_is_left_to_it(path, value, label):
         assert build(running, batch(*DECODES))[1] == {label: 3}
 
 
+@pytest.mark.usefixtures("no_prefill_joins")
 def test_a_backend_that_holds_one_plan_is_never_given_two_parts(monkeypatch):
     """As FlashInfer does. Its own code runs only on a GPU."""
     layers, environ = ({}, {"size": 72}), FAST | {settings.PREFILL: "0"}
@@ -140,8 +143,8 @@ def test_a_multimodal_mask_is_judged_by_layer_and_step(image, is_in_the_step):
         )
         ranges = {0: [(0, 100)], 1: [image]}
         metadata, _ = build(running, batch([1, 12], [150, 90], mm_req_doc_ranges=ranges))
-        assert paths_of(metadata, causal) == ["decode", "stock"]
-        assert paths_of(metadata, masked) == ["decode"] * (not is_in_the_step) + ["stock"]
+        assert paths_of(metadata, causal) == ["decode"]
+        assert paths_of(metadata, masked) == ["stock" if is_in_the_step else "decode"]
     if is_in_the_step:
         assert calls_of(metadata, masked)[0].metadata.mm_prefix_range_tensor == "mask"
 
@@ -155,6 +158,7 @@ def test_an_image_counts_where_the_lengths_are_unknown():
         assert build(running, common)[1] == {"multimodal_mask": 1}
 
 
+@pytest.mark.usefixtures("no_prefill_joins")
 def test_a_composite_gives_us_its_causal_steps(composite):
     with (
         engine(backend=composite, change=multimodal) as running,
