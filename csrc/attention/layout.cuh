@@ -22,7 +22,7 @@ constexpr bool kHasWgmma = false;
 // A thread block for wide items fills an SM: a pair of warpgroups compute, and a third copies.
 constexpr int kPairThreads = 3 * kWarpgroup, kPairBytes = 227 * 1024;
 
-// An item with more rows than this is wide.
+// The most rows of a narrow item: on a GPU that has wgmma for wider ones, and on this GPU.
 constexpr int kMostRowsBesideWgmma = 2 * kWarpRows;
 constexpr int kMostNarrowRows = kHasWgmma ? kMostRowsBesideWgmma : kGroupRows;
 

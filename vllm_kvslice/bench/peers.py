@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-_LONGEST_DRAFT = 32  # A longer query is timed as a prefill.
+_LONGEST_DRAFT = 32  # Up to this query length, FlashAttention is timed as in a CUDA graph.
 
 
 def installed(paged: bool) -> dict[str, Callable[..., Callable[[], object]]]:

@@ -83,7 +83,8 @@ struct Costs {
   __device__ int read() const { return shape.token_bytes / 8; }
 
   // Of 64 keys in a work item with this many tokens. With many rows, the arithmetic takes longer
-  // than the read. That costs more than its own time, since it leaves bandwidth to the others.
+  // than the read. The costs of wide items are raised, since narrow ones beside them then get
+  // more than their share of the bandwidth.
   __device__ int chunk(int tokens) const {
     const int rows = tokens * group();
     const int for_128 = rows > kGroupRows      ? by_cache(72, 68, 96)

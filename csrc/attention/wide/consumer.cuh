@@ -1,8 +1,8 @@
 // One of the two warpgroups that compute wide items. It has 64 of an item's rows.
 //
-// They take turns to start their products, so the tensor cores work for one while the other takes
-// its softmax. An item of at most 64 rows goes to the one whose turn it is, which keeps the turn
-// throughout. The other meanwhile ends its last item and loads the queries of its next.
+// They take turns to start their products (ping-pong), so the tensor cores work for one while the
+// other takes its softmax. An item of at most 64 rows goes to the one whose turn it is, which keeps
+// the turn throughout. The other meanwhile ends its last item and loads the queries of its next.
 #pragma once
 
 #include "attention/output.cuh"
@@ -45,8 +45,8 @@ class Consumer {
   __device__ void take_turn() const { sync_at(kTurnBarrier + own_, 2 * kWarpgroup); }
   __device__ void pass_turn() const { arrive_at(kTurnBarrier + 1 - own_, 2 * kWarpgroup); }
 
-  // Never call this before an item's first turn, when the ring may be more than a lap behind. A
-  // fence must follow, since in the producer it would wait for all copies under way.
+  // Never call this before an item's first turn, when the ring may be more than a lap behind.
+  // The caller runs `publish_to_wgmma`, because that fence is slower in the producer.
   __device__ Operand await_stage(bool is_value, int stage) const {
     const uint32_t number = first_stage_ + stage;
     R::filled(is_value, number).await(R::lap(number));

@@ -53,7 +53,7 @@ class Producer {
     }
   };
 
-  // This thread's keys of the next stage. Unless there is none, it counts that stage.
+  // Finds this thread's keys of the next stage, if there is one, and adds it to `stages_`.
   __device__ Run look_up() {
     const WorkItem& item = items_.current();
     if (item_stage_ == Stages<R::kKeys>(item).count) {
@@ -67,7 +67,8 @@ class Producer {
 
   __device__ bool exists(int stage) const { return uint32_t(stage) < stages_; }
 
-  // Keys and values take the raw buffers in the order in which they are copied.
+  // Raw buffers hold bytes until they are widened. They are taken in the order of the copies:
+  // keys 0, keys 1, values 0, keys 2, values 1 and so on.
   __device__ static int raw_number(bool is_value, int stage) { return 2 * stage + 3 * is_value; }
 
   template <bool kIsValue>
@@ -76,6 +77,7 @@ class Producer {
       if (exists(stage)) copy<kIsValue>(stage, run);
       commit_copies();
       await_copies<R::kRaw - 1>();
+      // The copy that has now arrived is the one whose raw number is `kRaw` - 1 lower.
       constexpr bool kWidensValues = kIsValue != (R::kRaw - 1) % 2;
       const int ready = stage + (3 * kIsValue - (R::kRaw - 1) - 3 * kWidensValues) / 2;
       if (exists(ready)) widen<kWidensValues>(ready);
@@ -107,7 +109,7 @@ class Producer {
     const uint32_t first = share.row - run.begin();
     const uint32_t to =
         shared_address(R::stage(kIsValue, stage)) + R::Stage::offset(share.stage_row, share.piece);
-    // Rows that do not fill an item are mostly all that have these keys.
+    // With so few rows, seldom does another item read the same keys, so they may leave L2 first.
     const uint64_t policy = l2_policy(rows_of(args_, items_.current()) <= kGroupRows);
 #pragma unroll
     for (uint32_t rows = 0; rows < kMmaKeys; rows += share.kRowsAtOnce) {
