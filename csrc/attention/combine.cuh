@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(kCombineThreads)
       });
     }
     const float factor = normalizer(args, total.weight, token, head, lane == 0) *
-                         (kInverseRoot<N * kWarp> / kLevelUnit<__nv_bfloat16>);
+                         (kInverseRoot<N * kWarp> / kLevelUnit);
 #pragma unroll
     for (float& each : total.values.at) each *= factor;
     hadamard<kWarp>(total.values);

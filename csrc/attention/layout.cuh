@@ -70,10 +70,8 @@ struct Format {
   static constexpr int kHeadPieces = kSize / kPiece<Element>;
   static constexpr int kValuePieces = kHeadPieces / kValuesPerByte;
 
-  // What the tensor cores multiply. Every fp8 value and every level is also a float16. A weight
-  // times a value's step needs the range of bfloat16, which holds the levels too.
-  using KeyHalf = std::conditional_t<kIsWidened, __half, Element>;
-  using ValueHalf = std::conditional_t<kIsCompact, __nv_bfloat16, KeyHalf>;
+  // What the tensor cores multiply. Every fp8 value and every level is also a float16.
+  using Half = std::conditional_t<kIsWidened, __half, Element>;
 
   // Four bytes as two words of 16-bit numbers.
   __device__ static Pack<uint32_t, 2> widen_key(uint32_t bytes) {
@@ -83,7 +81,7 @@ struct Format {
   }
 
   // If `kByParity`, the first word has bytes 0 and 2. Otherwise it has bytes 0 and 1.
-  template <bool kByParity>
+  template <bool kByParity, class ValueHalf = Half>
   __device__ static Pack<uint32_t, 2> widen_value(uint32_t bytes, int nibble) {
     if constexpr (kIsCompact) {
       return {{levels<ValueHalf, kValueBits>(__byte_perm(bytes, 0, kByParity ? 0x4240 : 0x4140),
@@ -114,6 +112,18 @@ enum Barrier { kGroupBarrier = 1, kTurnBarrier = 4, kPairBarrier = 6 };
 // In the comments of `mma`, a lane is 4g + t.
 __device__ inline int lane_row() { return thread_index() % kWarp / 4; }
 __device__ inline int lane_column() { return thread_index() % 4; }
+
+// The largest over the four lanes that share a row.
+__device__ inline float row_peak(float peak) {
+  for (int step : {1, 2}) peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, step));
+  return peak;
+}
+
+template <int N, int kHalves>
+__device__ inline void scale_rows(Accumulator (&sums)[N], const Pack<float, kHalves>& factors) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) sums[i / 4].at[i % 4] *= factors.at[i % 4 / 2 % kHalves];
+}
 
 template <class T>
 __device__ inline T inclusive_warp_sum(T sum) {

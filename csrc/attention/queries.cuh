@@ -173,8 +173,7 @@ struct Queries {
               pack_pair<__half>(at(i / 4, i % 4) * factor, at(i / 4, i % 4 + 1) * factor);
         }
       }
-      scales[half] *=
-          inverse * (kInverseRoot<F::kSize> * (kAsIntegers ? 2 : 1 / kLevelUnit<__half>));
+      scales[half] *= inverse * (kInverseRoot<F::kSize> * (kAsIntegers ? 2 : 1 / kLevelUnit));
     }
   }
 

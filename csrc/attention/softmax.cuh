@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "attention/layout.cuh"
+#include "attention/steps.cuh"
 
 namespace kvslice {
 
@@ -27,6 +27,7 @@ struct Softmax {
 
   Weight weights[2];  // The sums are over this lane's keys only.
   float scales[2];
+  Units units;
   int plain_begin, plain_end;  // These keys need no mask, and may be scaled after the maximum.
 
   __device__ Softmax(const AttentionArgs& args, const WorkItem& item, float scale)
@@ -36,9 +37,36 @@ struct Softmax {
 
   // Turns the scores of keys [key, key + 8N) into weights. If the sum so far must shrink to match,
   // it calls `shrink` with a factor for each half. If `kHalves` is 1, only rows 0 to 7 count.
+  //
+  // On a compact cache the weights include their values' steps. With both halves, they are counted
+  // in `units`.
   template <class F, int kHalves = 2, int N, class Shrink>
-  __device__ void update(Accumulator (&scores)[N], const AttentionArgs& args, const WorkItem& item,
-                         int first_row, int key, Shrink shrink) {
+  __device__ void update(Accumulator (&scores)[N], const float* steps, const AttentionArgs& args,
+                         const WorkItem& item, int first_row, int key, Shrink shrink) {
+    constexpr bool kHasUnits = F::kIsCompact && kHalves == 2;
+    if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps);
+    exponentiate<F, kHalves>(scores, args, item, first_row, key, [&](const auto& kept) {
+      if constexpr (kHasUnits) {
+        units.shrink(kept);
+      } else {
+        shrink(kept);
+      }
+    });
+    if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps + kMmaKeys);
+    if constexpr (kHasUnits) units.count(scores, shrink);
+  }
+
+  // A row's weight over the keys of all four lanes that share it.
+  __device__ Weight row_weight(int half) const {
+    Weight weight = weights[half];
+    for (int step : {1, 2}) weight.sum += __shfl_xor_sync(kAllLanes, weight.sum, step);
+    return weight;
+  }
+
+ private:
+  template <class F, int kHalves, int N, class Shrink>
+  __device__ void exponentiate(Accumulator (&scores)[N], const AttentionArgs& args,
+                               const WorkItem& item, int first_row, int key, Shrink shrink) {
     const bool is_plain = key >= plain_begin && key + 8 * N <= plain_end;
     if (!is_plain) scale_and_mask<kHalves>(scores, args, item, first_row, key);
 
@@ -72,14 +100,6 @@ struct Softmax {
     }
   }
 
-  // A row's weight over the keys of all four lanes that share it.
-  __device__ Weight row_weight(int half) const {
-    Weight weight = weights[half];
-    for (int step : {1, 2}) weight.sum += __shfl_xor_sync(kAllLanes, weight.sum, step);
-    return weight;
-  }
-
- private:
   template <int N>
   __device__ static float& at(Accumulator (&scores)[N], int half, int i) {
     return scores[i / 2].at[2 * half + i % 2];
@@ -91,9 +111,7 @@ struct Softmax {
     Pack<float, kHalves> kept;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      float top = peaks[half];
-      for (int step : {1, 2}) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
-      top = fmaxf(__fadd_ru(top, -kHeadroom), weights[half].top);
+      const float top = fmaxf(__fadd_ru(row_peak(peaks[half]), -kHeadroom), weights[half].top);
       kept.at[half] = power_of_two(weights[half].top - top);
       weights[half] = {top, weights[half].sum * kept.at[half]};
       const bool is_huge = fabsf(top) > kLargestFused;
@@ -133,24 +151,6 @@ struct Softmax {
     }
   }
 };
-
-template <int N, int kHalves>
-__device__ inline void scale_rows(Accumulator (&sums)[N], const Pack<float, kHalves>& factors) {
-#pragma unroll
-  for (int i = 0; i < 4 * N; ++i) sums[i / 4].at[i % 4] *= factors.at[i % 4 / 2 % kHalves];
-}
-
-// Multiplies each key's column by its step, or by its value's. See `kTileSteps`.
-template <int kHalves = 2, int N>
-__device__ inline void apply_steps(Accumulator (&columns)[N], const float* steps) {
-  steps += 2 * lane_column();
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const auto pair = load<2>(steps + i / 2 * kTileSteps + i % 2 * 8);
-#pragma unroll
-    for (int j = 0; j < 2 * kHalves; ++j) columns[i].at[j] *= pair.at[j % 2];
-  }
-}
 
 // The weights of 16 keys, rounded, as the left operand of `mma`.
 template <class Half>

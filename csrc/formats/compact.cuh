@@ -20,8 +20,7 @@ template <int kValueBits>
 constexpr int kCompactValueBits<Compact<kValueBits>> = kValueBits;
 
 // What `levels` gives for a level of 1.
-template <class Half>
-constexpr float kLevelUnit = std::is_same_v<Half, __half> ? 0x1p-9f : 0x1p-6f;
+constexpr float kLevelUnit = 0x1p-9f;
 
 // Two codes, one in the low byte of each half of `bytes`, as exact 16-bit levels. With 4 bits,
 // `nibble` picks the half of each byte.
@@ -30,15 +29,15 @@ constexpr float kLevelUnit = std::is_same_v<Half, __half> ? 0x1p-9f : 0x1p-6f;
 // multiply-add scales it and subtracts the middle.
 template <class Half, int kBits>
 __device__ inline uint32_t levels(uint32_t bytes, int nibble = 0) {
-  constexpr float kMiddle = ((1 << kBits) - 1) / 2.f * kLevelUnit<Half>;
+  constexpr float kMiddle = ((1 << kBits) - 1) / 2.f * kLevelUnit;
   if constexpr (kBits == 4) bytes &= 0x000f000f << 4 * nibble;
   if constexpr (std::is_same_v<Half, __half>) {
-    static_assert(kBits == 8);
-    return bit_cast<uint32_t>(
-        __hfma2(bit_cast<__half2>(bytes), __float2half2_rn(0x1p15f), __float2half2_rn(-kMiddle)));
+    return bit_cast<uint32_t>(__hfma2(bit_cast<__half2>(bytes),
+                                      __float2half2_rn(nibble ? 0x1p11f : 0x1p15f),
+                                      __float2half2_rn(-kMiddle)));
   } else {
     return bit_cast<uint32_t>(__hfma2(bit_cast<__nv_bfloat162>(bytes),
-                                      __float2bfloat162_rn(nibble ? 0x1p123f : 0x1p127f),
+                                      __float2bfloat162_rn(nibble ? 0x1p120f : 0x1p124f),
                                       __float2bfloat162_rn(-kMiddle)));
   }
 }

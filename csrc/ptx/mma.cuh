@@ -26,6 +26,13 @@ __device__ inline float power_of_two(float exponent) {
   return power;
 }
 
+// Within one ulp, if both the number and its inverse are normal.
+__device__ inline float inverse_of(float number) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(number));
+  return inverse;
+}
+
 // Four 8 x 8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m.
 template <bool kTranspose>
 __device__ inline Fragment load_matrices(uint32_t row) {

@@ -182,7 +182,7 @@ class Step:
         """Every head of every token is as near as rounding its weights and its result allows."""
         (out, lse), (exact, exact_lse) = result or self.run(), self.exact()
         error = (out - exact)[tokens].norm(dim=-1)
-        # On a compact cache, the rotated query is rounded to float16, and weights to bfloat16.
+        # On a compact cache, the rotated query is rounded too.
         is_compact = self.dtype in COMPACT
         limit = 0.001 if self.out_dtype == torch.float16 and not is_compact else 0.005
         assert (error <= limit * exact[tokens].norm(dim=-1) + floor).all()

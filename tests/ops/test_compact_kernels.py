@@ -142,6 +142,17 @@ def test_each_token_may_have_a_magnitude_of_its_own(device, name):
 
 @on_each_device
 @formats
+@pytest.mark.parametrize("size", COMPACT_HEAD_SIZES)
+def test_a_key_that_dominates_keeps_its_weight(device, name, size):
+    """Rounded to bfloat16, its weight times its step would be off by up to 0.004."""
+    rows = [Row(300, tokens) for tokens in (1, 4, 8, 15, 70)]
+    step = Step(device, rows, name, torch.float16, size=size, window=1).fill()
+    (out, _), (exact, _) = step.run(), step.exact()
+    assert ((out - exact).norm(dim=-1) <= 0.001 * exact.norm(dim=-1)).all()
+
+
+@on_each_device
+@formats
 @pytest.mark.parametrize(("requests", "window"), [(4, None), (30, None), (30, 700)])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("where", ["query", "key", "value"])

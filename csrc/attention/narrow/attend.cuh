@@ -44,7 +44,7 @@ struct WarpProducts {
   template <int kHalves>
   __device__ static void score(Accumulator (&scores)[2 * kTiles], const Queries<F>& queries,
                                uint32_t keys) {
-    using Half = typename F::KeyHalf;
+    using Half = typename F::Half;
     Accumulator odd[2 * kTiles] = {};
     const auto add = [&](int column, int step, uint32_t first_dims, uint32_t last_dims) {
       if constexpr (kHalves == 1) {
@@ -105,7 +105,9 @@ struct WarpProducts {
   template <Weights kForm, class Share>
   __device__ static void add_values(typename Share::Sums& out,
                                     const Accumulator (&weights)[2 * kTiles], uint32_t keys) {
-    using Half = typename F::ValueHalf;
+    // Two terms of bfloat16 have both the range and the precision for a weight times a step.
+    constexpr bool kNeedsRange = F::kIsCompact && kForm != Weights::kRounded;
+    using Half = std::conditional_t<kNeedsRange, __nv_bfloat16, typename F::Half>;
     constexpr int kValuePieces = F::kValuePieces / Share::kParts;
     constexpr int kTerms = kForm == Weights::kTwoProducts ? 2 : 1;
     const int lane = threadIdx.x % kWarp;
@@ -131,8 +133,8 @@ struct WarpProducts {
 #pragma unroll
             for (int nibble = 0; nibble < F::kValuesPerByte; ++nibble) {
               // A word holds two dimensions of two keys. Sort its bytes by dimension.
-              const auto first = F::template widen_value<true>(v.at[2 * i], nibble);
-              const auto last = F::template widen_value<true>(v.at[2 * i + 1], nibble);
+              const auto first = F::template widen_value<true, Half>(v.at[2 * i], nibble);
+              const auto last = F::template widen_value<true, Half>(v.at[2 * i + 1], nibble);
               Accumulator* const pair = out + 2 * (nibble * kValuePieces + piece + i);
               add(pair[0], first.at[0], last.at[0]);
               add(pair[1], first.at[1], last.at[1]);
@@ -237,13 +239,11 @@ class NarrowAttention {
         const float* steps = group_.steps(buffer_) + 2 * key;
         if constexpr (F::kIsCompact) {
           Products::template score_codes<kHalves>(scores, queries, tile);
-          apply_steps<kHalves>(scores, steps);
         } else {
           Products::template score<kHalves>(scores, queries, tile);
         }
-        softmax.update<F, kHalves>(scores, args_, item, share.first_row, first_key + key,
+        softmax.update<F, kHalves>(scores, steps, args_, item, share.first_row, first_key + key,
                                    [&](const auto& kept) { scale_rows(out, kept); });
-        if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps + kMmaKeys);
         Products::template add_values<kForm, Share>(out, scores, tile);
         if (kHalves == 1 && kStageKeys<F> <= Share::kMostGroups * Products::kKeys) break;
       }
@@ -252,6 +252,8 @@ class NarrowAttention {
     if constexpr (kHalves == 1) {
 #pragma unroll
       for (Accumulator& each : out) each.at[0] += each.at[2], each.at[1] += each.at[3];
+    } else if constexpr (F::kIsCompact) {
+      scale_rows(out, softmax.units.of);
     }
     write_results<kHalves>(args_, group_, item, share, softmax, out,
                            group_.memory().stages[buffer_]);

@@ -104,7 +104,8 @@ class Consumer {
     release_stage(kOfValues, stages.count - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      write_row(softmax.row_weight(half), out, half, members[half], value_scale);
+      const float unit = F::kIsCompact ? softmax.units.of.at[half] : 1;
+      write_row(softmax.row_weight(half), out, half, members[half], value_scale * unit);
     }
   }
 
@@ -133,7 +134,7 @@ class Consumer {
   }
 
   __device__ void start_scores(Scores& scores, Operand keys) const {
-    using Half = typename F::KeyHalf;
+    using Half = typename F::Half;
     constexpr int kColumnBytes = 16 * sizeof(Half), kPanelSteps = kLineBytes / kColumnBytes;
     constexpr int kQueryPanel = R::QueryTile::kPanelBytes, kKeyPanel = R::Stage::kPanelBytes;
     const Operand queries = Operand::at(shared_address(R::queries(own_)), kQueryPanel);
@@ -153,15 +154,13 @@ class Consumer {
     pin(scores);
     release_stage(kOfKeys, stage);
     const float* const steps = R::steps(first_stage_ + stage);
-    if constexpr (F::kIsCompact) apply_steps(scores, steps);
-    softmax.update<F>(scores, args_, item(), first_row(), key, shrink);
-    if constexpr (F::kIsCompact) apply_steps(scores, steps + kMmaKeys);
+    softmax.update<F>(scores, steps, args_, item(), first_row(), key, shrink);
   }
 
   __device__ static void round_weights(Weights& weights, const Scores& scores) {
 #pragma unroll
     for (int i = 0; i < R::kKeys / kMmaKeys; ++i) {
-      weights[i] = rounded<typename F::ValueHalf>(scores + 2 * i);
+      weights[i] = rounded<typename F::Half>(scores + 2 * i);
     }
   }
 
@@ -172,7 +171,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < R::kKeys / kMmaKeys * kParts; ++i) {
       const int step = i / kParts, panel = i % kParts * kPanels;
-      wgmma<typename F::ValueHalf, 8 * kPanels>(
+      wgmma<typename F::Half, 8 * kPanels>(
           out + 8 * panel, weights[step],
           values + (panel * R::Stage::kPanelBytes + step * kMmaKeys * kLineBytes));
     }
