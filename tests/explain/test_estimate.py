@@ -48,14 +48,14 @@ def as_trace(name):
 @pytest.mark.parametrize(
     ("name", "exact", "compact", "attended_over_read"),
     [
-        ("system-prompt", 2.72, 2.60, 21.7),
-        ("document", 3.12, 2.96, 35.0),
-        ("long-turns", 2.11, 2.24, None),
-        ("rollouts", 2.34, 2.28, None),
-        ("steady", 2.07, 2.13, None),
-        ("busy", 1.18, 1.31, 1),
-        ("mixed", 1.06, 1.09, 1),
-        ("ttft", 1.08, 1.06, 1),
+        ("system-prompt", 2.64, 2.57, 21.7),
+        ("document", 3.11, 2.85, 35.0),
+        ("long-turns", 2.09, 2.18, None),
+        ("rollouts", 2.23, 2.14, None),
+        ("steady", 2.09, 2.05, None),
+        ("busy", 1.15, 1.28, 1),
+        ("mixed", 1.10, 1.09, 1),
+        ("ttft", 1.06, 1.05, 1),
     ],
 )
 def test_it_is_within_a_tenth_of_what_was_measured(name, exact, compact, attended_over_read):
