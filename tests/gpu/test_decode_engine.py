@@ -1,17 +1,13 @@
 """Decode attention and prefix sharing in the real engine, on many kinds of model and traffic."""
 
 import pytest
-import torch
 
 from tests.gpu.generate import NEW_TOKENS
 from tests.gpu.runs import DECODING
+from vllm_kvslice.tools.device import has_flash_attention_3
 
 pytestmark = pytest.mark.gpu
 OURS = [name for name in DECODING if not name.endswith("stock")]
-
-
-def is_hopper():
-    return torch.cuda.get_device_capability() == (9, 0)
 
 
 @pytest.mark.parametrize("name", OURS)
@@ -69,7 +65,7 @@ def test_200_requests_at_once_read_their_prefixes_once(engines):
 
 def test_15_drafts_are_verified_in_full_graphs(engines):
     assert engines.ran("plain 15 drafts", "cudaGraphLaunch")
-    assert engines.ran("plain 15 drafts", "attend_paged_in_pairs") == is_hopper()
+    assert engines.ran("plain 15 drafts", "attend_paged_in_pairs") == has_flash_attention_3()
 
 
 def test_short_prefills_share_a_prefix_with_the_running_decodes(engines):
