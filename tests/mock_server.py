@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-from vllm_kvslice.tools.server import Server
+from vllm_kvslice.servers.server import Server
 
 
 class Refusal(Exception):

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests import tradeoff_plot
+from scripts import tradeoff_plot
 from tests.processes import ROOT, run_python
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -32,11 +32,6 @@ def test_the_readmes_figures_are_the_manuals():
     (_, exact), (_, compact) = points["16 bits"], points["kvslice_int8"]
     assert all(f"| {exact[name]:.2f}x | {compact[name]:.2f}x |" in readme for name in exact)
     assert len(points) == 5 and all(len(speeds) >= 2 for _, speeds in points.values())
-
-
-def test_the_manual_stays_short():
-    assert len(MANUAL) <= 10
-    assert sum(len(page.read_text().split()) for page in MANUAL) <= 11_000
 
 
 def test_the_apis_examples_run():

@@ -54,13 +54,14 @@ def imports_of(path):
 
 # Each may import what stands on an earlier line, and nothing beside it on its own line.
 LEVELS = [
-    ["errors", "limits", "log", "temporary_folders", "__version__"],
+    ["errors", "formats", "limits", "log", "temporary_folders", "__version__"],
     ["settings"],
     ["metrics", "ops"],
     ["slicing"],
     ["backends"],
     ["backends.cpu", "backends.cuda", "backends.hpu"],
     ["plugin", "tools"],
+    ["servers", "traces"],
     ["bench", "check", "evaluation", "explain"],
     ["cli"],
     ["__init__", "__main__"],
@@ -71,7 +72,7 @@ LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 MAY_IMPORT_VLLM = (
     *("backends.", "bench.peers", "check.plain_layer"),
     *("explain.engine", "explain.mocked", "explain.survey"),
-    *("tools.engine_config", "tools.server_arguments"),
+    *("tools.engine_config", "servers.server_arguments"),
 )
 
 

@@ -7,13 +7,7 @@ MAX_GROUPS = {64: 32, 128: 32, 256: 32, 512: 16}  # by head size, the query head
 LONGEST_WIDE_HEAD = 256  # With a longer head, the kernel reads the keys again for every 16 rows.
 COMPACT_HEAD_SIZES = (64, 128, 256)
 BLOCK_MULTIPLE = 16
-COMPACT_BITS = {"kvslice_int8": (8, 8), "kvslice_k8v4": (8, 4)}  # of a key's and a value's elements
 MAX_SOFTCAP = 1000  # The kernel's error in a capped logit grows with the cap.
-
-
-def compact_bytes(name: str, head_size: int) -> int:
-    """Of one token of one KV head: the codes of its key and its value, and a float32 for each."""
-    return sum(COMPACT_BITS[name]) * head_size // 8 + 8
 
 
 def decode_fits(head_size: int, queries_per_key: int) -> bool:

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import pytest
 
 from tests.mock_server import Refusal, scripted, stream
-from tests.traces import CHAT, PRIVATE, mooncake, save
+from tests.traces.files import CHAT, PRIVATE, mooncake, save
 from vllm_kvslice import metrics
 from vllm_kvslice.bench import serve
 from vllm_kvslice.bench.replay import Replay
 from vllm_kvslice.cli import main
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools import variants
-from vllm_kvslice.tools.server_arguments import values
-from vllm_kvslice.tools.trace import Options, load
+from vllm_kvslice.servers import variants
+from vllm_kvslice.servers.server_arguments import values
+from vllm_kvslice.traces.trace import Options, load
 
 AGENTS = [
     mooncake([0, f"{session}{turn}"], session_id=session, timestamp=10 * turn, output_length=9)

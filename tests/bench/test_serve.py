@@ -13,9 +13,9 @@ from vllm_kvslice.bench.traffic import Traffic
 from vllm_kvslice.bench.workloads import workloads
 from vllm_kvslice.cli import main
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools.counters import Counters
-from vllm_kvslice.tools.paths import Paths
-from vllm_kvslice.tools.variants import Variant
+from vllm_kvslice.servers.counters import Counters
+from vllm_kvslice.servers.paths import Paths
+from vllm_kvslice.servers.variants import Variant
 
 VARIANTS = [Variant(name, {"NAME": name}) for name in "abc"]
 

@@ -7,7 +7,7 @@ from vllm_kvslice.bench import serve_results
 from vllm_kvslice.bench.client import Timing
 from vllm_kvslice.bench.serve_results import Run, median_interval, summarise
 from vllm_kvslice.bench.workloads import Workload
-from vllm_kvslice.tools.counters import Counters
+from vllm_kvslice.servers.counters import Counters
 
 WORKLOAD = Workload("w", "", "total", (100,) * 3, 11, 3, output_lengths=(11, 6, 1))
 TIMING = Timing([1, 2, 3], [2, 4, 3], 6)

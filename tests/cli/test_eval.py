@@ -131,7 +131,7 @@ def test_a_cache_type_that_cannot_run_is_refused_before_any_server_starts(
 def test_loopback_is_reached_directly_whatever_the_proxy(tmp_path):
     code = """
 import sys
-from vllm_kvslice.tools.server import Server
+from vllm_kvslice.servers.server import Server
 print(Server(None, int(sys.argv[1]), None).post("/v1/completions", {})["from"])
 """
     with (

@@ -8,7 +8,7 @@ import pytest
 from tests import tiny_model
 from tests.evaluation.data import save_problems
 from tests.processes import CPU, python, run_python
-from tests.traces import mooncake, save
+from tests.traces.files import mooncake, save
 from vllm_kvslice.cli import bench_serve, main
 from vllm_kvslice.cli import eval as eval_command
 from vllm_kvslice.evaluation.compare import TASKS_FOLDER

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.explain import support_table
+from scripts import support_table
 from tests.explain.asking import ask_all
 from tests.explain.questions import IS_NEWEST, QUESTIONS
 

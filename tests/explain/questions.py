@@ -2,7 +2,7 @@
 
 import json
 
-from tests.explain import support_table
+from scripts import support_table
 from tests.explain.families import FAMILIES, family
 from vllm_kvslice import backends, settings
 

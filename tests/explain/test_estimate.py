@@ -11,8 +11,8 @@ from vllm_kvslice.bench.workloads import workloads
 from vllm_kvslice.cli import main
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain.estimate import report
-from vllm_kvslice.tools import trace
-from vllm_kvslice.tools.trace_lines import Request
+from vllm_kvslice.traces import trace
+from vllm_kvslice.traces.lines import Request
 
 WORKLOADS = workloads() | Traffic().workloads()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.explain import support_table
+from scripts import support_table
 from tests.explain.asking import TIMES, states
 from tests.explain.families import FAMILIES
 from tests.explain.questions import DRAFTS, GEMMA, IS_NEWEST
@@ -121,4 +121,4 @@ def test_check_builds_this_releases_builder_for_the_speed_check(answers, name, b
 @pytest.mark.skipif(not IS_NEWEST, reason="the table is for the newest vLLM")
 def test_the_readme_has_the_same_answers(answers):
     (found,) = support_table.TABLE.findall(support_table.README.read_text())
-    assert found == support_table.render(answers), "run python -m tests.explain.support_table"
+    assert found == support_table.render(answers), "run python -m scripts.support_table"

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from vllm_kvslice.explain.estimate.schedule import Limits, Scheduler
-from vllm_kvslice.tools.trace import Options, Trace
-from vllm_kvslice.tools.trace_lines import Request
+from vllm_kvslice.traces.lines import Request
+from vllm_kvslice.traces.trace import Options, Trace
 
 ROOMY = Limits(batched_tokens=10**6, sequences=10**3, cache_tokens=10**9, caches_prefixes=True)
 

@@ -17,7 +17,7 @@ from tests.gpu import models
 from tests.gpu.runs import FAST
 from tests.tiny_model import random_prompt
 from vllm_kvslice import metrics
-from vllm_kvslice.tools import server
+from vllm_kvslice.servers import server
 
 pytestmark = pytest.mark.gpu
 

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_kvslice import ops
-from vllm_kvslice.limits import COMPACT_BITS
+from vllm_kvslice import formats, ops
 from vllm_kvslice.ops import compact
 
 FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, torch.float16, FP8]
-COMPACT = list(COMPACT_BITS)
+COMPACT = list(formats.COMPACT)
 NULL_BLOCK, STALE_BLOCK = 0, 1
 
 

@@ -7,10 +7,11 @@ import struct
 import pytest
 import torch
 
-from vllm_kvslice.limits import COMPACT_BITS, COMPACT_HEAD_SIZES, compact_bytes
+from vllm_kvslice import formats
+from vllm_kvslice.limits import COMPACT_HEAD_SIZES
 from vllm_kvslice.ops import compact
 
-formats = pytest.mark.parametrize("name", COMPACT_BITS)
+each_format = pytest.mark.parametrize("name", formats.COMPACT)
 sizes = pytest.mark.parametrize("size", COMPACT_HEAD_SIZES)
 UNUSED = 0xFF  # As a step, this is NaN.
 
@@ -53,7 +54,7 @@ def specified(vector, bits):
     return bytes(codes), step
 
 
-@formats
+@each_format
 @sizes
 def test_the_bytes_are_as_specified_and_no_others_change(name, size):
     key, value = random(2, 5, 2, size)
@@ -66,7 +67,11 @@ def test_the_bytes_are_as_specified_and_no_others_change(name, size):
         for head in range(2 * (slot >= 0)):
             (keys, key_step), (values, value_step) = (
                 specified(each[token, head].tolist(), bits)
-                for each, bits in zip((key, value), COMPACT_BITS[name], strict=True)
+                for each, bits in zip(
+                    (key, value),
+                    (formats.COMPACT[name].key_bits, formats.COMPACT[name].value_bits),
+                    strict=True,
+                )
             )
             plane = ((slot // 32 * 2 + head) * 32 + slot % 32 // 16 * 16) * cache.shape[3]
             for part in (keys, values, key_step, value_step):
@@ -78,21 +83,26 @@ def test_the_bytes_are_as_specified_and_no_others_change(name, size):
 
 @pytest.mark.parametrize(("name", "least"), [("kvslice_int8", 1.9), ("kvslice_k8v4", 2.5)])
 def test_tokens_in_the_bytes_of_one_in_16_bits(name, least):
-    assert 2 * 128 * 2 / compact_bytes(name, 128) >= least
+    assert 2 * 128 * 2 / formats.COMPACT[name].token_bytes(128) >= least
 
 
-@formats
+@each_format
 @sizes
 @pytest.mark.parametrize("magnitude", [1e-30, 1e-3, 1, 1e30])
 def test_the_error_is_that_of_the_bits_at_any_magnitude_and_with_outliers(name, size, magnitude):
     exact = random(2, 40, 2, size) * magnitude
     exact[:, :20, :, 3] *= 100
-    for found, each, bits in zip(through(name, *exact), exact, COMPACT_BITS[name], strict=True):
+    for found, each, bits in zip(
+        through(name, *exact),
+        exact,
+        (formats.COMPACT[name].key_bits, formats.COMPACT[name].value_bits),
+        strict=True,
+    ):
         # Rounding costs a step over the root of 12, and no rotated element is 5 deviations out.
         assert error(found, each).max() < 5 / (2 ** (bits - 1) - 0.5) / 12**0.5
 
 
-@formats
+@each_format
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_own_head_alone(name, dtype):
     key, value = random(2, 4, 2, 64).to(dtype)
@@ -103,7 +113,7 @@ def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_own_head_alone(name
     torch.testing.assert_close(through(name, key, value), clean, rtol=0, atol=0, equal_nan=True)
 
 
-@formats
+@each_format
 def test_a_slot_past_the_end_is_refused_and_nothing_is_written(name):
     cache = empty_cache(name, 64)
     with pytest.raises(RuntimeError, match="slot_mapping"):
@@ -111,7 +121,7 @@ def test_a_slot_past_the_end_is_refused_and_nothing_is_written(name):
     assert (cache == UNUSED).all()
 
 
-@formats
+@each_format
 @pytest.mark.parametrize(("byte", "change", "apart"), [(0, 0, 0), (3, 1, 1), (3, 2, 2), (-1, 1, 9)])
 def test_the_distance_between_caches_counts_steps(name, byte, change, apart):
     cache = empty_cache(name, 64, blocks=1, heads=1, block_size=16)

@@ -6,8 +6,7 @@ from importlib.metadata import version
 
 from packaging.version import Version
 
-from vllm_kvslice import log, metrics, settings
-from vllm_kvslice.limits import COMPACT_BITS
+from vllm_kvslice import formats, log, metrics, settings
 
 OLDEST_VLLM = (0, 26, 0)
 NEWEST_VLLM = (0, 36, 0)
@@ -121,7 +120,7 @@ def _refuse_compact_caches(cause: str) -> None:
         return
 
     def is_known_or_explained(name: str) -> bool:
-        if name in COMPACT_BITS and not is_known(name):
+        if name in formats.COMPACT and not is_known(name):
             raise compact_refusal(name, cause)
         return is_known(name)
 

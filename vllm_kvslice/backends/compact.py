@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from vllm_kvslice import formats
 from vllm_kvslice.backends import compact_refusal
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, compact_bytes
+from vllm_kvslice.limits import BLOCK_MULTIPLE
 
 
 def register() -> None:
@@ -21,7 +22,7 @@ def register() -> None:
 
             return KVQuantMode.CUSTOM
 
-    for name in COMPACT_BITS if hasattr(cache, "register_kv_cache_dtype") else ():
+    for name in formats.COMPACT if hasattr(cache, "register_kv_cache_dtype") else ():
         cache.register_kv_cache_dtype(name)(type(name, (Handler,), {"name": name}))
 
 
@@ -41,7 +42,9 @@ class CompactBytes:
             raise compact_refusal(
                 cls.name, "it does not support values of another size than the keys"
             )
-        return replace(spec, state_content_bytes=compact_bytes(cls.name, spec.head_size))
+        return replace(
+            spec, state_content_bytes=formats.COMPACT[cls.name].token_bytes(spec.head_size)
+        )
 
     @staticmethod
     def get_supported_kernel_block_sizes(*_: Any, **__: Any) -> list[Any]:

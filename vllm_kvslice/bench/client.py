@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from vllm_kvslice.tools.server import refusal, session
+from vllm_kvslice.servers.server import refusal, session
 
 # An API server that is handed hundreds of long prompts parses them all before it passes the first
 # to the engine. So only this many are on their way at a time, which also keeps them in order.

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 import torch
 
-from vllm_kvslice import ops
+from vllm_kvslice import formats, ops
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
@@ -15,7 +15,6 @@ from vllm_kvslice.backends.cuda.support.verdicts import Support
 from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench import peers
 from vllm_kvslice.bench.layer_steps import Batch, Shape
-from vllm_kvslice.limits import compact_bytes
 from vllm_kvslice.ops import attention_reference, compact
 from vllm_kvslice.ops.plan import own_item
 from vllm_kvslice.settings import Settings
@@ -48,7 +47,9 @@ class Inputs:
         block = shape.block_size, shape.kv_heads, 2 * shape.head_size
         self.key_bytes = shape.kv_heads * 2 * shape.head_size * dtype.itemsize
         if shape.compact:
-            self.key_bytes = shape.kv_heads * compact_bytes(shape.compact, shape.head_size)
+            self.key_bytes = shape.kv_heads * formats.COMPACT[shape.compact].token_bytes(
+                shape.head_size
+            )
         self.flash_version = peers.flash_attention_version(shape.head_size, shape.fp8)
         torch.manual_seed(0)
         with torch.device("cuda"):

@@ -16,9 +16,9 @@ from vllm_kvslice.bench.workloads import (
     Workload,
 )
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools.server import Refused, Server
-from vllm_kvslice.tools.trace import Trace
-from vllm_kvslice.tools.trace_lines import ASSUMED_OUTPUT_TOKENS, Request
+from vllm_kvslice.servers.server import Refused, Server
+from vllm_kvslice.traces.lines import ASSUMED_OUTPUT_TOKENS, Request
+from vllm_kvslice.traces.trace import Trace
 
 _BYTE_TO_TOKEN = bytes(TOKEN_IDS[byte % len(TOKEN_IDS)] for byte in range(256))
 _ID_DIGITS = 4  # enough to number every id that a file can hold

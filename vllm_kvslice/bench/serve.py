@@ -13,11 +13,11 @@ from vllm_kvslice.bench.replay import Replay
 from vllm_kvslice.bench.serve_results import Run
 from vllm_kvslice.bench.workloads import Workload
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.servers.paths import Paths
+from vllm_kvslice.servers.server import Server, serve
+from vllm_kvslice.servers.server_arguments import values
+from vllm_kvslice.servers.variants import Variant
 from vllm_kvslice.tools import secrets
-from vllm_kvslice.tools.paths import Paths
-from vllm_kvslice.tools.server import Server, serve
-from vllm_kvslice.tools.server_arguments import values
-from vllm_kvslice.tools.variants import Variant
 
 _WARM_UP = -1  # the round that is not timed
 _Servers = Sequence[tuple[Variant, Server]]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_kvslice import metrics
 from vllm_kvslice.bench.workloads import Workload
-from vllm_kvslice.tools.counters import Counters
+from vllm_kvslice.servers.counters import Counters
 
 if TYPE_CHECKING:
     from vllm_kvslice.bench.client import Timing

@@ -7,10 +7,10 @@ from vllm_kvslice import settings
 from vllm_kvslice.bench.replay import Replay
 from vllm_kvslice.bench.workloads import Workload
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools import server_arguments
-from vllm_kvslice.tools.server import Server
-from vllm_kvslice.tools.server_arguments import values
-from vllm_kvslice.tools.variants import Variant
+from vllm_kvslice.servers import server_arguments
+from vllm_kvslice.servers.server import Server
+from vllm_kvslice.servers.server_arguments import values
+from vllm_kvslice.servers.variants import Variant
 
 CACHE_BYTES = "--kv-cache-memory-bytes"
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from vllm_kvslice import ops
+from vllm_kvslice import formats, ops
 from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench.write_cases import CACHE_BYTES, Case
-from vllm_kvslice.limits import COMPACT_BITS, compact_bytes
 from vllm_kvslice.ops import compact, reference
 
 OURS, COPY = "kvslice", "copy"
@@ -43,10 +42,12 @@ class _Workload:
         self.case, self.dtype = case, getattr(torch, case.dtype)
         self.stored = self.dtype if case.kv_cache_dtype == "auto" else torch.uint8
         row = case.heads * case.head_size
-        self.is_compact = case.kv_cache_dtype in COMPACT_BITS
+        self.is_compact = case.kv_cache_dtype in formats.COMPACT
         self.token_bytes = 2 * row * self.stored.itemsize
         if self.is_compact:
-            self.token_bytes = case.heads * compact_bytes(case.kv_cache_dtype, case.head_size)
+            self.token_bytes = case.heads * formats.COMPACT[case.kv_cache_dtype].token_bytes(
+                case.head_size
+            )
         block_bytes = case.block_size * self.token_bytes
         needed = case.tokens // case.block_size + 2
         self.blocks = case.blocks or max(min(CACHE_BYTES // block_bytes, 2**16), needed)

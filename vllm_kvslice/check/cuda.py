@@ -4,14 +4,13 @@ from functools import partial
 
 import torch
 
-from vllm_kvslice import ops
+from vllm_kvslice import formats, ops
 from vllm_kvslice.backends.cuda import selfcheck
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.check.attention import CONTEXT, QUERY, Case
 from vllm_kvslice.check.outcome import Check, Finding, within
-from vllm_kvslice.limits import COMPACT_BITS
 from vllm_kvslice.ops.compact import ONE_STEP
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
@@ -24,7 +23,7 @@ _LAYERS = {
     "fp8, heads of 128": LayerKind(8, 2, 128, features=(features.FP8_CACHE,)),
     "fp8, heads of 256": LayerKind(8, 2, 256, features=(features.FP8_CACHE,)),
     "window and sinks": LayerKind(16, 2, 64, window=128, features=(features.SINKS,)),
-    **{name: LayerKind(8, 2, 128, compact=name) for name in COMPACT_BITS},
+    **{name: LayerKind(8, 2, 128, compact=name) for name in formats.COMPACT},
 }
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from vllm_kvslice import formats
 from vllm_kvslice.backends.cuda.support.speed import SLOWER, DecodeTimes
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SHARE, TITLES, Verdict
 from vllm_kvslice.check import plain_layer
 from vllm_kvslice.check.flags import Flags
-from vllm_kvslice.limits import COMPACT_BITS
 from vllm_kvslice.settings import Settings
 
 Layers = Sequence[Mapping[str, Any]]  # as in `kvslice explain --json`
@@ -30,7 +30,7 @@ def _for_layer(flags: Flags, layer: Mapping[str, Any]) -> Flags:
         kv_heads=layer["kv_heads"] or layer["query_heads"],
         head_size=layer["head_size"],
         window=layer["window"],
-        cache_dtype="auto" if flags.cache_dtype in COMPACT_BITS else flags.cache_dtype,
+        cache_dtype="auto" if flags.cache_dtype in formats.COMPACT else flags.cache_dtype,
         backend=layer["backend"],
         flash_attention=layer.get("flash_attention"),
     )

@@ -14,9 +14,9 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
 from vllm_kvslice import settings
-from vllm_kvslice.tools import variants
-from vllm_kvslice.tools.paths import Paths
-from vllm_kvslice.tools.server_arguments import VLLM_SERVE
+from vllm_kvslice.servers import variants
+from vllm_kvslice.servers.paths import Paths
+from vllm_kvslice.servers.server_arguments import VLLM_SERVE
 
 _QUIET_SECONDS = 15
 

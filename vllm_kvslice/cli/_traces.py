@@ -9,8 +9,8 @@ from typing import Any
 from vllm_kvslice.bench.traffic import MAX_CONCURRENCY, MAX_REQUESTS
 from vllm_kvslice.cli._options import number, whole_number
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools import trace
-from vllm_kvslice.tools.trace_lines import MAX_TOKENS, SECONDS
+from vllm_kvslice.traces import trace
+from vllm_kvslice.traces.lines import MAX_TOKENS, SECONDS
 
 MAX_ROUNDS = 1000
 

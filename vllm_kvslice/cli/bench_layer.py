@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
-from vllm_kvslice import limits
+from vllm_kvslice import formats, limits
 from vllm_kvslice.bench.layer_steps import SURVEY, Batch, Shape
 from vllm_kvslice.cli._figures import as_json
 from vllm_kvslice.cli._options import check_heads, require_torch, whole_number
@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cache.add_argument("--fp8", action="store_true", help="an fp8 cache, not bfloat16")
     cache.add_argument(
         "--kv-cache-dtype",
-        choices=limits.COMPACT_BITS,
+        choices=formats.COMPACT,
         help="a compact cache for our kernels, beside FlashAttention on bfloat16",
     )
     parser.add_argument(

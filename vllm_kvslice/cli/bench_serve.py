@@ -15,7 +15,7 @@ from vllm_kvslice.cli._serve_report import print_report
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments
 from vllm_kvslice.cli._traces import MAX_ROUNDS
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools import variants
+from vllm_kvslice.servers import variants
 
 _CUSTOM = "custom"
 _CUSTOM_ONLY = ("prefix_tokens", "prefixes", "arrival_rate")

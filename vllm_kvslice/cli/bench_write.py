@@ -9,12 +9,12 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from typing import Any
 
-from vllm_kvslice import __version__
+from vllm_kvslice import __version__, formats
 from vllm_kvslice.bench.write_cases import PRESETS, Case
 from vllm_kvslice.cli import _plot
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, COMPACT_HEAD_SIZES
+from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_HEAD_SIZES
 
 _DEFAULT = Case("flash", 0, "run")
 _SHAPE = {
@@ -24,7 +24,7 @@ _SHAPE = {
     "head_size": None,
     "block_size": None,
     "dtype": ("bfloat16", "float16", "float32"),
-    "kv_cache_dtype": ("auto", "fp8", "fp8_e5m2", *COMPACT_BITS),
+    "kv_cache_dtype": ("auto", "fp8", "fp8_e5m2", *formats.COMPACT),
 }
 
 
@@ -51,7 +51,7 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     case = replace(_DEFAULT, **shape)
     if case.head_size % (16 if case.layout == "paged" else 4):
         raise UserError("--head-size must be a multiple of 4, and of 16 for the paged layout")
-    if case.kv_cache_dtype in COMPACT_BITS and not (
+    if case.kv_cache_dtype in formats.COMPACT and not (
         case.layout == "flash"
         and case.dtype != "float32"
         and case.head_size in COMPACT_HEAD_SIZES

@@ -24,7 +24,7 @@ from vllm_kvslice.cli._options import (
 )
 from vllm_kvslice.cli._serving import add_vllm_arguments
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools import server_arguments
+from vllm_kvslice.servers import server_arguments
 
 _REQUIREMENTS = ("plugin", "kernels", "write", "fusion", "decode", "share", "slice")
 _MODEL_OPTIONS = {"--heads": 32, "--kv-heads": 8, "--head-size": 128}

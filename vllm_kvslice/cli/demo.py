@@ -8,8 +8,8 @@ from dataclasses import asdict
 from vllm_kvslice import settings
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
 from vllm_kvslice.evaluation import logbook
-from vllm_kvslice.tools import variants
-from vllm_kvslice.tools.server import serve
+from vllm_kvslice.servers import variants
+from vllm_kvslice.servers.server import serve
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DOCUMENT_TOKENS = 2600

@@ -13,14 +13,13 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from vllm_kvslice import backends, metrics, settings
+from vllm_kvslice import backends, formats, metrics, settings
 from vllm_kvslice.cli._options import whole_number
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, describe, plain_console
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.evaluation import compare, problems, verdict
-from vllm_kvslice.limits import COMPACT_BITS
-from vllm_kvslice.tools import server_arguments, variants
-from vllm_kvslice.tools.server import Server, serve
+from vllm_kvslice.servers import server_arguments, variants
+from vllm_kvslice.servers.server import Server, serve
 
 # The task files aim past a threshold of 8,192 tokens. The CPU platform's is 2,048.
 _CPU_SHOTS = 16
@@ -150,13 +149,15 @@ def _check_cache_type(name: str, device: str, flags: list[str]) -> None:
     """The plugin's server starts last, and would refuse it only after the baseline's long run."""
     if server_arguments.values(flags, _CACHE_TYPE):
         raise UserError(f"give {_CACHE_TYPE} before --vllm for the plugin, or after it for both")
-    if name.startswith("kvslice") and name not in COMPACT_BITS:
-        raise UserError(f"{_CACHE_TYPE} {name} is none of {', '.join(COMPACT_BITS)}")
-    if name in COMPACT_BITS and device == "hpu":
+    if name.startswith("kvslice") and name not in formats.COMPACT:
+        raise UserError(f"{_CACHE_TYPE} {name} is none of {', '.join(formats.COMPACT)}")
+    if name in formats.COMPACT and device == "hpu":
         raise UserError(f"{name} needs CUDA or {settings.CPU}=1")
-    if name not in ("auto", *COMPACT_BITS) and device == "cpu":
-        raise UserError(f"the CPU platform has no {name} cache, only {' and '.join(COMPACT_BITS)}")
-    if name in COMPACT_BITS and backends.vllm_release() < backends.COMPACT_VLLM:
+    if name not in ("auto", *formats.COMPACT) and device == "cpu":
+        raise UserError(
+            f"the CPU platform has no {name} cache, only {' and '.join(formats.COMPACT)}"
+        )
+    if name in formats.COMPACT and backends.vllm_release() < backends.COMPACT_VLLM:
         raise UserError(f"{name} needs vLLM 0.35 or later")
 
 

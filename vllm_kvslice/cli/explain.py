@@ -13,7 +13,8 @@ from vllm_kvslice.cli import _traces
 from vllm_kvslice.cli._options import require_torch
 from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
 from vllm_kvslice.explain.gpus import GPUS
-from vllm_kvslice.tools import secrets, server_arguments
+from vllm_kvslice.servers import server_arguments
+from vllm_kvslice.tools import secrets
 
 _WORDS = {True: Text("on", "green"), False: Text("off"), None: Text("maybe", "yellow")}
 

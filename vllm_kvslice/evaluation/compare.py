@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.evaluation.logprobs import Token
-from vllm_kvslice.tools.server import Server
+from vllm_kvslice.servers.server import Server
 
 TASKS_FOLDER = Path(__file__).parent / "tasks"
 TASKS = {

@@ -7,7 +7,7 @@ from typing import Any
 from lm_eval.api.model import LM
 
 from vllm_kvslice.evaluation.logprobs import TOP, Token, tokens_of
-from vllm_kvslice.tools.server import Server
+from vllm_kvslice.servers.server import Server
 
 _MAX_TOKENS = 256  # lm-eval's default
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from vllm_kvslice.evaluation.compare import Outcome, side_by_side
 from vllm_kvslice.evaluation.logprobs import drift
-from vllm_kvslice.tools.paths import Paths
-from vllm_kvslice.tools.server import Server
+from vllm_kvslice.servers.paths import Paths
+from vllm_kvslice.servers.server import Server
 
 IDENTICAL, ROUNDING, UNKNOWN, DIFFERENT = "identical", "rounding", "unknown", "different"
 PASSING = (IDENTICAL, ROUNDING)

@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from vllm_kvslice import backends
+from vllm_kvslice import backends, formats
 from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.support.verdicts import TITLES, Support, Verdict
 from vllm_kvslice.explain import survey
-from vllm_kvslice.limits import COMPACT_BITS, COMPACT_HEAD_SIZES
+from vllm_kvslice.limits import COMPACT_HEAD_SIZES
 from vllm_kvslice.settings import Settings, for_compact_cache
 
 
@@ -62,7 +62,7 @@ def _entry(layer: Any, chosen: Settings, mixed_graphs: str | None) -> dict[str, 
 
 def _takes_compact(support: Support) -> bool:
     """Whether these layers would be served on a compact cache. Both formats ask the same."""
-    kind = replace(support.kind, compact=next(iter(COMPACT_BITS)))
+    kind = replace(support.kind, compact=next(iter(formats.COMPACT)))
     is_possible = (
         backends.vllm_release() >= backends.COMPACT_VLLM and kind.head_size in COMPACT_HEAD_SIZES
     )

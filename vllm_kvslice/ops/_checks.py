@@ -5,13 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from vllm_kvslice.limits import (
-    BLOCK_MULTIPLE,
-    COMPACT_BITS,
-    COMPACT_HEAD_SIZES,
-    MAX_SOFTCAP,
-    compact_bytes,
-)
+from vllm_kvslice import formats
+from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_HEAD_SIZES, MAX_SOFTCAP
 
 FP8_TYPES = {
     "fp8": torch.float8_e4m3fn,
@@ -70,7 +65,7 @@ def check_write(
     """All but the caches' shapes."""
     fp8 = FP8_TYPES.get(kv_cache_dtype)
     require(
-        fp8 is not None or kv_cache_dtype in (*_PLAIN_TYPES, *COMPACT_BITS),
+        fp8 is not None or kv_cache_dtype in (*_PLAIN_TYPES, *formats.COMPACT),
         "kv_cache_dtype must be auto, fp8, fp8_e4m3, fp8_e5m2, kvslice_int8 or kvslice_k8v4, "
         f"not {kv_cache_dtype!r}",
     )
@@ -91,7 +86,7 @@ def check_write(
         require(rows.shape[2] > 0, f"{name} has a head size of 0")
         require(rows.device == key.device, f"{name} must be on key's device")
         require(cache.device == key.device, f"{name}_cache must be on key's device")
-        if kv_cache_dtype in COMPACT_BITS:
+        if kv_cache_dtype in formats.COMPACT:
             require_shape("value", value, _ROWS, None, *key.shape[1:])
             check_compact(key_cache, value_cache, key.shape[1], key.shape[2], [kv_cache_dtype])
         elif fp8 is None:
@@ -108,7 +103,7 @@ def check_compact(
     value_cache: Tensor,
     heads: int | None,
     size: int,
-    formats: Iterable[str] = COMPACT_BITS,
+    names: Iterable[str] = formats.COMPACT,
     name: str = "key_cache",
 ) -> None:
     meaning = "[blocks, block size, heads, token bytes]"
@@ -116,7 +111,8 @@ def check_compact(
     require(size in COMPACT_HEAD_SIZES, f"{name} must be for heads of 64, 128 or 256 to be compact")
     _, block_size, _, token_bytes = key_cache.shape
     require(
-        key_cache.dtype == torch.uint8 and token_bytes in (compact_bytes(f, size) for f in formats),
+        key_cache.dtype == torch.uint8
+        and token_bytes in (formats.COMPACT[f].token_bytes(size) for f in names),
         f"{name} must be uint8, with its compact format's bytes for each token",
     )
     require(block_size % BLOCK_MULTIPLE == 0, f"{name} must have blocks of a size that 16 divides")

@@ -6,14 +6,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from vllm_kvslice import limits
+from vllm_kvslice import formats, limits
 from vllm_kvslice.ops import _checks, attention_reference
 from vllm_kvslice.ops._checks import require, require_shape
 from vllm_kvslice.ops._library import declare, has_kernels_for
 from vllm_kvslice.ops._types import naming_wrong_types
 from vllm_kvslice.ops.plan import AttentionPlan
 
-_CACHE_TYPES = (*_checks.HALF_TYPES, torch.float8_e4m3fn, *limits.COMPACT_BITS)
+_CACHE_TYPES = (*_checks.HALF_TYPES, torch.float8_e4m3fn, *formats.COMPACT)
 _plan = declare(
     "plan_attention(Tensor block_table, Tensor seq_lens, Tensor query_starts, "
     "Tensor(a!)? key_counts, int tokens, int max_query_len, int query_heads, int kv_heads, "
@@ -146,7 +146,7 @@ def paged_attention(
 def _stored(cache_dtype: torch.dtype | str, head_size: int) -> tuple[torch.dtype, int]:
     """A cache tensor's type and last size."""
     if isinstance(cache_dtype, str):
-        return torch.uint8, limits.compact_bytes(cache_dtype, head_size)
+        return torch.uint8, formats.COMPACT[cache_dtype].token_bytes(head_size)
     return cache_dtype, head_size
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, compact_bytes
+from vllm_kvslice import formats
+from vllm_kvslice.limits import BLOCK_MULTIPLE
 from vllm_kvslice.ops._checks import require_within
 
 ONE_STEP = 1.01  # as a limit for `steps_apart`, since the steps themselves differ by rounding
@@ -17,7 +18,7 @@ _SIGNS = int.from_bytes(hashlib.sha256(b"kvslice").digest(), "little")
 
 def zeros(name: str, blocks: int, block_size: int, heads: int, size: int, **where: Any) -> Tensor:
     """A cache as the ops take it: [B, N, H, token bytes], with each head of a block in one run."""
-    shape = blocks, heads, block_size, compact_bytes(name, size)
+    shape = blocks, heads, block_size, formats.COMPACT[name].token_bytes(size)
     return torch.zeros(shape, dtype=torch.uint8, **where).transpose(1, 2)
 
 
@@ -65,7 +66,9 @@ def _blocks(kv_cache: Tensor, chosen: Tensor) -> Tensor:
 
 def _bits(kv_cache: Tensor, head_size: int) -> tuple[int, int]:
     """The bytes of a token tell the format."""
-    by_size = {compact_bytes(name, head_size): bits for name, bits in COMPACT_BITS.items()}
+    by_size = {
+        f.token_bytes(head_size): (f.key_bits, f.value_bits) for f in formats.COMPACT.values()
+    }
     return by_size[kv_cache.shape[3]]
 
 

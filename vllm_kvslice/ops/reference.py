@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vllm_kvslice.limits import COMPACT_BITS
+from vllm_kvslice import formats
 from vllm_kvslice.ops import _checks, compact
 
 _FP8_NAN = 0x7F
@@ -48,7 +48,7 @@ def reshape_and_cache_flash(
     _checks.check_write(
         key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale
     )
-    if kv_cache_dtype in COMPACT_BITS:
+    if kv_cache_dtype in formats.COMPACT:
         return compact.write(key, value, key_cache, slot_mapping)
     _checks.check_flash(key, value, key_cache, value_cache)
     _scatter(key_cache, encode(key, kv_cache_dtype, k_scale).contiguous(), slot_mapping)
@@ -121,7 +121,7 @@ def rope_and_cache(
     write = (key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
     weights = {"q_weight": q_weight, "k_weight": k_weight}
     _checks.check_write(key, value, *write)
-    if kv_cache_dtype in COMPACT_BITS:
+    if kv_cache_dtype in formats.COMPACT:
         _checks.require(q_scale is None, "q_scale must be None for a compact cache")
     else:
         _checks.check_flash(key, value, key_cache, value_cache)

@@ -1,1 +1,1 @@
-"""What the commands share: the device, a server of our own, and the set-ups that they compare."""
+"""Small utilities that several commands share."""

@@ -17,10 +17,10 @@ import torch
 
 from tests.processes import CPU
 from tests.tiny_model import next_token_logprobs, round_attention
-from vllm_kvslice.limits import COMPACT_BITS
+from vllm_kvslice import formats
 from vllm_kvslice.ops.reference import encode
 
-SET_UPS = [*(("float32", name) for name in COMPACT_BITS), ("bfloat16", "auto")]
+SET_UPS = [*(("float32", name) for name in formats.COMPACT), ("bfloat16", "auto")]
 
 
 def make_uneven(model):

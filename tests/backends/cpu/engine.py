@@ -7,8 +7,8 @@ from pathlib import Path
 from tests.processes import CPU, run_python
 from vllm_kvslice import metrics
 from vllm_kvslice.explain import probe
-from vllm_kvslice.tools.counters import Counters
-from vllm_kvslice.tools.paths import Paths
+from vllm_kvslice.servers.counters import Counters
+from vllm_kvslice.servers.paths import Paths
 
 
 def generate(folder, engine, batches, environment, explain=False):

@@ -6,7 +6,7 @@ import torch
 from tests.processes import ROOT
 from tests.tiny_model import assert_agrees
 from vllm_kvslice.evaluation import logbook
-from vllm_kvslice.tools.server import serve
+from vllm_kvslice.servers.server import serve
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from vllm.config import VllmConfig
 
-from vllm_kvslice import settings
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS
+from vllm_kvslice import formats, settings
+from vllm_kvslice.limits import BLOCK_MULTIPLE
 
 
 def refuse(features: Mapping[str, object]) -> None:
@@ -29,9 +29,9 @@ def check_engine(config: VllmConfig) -> None:
             "encoder-decoder models": model.is_encoder_decoder,
             "diffusion models": model.is_diffusion,
             "pooling models": model.runner_type == "pooling",
-            f"--kv-cache-dtype {cache_dtype}": cache_dtype not in ("auto", *COMPACT_BITS),
+            f"--kv-cache-dtype {cache_dtype}": cache_dtype not in ("auto", *formats.COMPACT),
             f"{cache_dtype} with a --block-size that {BLOCK_MULTIPLE} does not divide": (
-                cache_dtype in COMPACT_BITS and config.cache_config.block_size % BLOCK_MULTIPLE
+                cache_dtype in formats.COMPACT and config.cache_config.block_size % BLOCK_MULTIPLE
             ),
             f"--attention-backend {backend and backend.name}": backend and backend.name != "CUSTOM",
             f"vLLM's compiled custom ops ({' '.join(custom_ops)})": custom_ops,

@@ -3,10 +3,9 @@
 from importlib import import_module
 from typing import Any
 
-from vllm_kvslice import __version__, backends, log, settings
+from vllm_kvslice import __version__, backends, formats, log, settings
 from vllm_kvslice.backends import compact
 from vllm_kvslice.backends.cuda.support.verdicts import options
-from vllm_kvslice.limits import COMPACT_BITS
 
 _FLASH, _PAGED = "FLASH_ATTN", "paged.KVSlicePagedBackend"
 # By the name of vLLM's backend. A module is imported only once vLLM has picked its backend.
@@ -45,7 +44,7 @@ def install(chosen: settings.Settings) -> None:
     has_options = chosen.layout != "flash" or bool(options(chosen))
 
     def choose_ours(selected: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> str:
-        if attn_selector_config.kv_cache_dtype in COMPACT_BITS:
+        if attn_selector_config.kv_cache_dtype in formats.COMPACT:
             return import_module(_COMPACT).choose(selected, attn_selector_config)
         answer = choose(selected, attn_selector_config, *args, **kwargs)
         if answer in ours.values():
@@ -76,9 +75,9 @@ def roll_back() -> None:
 
 def _require_own_layers(config: Any) -> None:
     layers = list(config.compilation_config.static_forward_context.values())
-    if any(getattr(layer, "kv_cache_dtype", None) in COMPACT_BITS for layer in layers):
+    if any(getattr(layer, "kv_cache_dtype", None) in formats.COMPACT for layer in layers):
         import_module(_COMPACT).require_own_layers(layers)
-    elif (name := config.cache_config.cache_dtype) in COMPACT_BITS and not (
+    elif (name := config.cache_config.cache_dtype) in formats.COMPACT and not (
         config.cache_config.kv_cache_dtype_skip_layers
     ):
         raise backends.compact_refusal(name, "the model has no attention layer that could use it")

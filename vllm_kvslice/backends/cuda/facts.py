@@ -14,10 +14,11 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionType
 
+from vllm_kvslice import formats
 from vllm_kvslice.backends.cuda import private
 from vllm_kvslice.backends.cuda.support import features as has
 from vllm_kvslice.backends.cuda.support.features import Engine, Feature, LayerKind, Reason
-from vllm_kvslice.limits import COMPACT_BITS, MAX_SOFTCAP
+from vllm_kvslice.limits import MAX_SOFTCAP
 
 
 def names(text: str) -> frozenset[str]:
@@ -117,7 +118,7 @@ def of_layer(layer: Any, impl: Any, config: Any, more: tuple[Feature, ...]) -> L
     """The facts that all backends have in common, with `more` features from the adapters."""
     earlier = impl.sliding_window[0]
     shape = impl.num_heads, impl.num_kv_heads, impl.head_size, None if earlier < 0 else earlier + 1
-    compact = impl.kv_cache_dtype if impl.kv_cache_dtype in COMPACT_BITS else None
+    compact = impl.kv_cache_dtype if impl.kv_cache_dtype in formats.COMPACT else None
     if not isinstance(layer, Attention):
         foreign = has.unknown(f"a layer of {type(layer).__name__}")
         return LayerKind(*shape, features=(foreign,), compact=compact)
@@ -135,7 +136,7 @@ def of_layer(layer: Any, impl: Any, config: Any, more: tuple[Feature, ...]) -> L
         has.unknown("values of another size than the keys"): layer.head_size_v != layer.head_size,
     }
     cache_types = {"auto": None, dtype: None, "fp8": has.FP8_CACHE, "fp8_e4m3": has.FP8_CACHE}
-    cache_types |= dict.fromkeys(COMPACT_BITS)
+    cache_types |= dict.fromkeys(formats.COMPACT)
     # torch keeps its own state under private names.
     options = {name: value for name, value in vars(layer).items() if not name.startswith("_")}
     features = (

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from vllm_kvslice import formats
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.explain.estimate.schedule import Steps
-from vllm_kvslice.limits import COMPACT_BITS, compact_bytes
 
 
 class Rates(NamedTuple):
@@ -64,10 +64,10 @@ class Kind:
         heads, size = layer["query_heads"] or 0, layer["head_size"] or 0
         kv_heads = layer["kv_heads"] or heads
         paths = {name for name, path in layer["paths"].items() if path["available"] is not False}
-        in_16_bits, compact = 4 * kv_heads * size, cache_dtype in COMPACT_BITS
+        in_16_bits, compact = 4 * kv_heads * size, cache_dtype in formats.COMPACT
         key_bytes = in_16_bits if cache_dtype in PLAIN_CACHES else in_16_bits // 2
         if compact:
-            key_bytes = kv_heads * compact_bytes(cache_dtype, size)
+            key_bytes = kv_heads * formats.COMPACT[cache_dtype].token_bytes(size)
         return cls(
             layer["count"],
             key_bytes,

@@ -5,16 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vllm_kvslice import settings
+from vllm_kvslice import formats, settings
 from vllm_kvslice.backends.cuda.support.features import Engine
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain.estimate.costs import MEASURED, PLAIN_CACHES, RATES, Kind, Server
 from vllm_kvslice.explain.estimate.schedule import Limits, Scheduler, Steps
 from vllm_kvslice.explain.gpus import GPUS
-from vllm_kvslice.limits import COMPACT_BITS
-from vllm_kvslice.tools.trace import Trace
-from vllm_kvslice.tools.trace_lines import Request
+from vllm_kvslice.traces.lines import Request
+from vllm_kvslice.traces.trace import Trace
 
 Explained = Mapping[str, Any]  # `kvslice explain`'s report
 _BYTES_A_TOKEN, _TEXT_BLOCK_TOKENS = 4, 64
@@ -86,7 +85,7 @@ def _run(replays: Sequence[_Replay], trace: Trace) -> None:
 
 def _compact_formats(explained: Explained) -> Sequence[str]:
     is_served = all(layer.get("takes_compact") for layer in explained["layers"])
-    return list(COMPACT_BITS) if is_served else ()
+    return list(formats.COMPACT) if is_served else ()
 
 
 def _gpu(explained: Explained) -> str:
@@ -162,7 +161,7 @@ def _caveats(explained: Explained, gpu: str, has_text: bool, idle_share: float) 
         "a backend other than FlashAttention 3": any(
             layer.get("flash_attention") != 3 and "compact" not in layer for layer in layers
         ),
-        f"--kv-cache-dtype {cache}": cache not in (*PLAIN_CACHES, *COMPACT_BITS),
+        f"--kv-cache-dtype {cache}": cache not in (*PLAIN_CACHES, *formats.COMPACT),
     }
     if outside := [*engine["traits"], *(text for text, holds in present.items() if holds)]:
         yield f"It has not been compared with measurements for: {', '.join(outside)}."

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from vllm_kvslice.tools.trace import Trace
-from vllm_kvslice.tools.trace_lines import Request
+from vllm_kvslice.traces.lines import Request
+from vllm_kvslice.traces.trace import Trace
 
 
 class Limits(NamedTuple):

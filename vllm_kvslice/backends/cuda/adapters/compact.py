@@ -15,7 +15,7 @@ from vllm.v1.attention.backend import (
     AttentionType,
 )
 
-from vllm_kvslice import metrics, ops, settings
+from vllm_kvslice import formats, metrics, ops, settings
 from vllm_kvslice.backends import compact_refusal
 from vllm_kvslice.backends.compact import CompactBytes
 from vllm_kvslice.backends.cuda import facts, private, selfcheck, widened
@@ -26,7 +26,7 @@ from vllm_kvslice.backends.cuda.dispatch import CompactDispatcher
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.features import Feature
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, Support
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_BITS, COMPACT_HEAD_SIZES
+from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_HEAD_SIZES
 from vllm_kvslice.ops.compact import ONE_STEP
 
 
@@ -147,7 +147,7 @@ class KVSliceCompactBuilder(AttentionMetadataBuilder):
 
 class _Backend(CompactBytes, AttentionBackend):
     forward_includes_kv_cache_update = False
-    supported_kv_cache_dtypes: ClassVar[list[Any]] = list(COMPACT_BITS)
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = list(formats.COMPACT)
 
     @staticmethod
     def get_name() -> str:
@@ -218,7 +218,7 @@ def require_own_layers(layers: list[Any]) -> None:
     """Once the model is built. Some name a backend of their own, and never ask the selector."""
     ours = [x for x in layers if isinstance(getattr(x, "impl", None), KVSliceCompactImpl)]
     for layer in layers:
-        if layer not in ours and getattr(layer, "kv_cache_dtype", None) in COMPACT_BITS:
+        if layer not in ours and getattr(layer, "kv_cache_dtype", None) in formats.COMPACT:
             backend = layer.get_attn_backend().get_name()
             raise compact_refusal(
                 layer.kv_cache_dtype, f"the model insists on the {backend} backend"

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_kvslice.limits import SHORT_QUERY, compact_bytes
+from vllm_kvslice import formats
+from vllm_kvslice.limits import SHORT_QUERY
 
 
 class Reason(NamedTuple):
@@ -107,7 +108,7 @@ class LayerKind:
     def key_bytes(self) -> int:
         """Of one token's keys and values in the cache."""
         if self.compact:
-            return self.kv_heads * compact_bytes(self.compact, self.head_size)
+            return self.kv_heads * formats.COMPACT[self.compact].token_bytes(self.head_size)
         return 2 * self.kv_heads * self.head_size * (1 if FP8_CACHE in self.features else 2)
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@ import pytest
 
 from vllm_kvslice import log
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools.server_arguments import check, values
+from vllm_kvslice.servers.server_arguments import check, values
 
 pytestmark = pytest.mark.vllm
 

@@ -1,7 +1,7 @@
 import pytest
 
-from vllm_kvslice.tools.counters import Counters
-from vllm_kvslice.tools.paths import Paths
+from vllm_kvslice.servers.counters import Counters
+from vllm_kvslice.servers.paths import Paths
 
 LOG = """\
 \x1b[0;36m(EngineCore pid=7)\x1b[0;0m INFO 12-25 05:18:07 [log.py:27] kvslice: active on cpu: why

@@ -16,11 +16,12 @@ import aiohttp
 
 from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools import secrets, server_arguments, server_log
-from vllm_kvslice.tools.counters import Counters
-from vllm_kvslice.tools.paths import Paths
+from vllm_kvslice.servers import server_arguments, server_log
+from vllm_kvslice.servers.counters import Counters
+from vllm_kvslice.servers.paths import Paths
+from vllm_kvslice.servers.server_arguments import HOST, VLLM_SERVE
+from vllm_kvslice.tools import secrets
 from vllm_kvslice.tools.process import child, keep
-from vllm_kvslice.tools.server_arguments import HOST, VLLM_SERVE
 
 _POLL_SECONDS = 0.25
 _ANSWER_SECONDS = 5

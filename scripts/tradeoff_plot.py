@@ -1,4 +1,4 @@
-"""Draws the README's plot from the manual's figures: `python -m tests.tradeoff_plot`."""
+"""Draws the README's plot from the manual's figures: `python -m scripts.tradeoff_plot`."""
 
 import re
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.servers.paths import Paths
 from vllm_kvslice.tools import secrets
-from vllm_kvslice.tools.paths import Paths
 
 _FLAGS = "vllm"
 

@@ -2,8 +2,8 @@ import pytest
 
 from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools import variants
-from vllm_kvslice.tools.paths import Paths
+from vllm_kvslice.servers import variants
+from vllm_kvslice.servers.paths import Paths
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,10 @@ import tracemalloc
 import pytest
 
 from tests.processes import run_python
-from tests.traces import CHAT, PRIVATE, mooncake, save
+from tests.traces.files import CHAT, PRIVATE, mooncake, save
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools import trace
-from vllm_kvslice.tools.trace import Options, load
+from vllm_kvslice.traces import trace
+from vllm_kvslice.traces.trace import Options, load
 
 CLEAN = [mooncake([1, 2], timestamp=0), mooncake([1, 3], timestamp=1500)]
 IMAGE = {"type": "image_url", "image_url": {"url": PRIVATE}}
@@ -30,7 +30,7 @@ def user(content):
 
 
 def test_the_reader_needs_neither_torch_nor_vllm():
-    code = "import sys, vllm_kvslice.tools.trace; print({'torch', 'vllm'} & set(sys.modules))"
+    code = "import sys, vllm_kvslice.traces.trace; print({'torch', 'vllm'} & set(sys.modules))"
     assert run_python(["-c", code], {}) == "set()\n"
 
 

@@ -1,4 +1,4 @@
-"""The README's table of models by GPU. `python -m tests.explain.support_table` rewrites it."""
+"""The README's table of models by GPU. `python -m scripts.support_table` rewrites it."""
 
 import re
 

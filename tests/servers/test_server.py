@@ -5,8 +5,8 @@ import pytest
 
 from tests.mock_server import Refusal, scripted
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools import server
-from vllm_kvslice.tools.server import Server
+from vllm_kvslice.servers import server
+from vllm_kvslice.servers.server import Server
 
 FRAME = '  File "core.py", line 1, in run\n    start()\n    ^^^^^^^\n'
 CRASH = f"Traceback (most recent call last):\n{FRAME * 30}"

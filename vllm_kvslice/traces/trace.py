@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.tools.trace_lines import LineError, Request, parse
+from vllm_kvslice.traces.lines import LineError, Request, parse
 
 MAX_BYTES = 2**28
 MAX_LINES = 250_000

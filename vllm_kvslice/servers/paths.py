@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_kvslice import log, metrics
-from vllm_kvslice.tools.counters import Counters
+from vllm_kvslice.servers.counters import Counters
 
 
 @dataclass(frozen=True)
