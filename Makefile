@@ -50,6 +50,7 @@ test:
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	find csrc -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
 	$(BIN)/mypy
 
 test-newest: $(VENV)/.tools
