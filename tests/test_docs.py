@@ -6,7 +6,8 @@ from scripts import tradeoff_plot
 from tests.processes import ROOT, run_python
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "configs/README.md", *MANUAL]
+GUIDES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "configs/README.md")
+PAGES = [*(ROOT / name for name in GUIDES), *MANUAL]
 
 
 def anchors(page):
