@@ -148,8 +148,9 @@ def test_a_logged_request_in_its_wrappers(wrap, read):
     ],
 )
 def test_an_output_that_was_not_recorded(fields, output, read):
-    (request,) = read([CHAT | fields], concurrency=1).requests
-    assert (request.output_tokens, request.output_source) == output
+    loaded = read([CHAT | fields, CLEAN[0]], concurrency=1)
+    assert (loaded.requests[0].output_tokens, loaded.requests[0].output_source) == output
+    assert loaded.unrecorded_outputs == 1 and loaded.doubts()[0].startswith("1 of 2 requests")
 
 
 def test_prompts_of_text_and_tokens_alone_and_in_batches(read):

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import random
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
@@ -17,7 +16,7 @@ from vllm_kvslice.bench.workloads import (
 )
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.servers.server import Refused, Server
-from vllm_kvslice.traces.lines import ASSUMED_OUTPUT_TOKENS, Request
+from vllm_kvslice.traces.lines import Request
 from vllm_kvslice.traces.trace import Trace
 
 _BYTE_TO_TOKEN = bytes(TOKEN_IDS[byte % len(TOKEN_IDS)] for byte in range(256))
@@ -129,20 +128,6 @@ class Replay(Workload):
             "ideal_hit_rate": self.hit_rate,
         }
         return super().describe() | {"trace": trace}
-
-    def doubts(self) -> list[str]:
-        """Where the replay has to depart from the file."""
-        sources = Counter(each.output_source for each in self.trace.requests)
-        assumed = min(ASSUMED_OUTPUT_TOKENS, self.trace.options.max_output or math.inf)
-        counts = {
-            "have no recorded usage, so they generate up to their max_tokens": sources[
-                "max_tokens"
-            ],
-            f"have neither usage nor max_tokens, so they generate {assumed}": sources["assumed"],
-            "are left out for --max-length": self.trace.too_long,
-        }
-        total = len(self.trace.requests) + self.trace.too_long
-        return [f"{n:,} of {total:,} requests {what}" for what, n in counts.items() if n]
 
     def longest_request(self) -> str:
         request = max(self.trace.requests, key=lambda each: each.length)

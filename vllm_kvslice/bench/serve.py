@@ -166,7 +166,7 @@ class Comparison:
             if isinstance(workload, Replay):
                 if server.max_model_len:
                     workload.check_length(server.max_model_len)
-                self._warn(workload.name, workload.doubts())
+                self._warn(workload.name, workload.trace.doubts())
             doubts = serve_results.foreseen(workload, counters)
             self._warn(f"{workload.name}, {variant.name}", doubts)
 

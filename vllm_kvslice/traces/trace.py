@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.traces.lines import LineError, Request, parse
+from vllm_kvslice.traces.lines import ASSUMED_OUTPUT_TOKENS, LineError, Request, parse
 
 MAX_BYTES = 2**28
 MAX_LINES = 250_000
@@ -36,6 +36,24 @@ class Trace:
     options: Options
     requests: Sequence[Request]  # in the order of their timestamps, or else of their lines
     too_long: int = 0  # how many were left out for `max_length`
+
+    @property
+    def unrecorded_outputs(self) -> int:
+        """Count the requests whose output length is a guess, because the file does not give it."""
+        return sum(each.output_source != "recorded" for each in self.requests)
+
+    def doubts(self) -> list[str]:
+        """Return a sentence for each way in which a replay departs from the recorded traffic."""
+        capped = sum(each.output_source == "max_tokens" for each in self.requests)
+        assumed = self.unrecorded_outputs - capped
+        length = min(ASSUMED_OUTPUT_TOKENS, self.options.max_output or ASSUMED_OUTPUT_TOKENS)
+        counts = {
+            "have no recorded usage, so they generate up to their max_tokens": capped,
+            f"have neither usage nor max_tokens, so they generate {length}": assumed,
+            "are left out for --max-length": self.too_long,
+        }
+        total = len(self.requests) + self.too_long
+        return [f"{n:,} of {total:,} requests {what}" for what, n in counts.items() if n]
 
     def where(self, request: Request) -> str:
         return f"{self.path}, line {request.line}"
