@@ -1,7 +1,9 @@
 """The sizes of a model that vLLM has built, and the limits that it would serve it under."""
 
+from dataclasses import asdict
 from typing import Any
 
+from vllm_kvslice import backends
 from vllm_kvslice.backends.hpu import known
 from vllm_kvslice.explain import survey
 
@@ -34,6 +36,7 @@ def describe(config: Any, model: Any) -> dict[str, Any]:
         "gpu_memory_utilization": cache.gpu_memory_utilization,
         "caches_prefixes": bool(cache.enable_prefix_caching),
         "block_size": cache.block_size,
+        "capacity": _capacity(config),
         "max_model_len": described.max_model_len,
         "max_num_batched_tokens": scheduler.max_num_batched_tokens,
         "max_num_seqs": scheduler.max_num_seqs,
@@ -49,6 +52,16 @@ def describe(config: Any, model: Any) -> dict[str, Any]:
         "traits": [name for name, is_present in traits.items() if is_present],
         "own_mask": known.own_mask(described),
     }
+
+
+def _capacity(config: Any) -> dict[str, Any] | None:
+    """Return the fields of a `Capacity`, or None on a vLLM that is too old to measure it."""
+    if backends.vllm_release() < backends.COMPACT_VLLM:
+        return None
+    from vllm_kvslice.backends.cuda import capacity
+
+    found = capacity.measure(config)
+    return asdict(found) if found else None
 
 
 def _experts_used(model: Any, experts: int) -> float:

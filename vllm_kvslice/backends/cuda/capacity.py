@@ -1,0 +1,63 @@
+"""Measures what a built model's KV cache holds, with vLLM's own grouping code (0.35 or later)."""
+
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import get_layers_from_vllm_config, set_current_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
+from vllm.v1.core import kv_cache_planning, kv_cache_utils
+from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A decoding request of n tokens takes `request_bytes + n * token_bytes` of one rank's cache.
+
+    Both figures include vLLM's padding.
+    """
+
+    token_bytes: float  # in the layers that keep every token
+    request_bytes: int  # for Mamba states and full sliding windows
+    block_size: int  # the tokens in a block of the layers that keep every token
+    prefix_hit_unit: int  # A prefix-cache hit is a multiple of this many tokens.
+
+
+def measure(config: Any) -> Capacity | None:
+    """Return the capacity of a model whose block size is settled, or None if it has no cache."""
+    config = copy(config)
+    config.cache_config = copy(config.cache_config)  # vLLM records the layout in it.
+    with set_current_vllm_config(config):
+        layers = get_kv_cache_layer_configs(config)
+        modules = get_layers_from_vllm_config(config, AttentionLayerBase).values()
+        layouts = get_supported_kv_cache_layouts({each.get_attn_backend() for each in modules})
+        resolve_kv_cache_layout(config, [[each.name for each in layouts]], layers.values())
+        groups = kv_cache_planning.get_global_kv_cache_groups(config, [layers])
+    return _of_groups(config, groups) if groups else None
+
+
+def _of_groups(config: Any, groups: list[Any]) -> Capacity:
+    pool = get_kv_cache_config_builder(config).get_kv_cache_config_from_groups(config, groups, 1)
+    block_bytes = pool.kv_cache_tensors[0].size
+    held = [_bounded_blocks(config, group) for group in groups]
+    growing = [group.block_size for group, blocks in zip(groups, held, strict=True) if not blocks]
+    sizes = kv_cache_utils.resolve_kv_cache_block_sizes(pool, config)
+    return Capacity(
+        token_bytes=sum(block_bytes / size for size in growing),
+        request_bytes=block_bytes * sum(held),
+        block_size=max(growing, default=groups[0].block_size),
+        prefix_hit_unit=kv_cache_utils.resolve_cache_hit_alignment_tokens(pool, config, *sizes),
+    )
+
+
+def _bounded_blocks(config: Any, group: Any) -> int:
+    """Return the blocks that a long decoding request holds, or 0 if they grow with its length."""
+    if kv_cache_utils.is_mamba_group(group):
+        return 1 + group.manager_config.params.num_speculative_blocks
+    longest = config.model_config.max_model_len
+    blocks = group.manager_cls.max_admission_blocks(
+        group.manager_config, group.block_size, max_in_flight_tokens=1, max_model_len=longest
+    )
+    return blocks if blocks and blocks * group.block_size < longest else 0
