@@ -35,8 +35,9 @@ def test_reads_files_as_people_save_them(data, tmp_path):
     [
         (b"\n", "is empty"),
         (TEXT.replace("\u2028", "").encode("cp1252"), "save it as UTF-8"),
-        (GOOD + b"\n{", "line 2: expected one JSON object"),
-        (b"[" + GOOD + b"]", 'line 1: expected an object with text under "question"'),
+        (GOOD + b"\n{", "line 2: it is not valid JSON"),
+        (b"[" + GOOD + b"]", "line 1: it is not a JSON object"),
+        (b"question,answer\n", "looks like CSV"),
         (b'{"question": "q", "answer": 2}', 'text under "answer"'),
         (b'{"question": "q", "answer": "2"}', 'must end with "#### "'),
     ],

@@ -35,7 +35,8 @@ def test_the_reader_needs_neither_torch_nor_vllm():
 
 
 def test_the_last_id_is_a_partial_block(read):
-    one, two, three = map(hash, "123")
+    (one, two), (_, three) = (each.block_ids for each in read(CLEAN).requests)
+    assert len({one, two, three}) == 3
     first, second = [(one, 512), (two, 100)], [(one, 512), (three, 100)]
     assert essence(read(CLEAN)) == ([0, 1.5], [(first, 4), (second, 4)])
     assert read(CLEAN, speed=3).arrivals() == [0, 0.5]

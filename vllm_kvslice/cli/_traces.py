@@ -10,7 +10,8 @@ from vllm_kvslice.bench.traffic import MAX_CONCURRENCY, MAX_REQUESTS
 from vllm_kvslice.cli._options import number, whole_number
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.traces import trace
-from vllm_kvslice.traces.lines import MAX_TOKENS, SECONDS
+from vllm_kvslice.traces.fields import MAX_TOKENS
+from vllm_kvslice.traces.lines import SECONDS
 
 MAX_ROUNDS = 1000
 
@@ -36,7 +37,7 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "max-length": (_TOKENS, "N", "leave out requests of more than N tokens, with their output"),
     "speed": (number(0.001, 10**6), "X", "follow the timestamps X times as fast"),
     "time-unit": (_time_unit, "s|ms", "of timestamps that could be in either"),
-    "block-tokens": (_TOKENS, "N", "what one of Mooncake's hash_ids stands for (default: 512)"),
+    "block-tokens": (_TOKENS, "N", "tokens for each of hash_ids (default: 512; 16 for Bailian)"),
 }
 _OF_ONE_TRACE: dict[str, Callable[[str], Any]] = {
     "name": str,

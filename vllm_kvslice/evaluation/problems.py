@@ -1,10 +1,11 @@
-"""Word problems in GSM8K's format, from the user's own JSONL files."""
+"""Reads word problems in GSM8K's format from the user's own JSON Lines files."""
 
-import json
 import re
 from pathlib import Path
+from typing import Any
 
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.tools import jsonl
 
 _FIELDS = ("question", "answer")
 _MARK = "####"
@@ -16,7 +17,7 @@ _QUOTED_CHARACTERS = 40
 
 
 def read_splits(folder: Path) -> dict[str, list[dict[str, str]]]:
-    """`test` holds the problems to solve, and `train` the worked examples."""
+    """Read the problems to solve from `test`, and the worked examples from `train`."""
     paths = {split: folder / f"{split}.jsonl" for split in ("test", "train")}
     for path in paths.values():
         if not path.is_file():
@@ -25,36 +26,22 @@ def read_splits(folder: Path) -> dict[str, list[dict[str, str]]]:
 
 
 def read(path: Path) -> list[dict[str, str]]:
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not Unicode (byte {error.start}): save it as UTF-8") from None
-    # Not str.splitlines, which also breaks at separators that JSON allows inside a string.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    problems = [
-        _problem(line, f"{path}, line {number}")
-        for number, line in enumerate(lines, 1)
-        if line.strip()
-    ]
+    rows = jsonl.objects(path, path.read_bytes(), 'Each line needs a "question" and an "answer"')
+    problems = [_problem(row, f"{path}, line {number}") for number, row in rows]
     if not problems:
         raise UserError(f"{path} is empty")
     return problems
 
 
-def _problem(line: str, where: str) -> dict[str, str]:
-    try:
-        row = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{where}: expected one JSON object on each line ({error.msg})") from None
+def _problem(row: dict[str, Any], where: str) -> dict[str, str]:
     for field in _FIELDS:
-        if not (isinstance(row, dict) and isinstance(row.get(field), str) and row[field].strip()):
+        if not (isinstance(row.get(field), str) and row[field].strip()):
             raise UserError(f'{where}: expected an object with text under "{field}"')
     return {"question": row["question"], "answer": _answer(row["answer"], where)}
 
 
 def _answer(text: str, where: str) -> str:
-    """The score compares what follows the mark letter for letter, so that gets one spelling."""
+    """Normalise the final number, because the score compares it letter for letter."""
     steps, mark, ending = text.strip().rpartition(_MARK)
     number = _NUMBER.fullmatch(ending.strip())
     if not (mark and number):

@@ -1,7 +1,6 @@
 """Reads a file of recorded traffic, and picks the requests to replay."""
 
 import heapq
-import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,15 +8,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.traces.lines import ASSUMED_OUTPUT_TOKENS, LineError, Request, parse
+from vllm_kvslice.tools import jsonl
+from vllm_kvslice.traces.fields import LineError
+from vllm_kvslice.traces.lines import ASSUMED_OUTPUT_TOKENS, Request, parse
+from vllm_kvslice.traces.turns import Histories, linked
 
 MAX_BYTES = 2**28
 MAX_LINES = 250_000
 
+_MAX_BLOCKS = 2**27  # Turns that hold only their new tokens can expand a small file a great deal.
+_NEEDS = (
+    "A trace must show which prefixes its requests share, so lengths alone are not enough: "
+    "each line needs 'hash_ids', or the request's 'messages' or 'prompt'"
+)
+
 
 @dataclass(frozen=True)
 class Options:
-    """How to read a file and what to take from it. None sets no limit."""
+    """These say how to read a file and what to take from it. None sets no limit."""
 
     concurrency: int | None = None  # sessions in flight; None follows the timestamps
     requests: int | None = None
@@ -27,7 +35,7 @@ class Options:
     max_length: int | None = None
     speed: float | None = None
     time_unit: str | None = None
-    block_tokens: int = 512
+    block_tokens: int | None = None  # None takes the usual size for the file's format
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,9 @@ class Trace:
         counts = {
             "have no recorded usage, so they generate up to their max_tokens": capped,
             f"have neither usage nor max_tokens, so they generate {length}": assumed,
+            "have a prompt of another length than the log says, so its text may be incomplete": sum(
+                map(_differs_from_log, self.requests)
+            ),
             "are left out for --max-length": self.too_long,
         }
         total = len(self.requests) + self.too_long
@@ -59,7 +70,7 @@ class Trace:
         return f"{self.path}, line {request.line}"
 
     def with_requests(self, requests: Sequence[Request]) -> "Trace":
-        """Without those over `max_length`. A text's length is known only once it is tokenized."""
+        """Replace the requests, as after tokenizing, and leave out those over `max_length`."""
         limit = self.options.max_length
         kept = [each for each in requests if limit is None or each.length <= limit]
         if not kept:
@@ -67,24 +78,27 @@ class Trace:
         return replace(self, requests=kept, too_long=self.too_long + len(requests) - len(kept))
 
     def sessions(self) -> list[list[int]]:
-        """Each session's turns, as indices. A request without a session is one of its own."""
+        """Return each session's turns as indices. A request without a session stands alone."""
         return _sessions(self.requests)
 
     def arrivals(self) -> list[float] | None:
-        """When each request is due, in seconds from the first. None at a fixed concurrency."""
+        """Return each request's seconds after the first, or None at a fixed concurrency."""
         if self.options.concurrency:
             return None
         times = [each.time or 0.0 for each in self.requests]
         return [(time - times[0]) / (self.options.speed or 1) for time in times]
 
     def hit_rate(self) -> float:
-        """The share of the prompt tokens that a prefix cache without a limit would supply."""
-        distinct = {block for each in self.requests for block in each.blocks()}
+        """Return the share of the prompt tokens that an unlimited prefix cache would supply."""
+        longest: dict[int, int] = {}
+        for request in self.requests:
+            for block, size in request.blocks():
+                longest[block] = max(size, longest.get(block, 0))
         every = sum(each.prompt_tokens * each.samples for each in self.requests)
-        return 1 - sum(tokens for _, tokens in distinct) / every
+        return 1 - sum(longest.values()) / every
 
     def cache_tokens(self, concurrency: int) -> int:
-        """About the most that the KV cache holds at once, if all requests decode at one pace."""
+        """Estimate the KV cache's peak use, assuming that all requests decode at one pace."""
         waiting = (iter(turns) for turns in self.sessions())
         running: list[tuple[int, int, Iterator[int]]] = []  # last step, request, its later turns
         users: Counter[tuple[int, int]] = Counter()
@@ -117,19 +131,16 @@ class Trace:
 
 
 def load(path: Path, options: Options) -> Trace:
-    """Every line is checked, also those that the options leave out."""
+    """Read a trace. Every line is checked, also those that the options leave out."""
     if options.concurrency and options.speed:
         raise UserError(f"{path}: --speed scales the timestamps, which --concurrency does not use")
-    requests = list(_read(path, options))
+    requests = list(linked(_in_order(list(_read(path, options)))))
     if not requests:
         raise UserError(f"{path} holds no requests")
-    if options.sessions or options.turns:
-        ordered = _in_order(requests)
-        sessions = [[ordered[index] for index in turns] for turns in _sessions(ordered)]
-        sessions.sort(key=lambda turns: min(each.line for each in turns))
-        requests = [r for turns in sessions[: options.sessions] for r in turns[: options.turns]]
-        requests.sort(key=lambda each: each.line)
-    requests = requests[: options.requests]
+    sessions = [[requests[index] for index in turns] for turns in _sessions(requests)]
+    sessions.sort(key=lambda turns: min(each.line for each in turns))
+    requests = [each for turns in sessions[: options.sessions] for each in turns[: options.turns]]
+    requests = sorted(requests, key=lambda each: each.line)[: options.requests]
     untimed = next((each for each in requests if each.time is None), None)
     if untimed and not options.concurrency:
         raise UserError(
@@ -144,26 +155,21 @@ def load(path: Path, options: Options) -> Trace:
 def _read(path: Path, options: Options) -> Iterator[Request]:
     # At a fixed concurrency the timestamps only give the order, which any unit keeps.
     unit = options.time_unit or ("s" if options.concurrency else None)
-    for number, line in enumerate(_lines(path), 1):
+    histories, blocks = Histories(), 0
+    for number, record in jsonl.objects(path, _bytes(path), _NEEDS):
         try:
-            if text := line.decode("utf-8-sig").strip():
-                yield from parse(number, json.loads(text), options.block_tokens, unit)
-            continue
-        except UnicodeDecodeError:
-            cause = "it is not UTF-8 text. Unpack the file, or save it as UTF-8"
-        except json.JSONDecodeError as error:
-            cause = (
-                f"it is not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')}). "
-                "A trace has one whole object on each line"
-            )
-        except (ValueError, RecursionError):
-            cause = "its JSON is nested too deeply, or has a number that is too long"
+            for request in parse(number, record, options.block_tokens, unit):
+                yield (request := histories.complete(request))
+                blocks += len(request.block_ids)
         except LineError as error:
-            cause = str(error)
-        raise UserError(f"{path}, line {number}: {cause}")
+            raise UserError(f"{path}, line {number}: {error}") from None
+        if blocks > _MAX_BLOCKS:
+            raise UserError(
+                f"{path} has over {_MAX_BLOCKS:,} blocks by line {number}. Cut it there"
+            )
 
 
-def _lines(path: Path) -> list[bytes]:
+def _bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
@@ -175,11 +181,17 @@ def _lines(path: Path) -> list[bytes]:
             f"{path} is over the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES:,} lines. "
             "Replay a part of it, cut for example with head"
         )
-    return data.splitlines()
+    return data
+
+
+def _differs_from_log(request: Request) -> bool:
+    """Allow for another tokenizer and chat template. A text is judged once it is tokenized."""
+    low, high = sorted((request.prompt_tokens, request.logged_prompt_tokens))
+    return low > 0 and high > 1.5 * low + 64
 
 
 def _in_order(requests: Sequence[Request]) -> Sequence[Request]:
-    """A log is often written as requests end, not as they arrive."""
+    """Sort by time, because a log is often written as requests end, not as they arrive."""
     if any(each.time is None for each in requests):
         return requests
     return sorted(requests, key=lambda each: each.time or 0.0)
