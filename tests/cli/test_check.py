@@ -265,13 +265,17 @@ def test_a_faulty_gaudi_is_told_to_stay_unsliced(check):
     assert report["export"] == {settings.SLICE_ENABLED: "0"}
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [("--vllm -tp 2", "gives a model's flags"), ("model --heads 8", "heads of its own")],
-)
-def test_flags_that_would_be_ignored_are_refused(capsys, words, message):
-    assert main(["check", *words.split()]) == 2
-    assert message in capsys.readouterr().err
+def test_heads_that_a_model_would_override_are_refused(capsys):
+    assert main(["check", "model", "--heads", "8"]) == 2
+    assert "heads of its own" in capsys.readouterr().err
+
+
+@pytest.mark.vllm
+def test_a_roll_back_that_leaves_the_compact_cache_in_the_flags_fails(capsys, monkeypatch):
+    monkeypatch.setenv(settings.ENABLED, "0")
+    assert main(["check", "--device", "cpu", "--vllm", "--kv-cache-dtype", "kvslice_int8"]) == 2
+    out, err = capsys.readouterr()
+    assert not out and "kvslice_int8" in err and "because VLLM_KVSLICE_ENABLED is off" in err
 
 
 @pytest.mark.gpu

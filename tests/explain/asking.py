@@ -22,6 +22,7 @@ TIMES = {"ours": 1.0, "stock": 2.0}
 
 class Layers(list):
     engine: dict
+    whole: dict  # all that the probe answered
 
 
 def ask_all(questions):
@@ -40,7 +41,7 @@ def ask_all(questions):
     for name, answer in answers.items():
         if isinstance(answer, dict) and "engine" in answer:
             answers[name] = Layers(answer["layers"])
-            answers[name].engine = answer["engine"]
+            answers[name].engine, answers[name].whole = answer["engine"], answer
     return answers
 
 

@@ -11,6 +11,10 @@ QWEN3, FAST = FAMILIES["Qwen3"], {settings.FAST: "1"}
 NGRAM = json.dumps({"method": "ngram", "num_speculative_tokens": 3})
 CACHING = "--enable-prefix-caching"  # vLLM 0.26 leaves it off for a hybrid model.
 INT8 = ["--kv-cache-dtype", "kvslice_int8"]
+# The bits of a dense layer's weights and of an expert's, once vLLM has loaded them.
+ONLINE_BITS = {"fp8": (8, 8), "mxfp8": (8.25, 8.25), "experts_int8": (16, 8)}
+ONLINE_BITS |= {"mxfp4": (4.25, 4.25)} if IS_NEWEST else {}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
 DRAFTS = ["draft_model", "eagle"]
 GEMMA = "Gemma 4" if IS_NEWEST else "Gemma 3"
 IMAGES, SPARSE = FAMILIES[f"{GEMMA}, with images"], FAMILIES["DeepSeek-V3.2"]
@@ -59,6 +63,8 @@ QUESTIONS = {
         [],
         FAST,
     ),
+    **{name: (FAMILIES["GLM-4.7"], "H100", ["-q", name], {}) for name in ONLINE_BITS},
+    "awq": (QWEN3 | {"quantization_config": AWQ}, "H100", [], {}),
     "check fast": (None, "H100", [], FAST),
     "check timed": (None, "H100", {"window": 512}, FAST),
     "check timed in fp8": (None, "H100", {"cache_dtype": "fp8"}, FAST),

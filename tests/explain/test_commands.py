@@ -28,9 +28,7 @@ def explain(answers, capsys, monkeypatch, tmp_path):
     def run(name, *words, command="explain", status=0):
         for variable, value in QUESTIONS[name][3].items():
             monkeypatch.setenv(variable, value)
-        monkeypatch.setattr(
-            reports, "_ask", lambda *_: deepcopy((answers[name], answers[name].engine))
-        )
+        monkeypatch.setattr(reports, "_ask", lambda *_: deepcopy(answers[name].whole))
         assert main([command, str(tmp_path), *words]) == status
         out = capsys.readouterr().out
         return json.loads(out) if "--json" in words else out

@@ -5,7 +5,7 @@ import pytest
 from scripts import support_table
 from tests.explain.asking import TIMES, states
 from tests.explain.families import FAMILIES
-from tests.explain.questions import DRAFTS, GEMMA, IS_NEWEST
+from tests.explain.questions import DRAFTS, GEMMA, IS_NEWEST, ONLINE_BITS
 
 pytestmark = pytest.mark.vllm
 
@@ -44,6 +44,21 @@ def test_vllms_flags_decide(answers):
 def test_a_path_that_would_not_run_says_why(answers, name, path, words):
     verdict = answers[name][0]["paths"][path]
     assert verdict["active"] is verdict["available"] is False and words in verdict["reason"]
+
+
+@pytest.mark.parametrize("name", ONLINE_BITS)
+def test_weights_count_as_they_are_after_loading(answers, name):
+    plain, found = answers["GLM-4.7", "H100"].engine, answers[name].engine
+    (dense, expert), share = ONLINE_BITS[name], plain["expert_share"]
+    expected = plain["layer_weights"] * (dense * (1 - share) + expert * share) / 8
+    assert share > 0.25 and found["layer_weight_bytes"] == pytest.approx(expected, rel=0.002)
+    assert found["weight_bytes"] - found["layer_weight_bytes"] == 2 * 2 * 1024 * 1024
+
+
+def test_packed_weights_take_fewer_bytes_but_as_many_flops(answers):
+    plain, found = answers["default"].engine, answers["awq"].engine
+    assert found["layer_weights"] == pytest.approx(plain["layer_weights"], rel=1e-4)
+    assert found["layer_weight_bytes"] == pytest.approx(plain["layer_weight_bytes"] / 4, rel=0.05)
 
 
 def test_speculation_keeps_every_attention_path(answers):

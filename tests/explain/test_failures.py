@@ -16,7 +16,6 @@ def run(module, code, folder):
 
 @pytest.fixture
 def ask(monkeypatch):
-    monkeypatch.setattr(probe.plugin, "register", lambda: None)
     monkeypatch.setattr(probe.layers, "describe", lambda *_: ["the target's layers"])
     monkeypatch.setattr(probe.engine, "describe", lambda *_: {})
     monkeypatch.setattr(probe, "configure", lambda *_: None)
@@ -26,9 +25,11 @@ def ask(monkeypatch):
     def ask(stage, fail, notes=None):
         monkeypatch.setattr(probe if stage == "configure" else survey, stage, lambda *_: fail())
         try:
-            return probe.ask("M", [], None, lambda note: notes.append(note))["layers"]
+            answer = probe.ask("M", [], None)
         except UserError as error:
             return str(error)
+        notes += answer["notes"]
+        return answer["layers"]
 
     return ask
 

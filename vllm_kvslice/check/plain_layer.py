@@ -3,6 +3,9 @@
 import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,6 +20,7 @@ from vllm_kvslice.settings import Settings
 from vllm_kvslice.tools.engine_config import configure
 
 _DEVICE = "cuda:0"
+_LONGEST_MODEL = 2**20  # A smaller limit would refuse a server's --max-model-len.
 
 
 def judge(
@@ -36,34 +40,40 @@ def judge(
     return support.verdicts, times
 
 
+@contextmanager
+def model(flags: Flags) -> Iterator[str]:
+    """Yield a folder with the config of a Llama that has these heads."""
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": flags.dtype,
+        "hidden_size": flags.heads * flags.head_size,
+        "num_attention_heads": flags.heads,
+        "num_key_value_heads": flags.kv_heads,
+        "max_position_embeddings": max(flags.max_model_len, _LONGEST_MODEL),
+    }
+    with tempfile.TemporaryDirectory(prefix="kvslice-") as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        yield folder
+
+
 def build(flags: Flags) -> tuple[Any, Any]:
-    """vLLM's config and its layer, on the backend that it picks."""
+    """Return vLLM's config, and a layer on the backend that vLLM picks."""
     plugin.register()
-    from transformers import LlamaConfig
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.attention import Attention
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     heads, size = flags.heads, flags.head_size
-    model = LlamaConfig.from_dict(
-        {
-            "architectures": ["LlamaForCausalLM"],
-            "hidden_size": heads * size,
-            "num_attention_heads": heads,
-            "num_key_value_heads": flags.kv_heads,
-            "max_position_embeddings": flags.max_model_len,
-        }
-    )
     arguments = [
         *("--skip-tokenizer-init", f"--dtype={flags.dtype}", f"--block-size={flags.block_size}"),
-        f"--kv-cache-dtype={flags.cache_dtype}",
+        *(f"--kv-cache-dtype={flags.cache_dtype}", f"--max-model-len={flags.max_model_len}"),
         f"--max-num-batched-tokens={flags.max_num_batched_tokens}",
         f"--max-num-seqs={min(flags.max_num_batched_tokens, 256)}",
     ]
     attention = {"backend": flags.backend, "flash_attn_version": flags.flash_attention}
     arguments += ["--attention-config", json.dumps({k: v for k, v in attention.items() if v})]
-    with tempfile.TemporaryDirectory(prefix="kvslice-") as folder:
-        model.save_pretrained(folder)
+    with model(flags) as folder:
         config = configure(folder, arguments)
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         options = {"cache_config": config.cache_config, "prefix": "layers.0.attn"}

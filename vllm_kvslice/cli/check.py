@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -88,25 +88,29 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _server(args: argparse.Namespace) -> tuple[Flags, list[dict[str, Any]] | None]:
-    """What is asked about, and the layers of its model if it has one."""
+    """Return the server's flags and its layers. Raise a UserError if it would not start."""
+    from vllm_kvslice.check import model, plain_layer
+    from vllm_kvslice.explain import report as reports
+
     limits = {name: value for name in _LIMITS if (value := getattr(args, name))}
     heads = {n: value for n in ("heads", "kv_heads", "head_size") if (value := getattr(args, n))}
     sizes: dict[str, Any] = _LIMITS | limits | heads
     flags = Flags(**sizes)
-    if args.model is None:
-        if args.vllm:
-            raise UserError("--vllm gives a model's flags: kvslice check MODEL --vllm FLAG...")
-        check_heads(flags.heads, flags.kv_heads)
-        return flags, None
-    if heads:
+    if args.model and heads:
         raise UserError("a model has heads of its own: leave out --heads, --kv-heads, --head-size")
-    from vllm_kvslice.check.model import flags_of
-    from vllm_kvslice.explain import report as reports
-
-    server_arguments.check(args.model, ())
+    check_heads(flags.heads, flags.kv_heads)
+    if not args.model:
+        if not args.vllm:
+            return flags, None
+        limits["max_model_len"] = flags.max_model_len
     given = [f"--{name.replace('_', '-')}={value}" for name, value in limits.items()]
-    explained = reports.build(args.model, None, [*given, *args.vllm], args.device)
-    return flags_of(explained, flags), explained["layers"]
+    with nullcontext(args.model) if args.model else plain_layer.model(flags) as folder:
+        server_arguments.check(folder, ())
+        try:
+            explained = reports.build(folder, None, [*given, *args.vllm], args.device)
+        except UserError as error:
+            raise UserError(str(error).replace(folder, args.model or "a plain model")) from None
+    return model.flags_of(explained, flags), explained["layers"]
 
 
 def _print(console: Console, report: dict[str, Any]) -> None:

@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
             status.show("Replaying the trace")
             command = {"command": _command(args.model, args.vllm, report["export"])}
             report["traffic"] = estimates.build(report, trace) | command
+    del report["caches"]
     if args.json:
         print(json.dumps(report, indent=2))
     else:

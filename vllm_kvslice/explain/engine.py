@@ -5,18 +5,12 @@ from typing import Any
 
 from vllm_kvslice import backends
 from vllm_kvslice.backends.hpu import known
-from vllm_kvslice.explain import survey
+from vllm_kvslice.explain import survey, weights
 
 
 def describe(config: Any, model: Any) -> dict[str, Any]:
     """Weights are one tensor-parallel rank's."""
-    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-
     cache, scheduler, described = config.cache_config, config.scheduler_config, config.model_config
-    tables = {id(m.weight) for m in model.modules() if _is_table(m, VocabParallelEmbedding)}
-    weights = list(model.parameters())
-    layers = [each for each in weights if id(each) not in tables]
-    layer_weights = sum(each.numel() for each in layers)
     ranks = config.parallel_config.tensor_parallel_size
     attends = len(survey.attention_layers(config))
     traits = {
@@ -41,11 +35,7 @@ def describe(config: Any, model: Any) -> dict[str, Any]:
         "max_num_batched_tokens": scheduler.max_num_batched_tokens,
         "max_num_seqs": scheduler.max_num_seqs,
         "max_cudagraph_capture_size": config.compilation_config.max_cudagraph_capture_size or 0,
-        "weight_bytes": sum(each.nbytes for each in weights),
-        "layer_weights": layer_weights,
-        "layer_weight_bytes": sum(each.nbytes for each in layers),
-        "expert_share": sum(each.numel() for each in layers if each.ndim == 3) / layer_weights,
-        "experts_used": _experts_used(model, described.get_num_experts()),
+        **weights.describe(model),
         "layers": described.get_total_num_hidden_layers(),
         "hidden_size": described.get_hidden_size(),
         "vocabulary": described.get_vocab_size() // ranks,
@@ -62,14 +52,3 @@ def _capacity(config: Any) -> dict[str, Any] | None:
 
     found = capacity.measure(config)
     return asdict(found) if found else None
-
-
-def _experts_used(model: Any, experts: int) -> float:
-    """The share of a layer's experts that one token goes to."""
-    configs = (getattr(module, "moe_config", None) for module in model.modules())
-    chosen = next((getattr(each, "experts_per_token", 0) for each in configs if each), 0)
-    return min(chosen / experts, 1) if chosen and experts else 1
-
-
-def _is_table(module: Any, kind: type) -> bool:
-    return isinstance(module, kind) and hasattr(module, "weight")

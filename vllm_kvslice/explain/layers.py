@@ -42,14 +42,15 @@ def _entry(layer: Any, chosen: Settings, mixed_graphs: str | None) -> dict[str, 
         "backend": backend,
         "draft": survey.is_draft(layer),
     }
+    version = getattr(private.impls(layer)[-1], "vllm_flash_attn_version", None)
     if (support := support_of(layer)) is None:
-        refused = Verdict(False, f"the plugin has no adapter for the {backend} backend")
-        return entry | {"paths": dict.fromkeys(TITLES, verdict(refused, refused))}
+        entry |= {"flash_attention": version} if version and backend == "FLASH_ATTN" else {}
+        return entry | {"paths": all_off(f"the plugin has no adapter for the {backend} backend")}
     if support.kind.compact:
         entry["compact"], chosen = support.kind.compact, support.chosen
     elif chosen.layout == "paged":
         entry["backend"] = "FLASH_ATTN"  # vLLM's choice, for which the paged layout stands in
-    elif version := getattr(private.impls(layer)[-1], "vllm_flash_attn_version", None):
+    elif version:
         entry["flash_attention"] = version
 
     all_on = replace(chosen, fuse=True, decode=True, share=True, prefill=True)
@@ -67,6 +68,11 @@ def _takes_compact(support: Support) -> bool:
         backends.vllm_release() >= backends.COMPACT_VLLM and kind.head_size in COMPACT_HEAD_SIZES
     )
     return is_possible and not Support(for_compact_cache(), support.engine, kind).missing_path()
+
+
+def all_off(reason: str) -> dict[str, Any]:
+    off = Verdict(False, reason)
+    return dict.fromkeys(TITLES, verdict(off, off))
 
 
 def verdict(now: Verdict, switched_on: Verdict) -> dict[str, Any]:

@@ -29,8 +29,15 @@ _CACHING = ("vllm.v1.attention.selector", "vllm.utils.flashinfer", "vllm.utils.d
 _GPUS_ON_THE_HOST = 1024
 
 
-def install(name: str, capability: tuple[int, int], memory: int, multiprocessors: int) -> None:
-    """A later call changes the GPU."""
+def install(
+    name: str,
+    capability: tuple[int, int],
+    memory: int,
+    multiprocessors: int,
+    obstacle: str | None = None,
+) -> None:
+    """Mock this GPU, in place of any earlier one. An `obstacle` keeps the plugin inactive."""
+    ops.extension_status = lambda: ops.ExtensionStatus(not obstacle, obstacle or "")
     properties = SimpleNamespace(
         name=name,
         major=capability[0],
@@ -45,6 +52,9 @@ def install(name: str, capability: tuple[int, int], memory: int, multiprocessors
         get_device_properties=lambda device=None: properties,
     )
     _replace_what_needs_a_driver()
+    if find_spec("humming") and find_spec("humming.device"):  # Its kernels ask the driver.
+        version = 10 * capability[0] + capability[1]
+        import_module("humming.device").current_device._value = SimpleNamespace(sm_version=version)
     for module in _CACHING:
         for value in vars(import_module(module)).values():
             if type(value) is type(_replace_what_needs_a_driver):  # answers about the last GPU
@@ -55,7 +65,6 @@ def install(name: str, capability: tuple[int, int], memory: int, multiprocessors
 def _replace_what_needs_a_driver() -> None:
     vars(torch.cuda).update(current_device=lambda: 0, Stream=_Idle, Event=_Idle)
     vars(torch.accelerator).update(current_device_index=lambda: 0)
-    ops.extension_status = lambda: ops.ExtensionStatus(True, "")
     compiled = _compiled_modules()
     for name in compiled:
         sys.modules[name] = ModuleType(name)

@@ -1,15 +1,16 @@
-"""The process in which vLLM builds the model: `python -m ... ANSWER_FILE GPU MODEL FLAG...`.
+"""Builds the model in a child process: `python -m ... FILE MODEL FLAG...`.
 
-It is a process of its own because vLLM settles on a platform once, and the GPU is mocked for good.
+FILE holds the question as JSON, and receives the answer. A child is needed because vLLM chooses
+its platform once in a process, and because the mocked GPU cannot be undone.
 """
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_kvslice import plugin, settings
+from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain import engine, failures, layers, mocked, survey
 from vllm_kvslice.explain.gpus import Gpu
@@ -17,14 +18,22 @@ from vllm_kvslice.tools.engine_config import configure
 
 
 def ask(
-    model: str, flags: Sequence[str], gpu: Gpu | None, note: Callable[[str], object] = print
+    model: str,
+    flags: Sequence[str],
+    gpu: Gpu | None,
+    obstacle: str | None = None,
+    caches: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """With no GPU, the platform is this machine's own."""
+    """Describe the model's layers and engine, or raise the error that would stop its server.
+
+    Without `gpu`, the platform is this machine's own. `obstacle` is why the plugin would be
+    inactive on the real device. The model is built again with each cache type in `caches`.
+    """
+    notes = []
     try:
         if gpu:
-            mocked.install(*gpu)
-        plugin.register()
-        config = configure(model, flags)
+            mocked.install(*gpu, obstacle=obstacle)
+        config = configure(model, flags)  # vLLM loads the plugin here, if a server would.
         target = survey.build(config)
         if gpu:
             survey.require_kernels(config)
@@ -33,25 +42,26 @@ def ask(
         except Exception as error:
             if failures.is_refusal(error):
                 raise
-            note(failures.describe(error, "the draft model") + " Its layers are not listed.")
+            cause = failures.describe(error, "the draft model")
+            notes.append(f"{cause} Its layers are not listed.")
         found = layers.describe(config, settings.load())
-        return {"layers": found, "engine": engine.describe(config, target)}
+        answer = {"layers": found, "engine": engine.describe(config, target), "notes": notes}
     except (UserError, settings.SettingsError):
         raise
     except Exception as error:
         raise UserError(failures.describe(error, model)) from error
+    others = {name: [*flags, "--kv-cache-dtype", name] for name in caches}
+    return answer | {"caches": {n: _answer(model, f, gpu, obstacle) for n, f in others.items()}}
 
 
-def _main(answer_file: str, gpu_json: str, model: str, *flags: str) -> None:
-    gpu = json.loads(gpu_json)
-    answer: dict[str, Any]
-    notes: list[str] = []
+def _answer(*question: Any) -> dict[str, Any]:
     try:
-        answer = ask(model, flags, gpu and Gpu(*gpu), notes.append) | {"notes": notes}
+        return ask(*question)
     except (UserError, settings.SettingsError) as error:
-        answer = {"error": str(error)}
-    Path(answer_file).write_text(json.dumps(answer))
+        return {"error": str(error)}
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    file, model, *flags = sys.argv[1:]
+    question = json.loads(Path(file).read_text())
+    Path(file).write_text(json.dumps(_answer(model, flags, *question)))

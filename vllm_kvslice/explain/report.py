@@ -10,54 +10,63 @@ from typing import Any
 
 import torch
 
-from vllm_kvslice import backends, ops, settings
+from vllm_kvslice import backends, formats, ops, settings
 from vllm_kvslice.backends.cuda.support.verdicts import SLICE, TITLES, VARIABLES, WRITE, Verdict
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain import failures, mocked
 from vllm_kvslice.explain.gpus import GPUS, Gpu
-from vllm_kvslice.explain.layers import verdict
+from vllm_kvslice.explain.layers import all_off, verdict
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.policy import resolve
 from vllm_kvslice.tools import attachment, process
 from vllm_kvslice.tools import device as devices
 
 Layers = list[dict[str, Any]]
-_Answer = tuple[Layers, dict[str, Any]]
-_ANY_BATCH = 8192  # Whether a device slices at all does not depend on it.
+_ANY_BATCH = 8192  # The batch size does not decide whether a device slices at all.
 
 
 def build(
-    model: str, gpu_name: str | None, flags: Sequence[str], device: str | None = None
+    model: str,
+    gpu_name: str | None,
+    flags: Sequence[str],
+    device: str | None = None,
+    caches: Sequence[str] = (),
 ) -> dict[str, Any]:
+    """Return the report, or raise a UserError if the server would not start.
+
+    Under "caches", the report has vLLM's answer for each of those cache types.
+    """
     chosen = settings.load()
     device = "cuda" if gpu_name else devices.pick("cpu" if chosen.cpu else device, for_server=True)
-    notes = _notes(device, gpu_name)
+    if device == "cuda":
+        chosen = replace(chosen, cpu=False)
+    obstacle = attachment.obstacle(chosen, device, needs_kernels=not gpu_name)
     if device == "cuda":
         gpu = GPUS[gpu_name] if gpu_name else _this_gpu()
-        chosen = replace(chosen, cpu=False)
-        obstacle = attachment.obstacle(chosen, device, needs_kernels=not gpu_name)
-        is_too_old = backends.vllm_release() < backends.OLDEST_VLLM
-        layers, engine = ([], {}) if is_too_old else _ask(model, flags, gpu, notes)
-        name = gpu.name
-    else:
-        obstacle = attachment.obstacle(chosen, device)
-        # Only the CPU platform can build layers without its device. The others borrow the shapes.
+        answer, name = _ask(model, flags, gpu, obstacle, caches), gpu.name
+    elif chosen.cpu and not obstacle:
+        answer, name = _ask(model, flags, None, None, ()), "the CPU"
+    else:  # vLLM cannot build layers for an absent device, so an H100's give the shapes.
         flags = ["--block-size=128", *flags] if device == "hpu" else flags  # vllm-gaudi's default
-        layers, engine = _ask(model, flags, None if chosen.cpu else GPUS["H100"], notes)
-        _without_cuda(layers, chosen, device, engine["own_mask"])
+        answer = _ask(model, flags, GPUS["H100"], obstacle or "it needs CUDA", ())
         name = "Gaudi" if device == "hpu" else "the CPU"
-    if obstacle:
-        for layer in layers:
-            layer["paths"] = dict.fromkeys(layer["paths"], verdict(*[Verdict(False, obstacle)] * 2))
+    if error := answer.get("error"):
+        if obstacle and obstacle not in error:
+            error += f" (The plugin is inactive because {obstacle}.)"
+        raise UserError(error)
+    layers = answer["layers"]
+    if device != "cuda":
+        _without_cuda(layers, chosen, device, answer["engine"].get("own_mask"), obstacle)
+    elif obstacle:
+        layers = answer["layers"] = [layer | {"paths": all_off(obstacle)} for layer in layers]
     return {
         "model": model,
         "device": {"type": device, "name": name},
         "vllm": ".".join(map(str, backends.vllm_release())),
-        "engine": engine,
-        "layers": layers,
-        "summary": summary(layers, obstacle),
-        "notes": notes,
-        "export": exports(layers, device),
+        **answer,
+        "summary": _summary(layers, obstacle),
+        "notes": [*_notes(device, gpu_name), *answer["notes"]],
+        "export": _exports(layers, device),
     }
 
 
@@ -66,36 +75,39 @@ def _this_gpu() -> Gpu:
     return Gpu(gpu.name, (gpu.major, gpu.minor), gpu.total_memory, gpu.multi_processor_count)
 
 
-def _ask(model: str, flags: Sequence[str], gpu: Gpu | None, notes: list[str]) -> _Answer:
-    """The layers and the engine. What the answer lacks is added to `notes`."""
-    environment = {settings.ENABLED: "1", settings.CPU: str(int(gpu is None))}
-    environment |= mocked.ENVIRONMENT
-    if attachment.version("vllm-gaudi"):  # Its plugins would change the layers, and need the card.
-        environment["VLLM_PLUGINS"] = "kvslice"
+def _ask(
+    model: str, flags: Sequence[str], gpu: Gpu | None, obstacle: str | None, caches: Sequence[str]
+) -> dict[str, Any]:
+    """Run `probe.ask` in a child process that has the server's environment."""
+    if backends.vllm_release() < backends.OLDEST_VLLM:  # The mock does not fit such a release.
+        if name := next((name for name in formats.COMPACT if name in " ".join(flags)), None):
+            return {"error": f"this vLLM is too old for --kv-cache-dtype {name}"}
+        return {"layers": [], "engine": {}, "notes": [], "caches": {}}
+    environment = dict(mocked.ENVIRONMENT)
+    if gpu and settings.load().cpu:
+        environment[settings.CPU] = "0"
+    if attachment.version("vllm-gaudi"):
+        environment["VLLM_PLUGINS"] = "kvslice"  # vllm-gaudi's own plugins need the card.
     with tempfile.TemporaryDirectory(prefix="kvslice-") as folder:
-        file = Path(folder, "answer.json")
-        # vLLM must not keep what it learns on a mocked GPU.
-        environment["VLLM_CACHE_ROOT"] = folder
-        probe = [sys.executable, "-m", "vllm_kvslice.explain.probe", str(file), json.dumps(gpu)]
-        command = [*probe, model, *flags]
+        environment["VLLM_CACHE_ROOT"] = folder  # vLLM must not keep what it learns on a mock.
+        (file := Path(folder, "probe.json")).write_text(json.dumps([gpu, obstacle, caches]))
+        command = [sys.executable, "-m", "vllm_kvslice.explain.probe", str(file), model, *flags]
         with process.child(command, environment) as (child, log_file):
             status = child.wait()
-            if not file.exists():
+            if not isinstance(answer := json.loads(file.read_text()), dict):
                 cause = f"its process ended with status {status}; log: {log_file}"
                 raise UserError(failures.no_answer(model, cause))
-        answer = json.loads(file.read_text())
-    if "error" in answer:
-        raise UserError(answer["error"])
-    notes += answer["notes"]
-    return answer["layers"], answer["engine"]
+    return answer
 
 
-def _without_cuda(layers: Layers, chosen: Settings, device: str, own_mask: str | None) -> None:
-    """Gaudi and the CPU have one path, and it is the same for all layers."""
+def _without_cuda(
+    layers: Layers, chosen: Settings, device: str, own_mask: str | None, obstacle: str | None
+) -> None:
+    """Give every layer the verdict on sliced prefill, the only path on Gaudi and the CPU."""
 
     def slicing(each: Settings) -> Verdict:
         mode = settings.gaudi_mode() if device == "hpu" else settings.GaudiMode()
-        if reason := resolve(each, mode, _ANY_BATCH)[1]:
+        if reason := obstacle or resolve(each, mode, _ANY_BATCH)[1]:
             return Verdict(False, reason)
         if device == "hpu" and own_mask:
             return Verdict(False, f"the model has a mask of its own: {own_mask}")
@@ -103,17 +115,17 @@ def _without_cuda(layers: Layers, chosen: Settings, device: str, own_mask: str |
             return Verdict(None, "it runs if the card passes a self-test at start-up")
         return Verdict(True, "it is on for long prefills that have a context")
 
-    no_cuda = Verdict(False, "it needs CUDA")
-    found = dict.fromkeys(TITLES, verdict(no_cuda, no_cuda))
-    found[SLICE] = verdict(slicing(chosen), slicing(replace(chosen, slice_enabled=True)))
+    paths = all_off(obstacle or "it needs CUDA")
+    paths[SLICE] = verdict(slicing(chosen), slicing(replace(chosen, slice_enabled=True)))
     for layer in layers:
         layer.pop("flash_attention", None)
-        layer["paths"] = found
-        if not chosen.cpu:
+        layer["paths"] = paths
+        if obstacle or not chosen.cpu:
             layer["backend"] = None
 
 
 def _titles(layers: Layers, key: str) -> list[str]:
+    """Return the titles of the paths that are "active", or "available", in any layer."""
     return [
         title
         for name, title in TITLES.items()
@@ -121,11 +133,7 @@ def _titles(layers: Layers, key: str) -> list[str]:
     ]
 
 
-def _has_more(layers: Layers) -> bool:
-    return _titles(layers, "available") != _titles(layers, "active")
-
-
-def summary(layers: Layers, obstacle: str | None = None) -> str:
+def _summary(layers: Layers, obstacle: str | None) -> str:
     active, available = _titles(layers, "active"), _titles(layers, "available")
     if not available:
         reasons = dict.fromkeys(layer["paths"][SLICE]["reason"] for layer in layers)
@@ -139,10 +147,14 @@ def summary(layers: Layers, obstacle: str | None = None) -> str:
     return text
 
 
-def exports(layers: Layers, device: str) -> dict[str, str]:
-    """The variables that switch on every path that this model can use."""
+def _exports(layers: Layers, device: str) -> dict[str, str]:
+    """Return the variables that switch on every path that this model can use."""
     # Layers on a compact cache need no variable, unless one has switched a path off.
-    layers = [layer for layer in layers if "compact" not in layer or _has_more([layer])]
+    layers = [
+        layer
+        for layer in layers
+        if "compact" not in layer or _titles([layer], "available") != _titles([layer], "active")
+    ]
     usable = [name for name in VARIABLES if TITLES[name] in _titles(layers, "available")]
     if device != "cuda":
         buckets = {settings.STRATEGY: "pad"} if device == "hpu" else {}

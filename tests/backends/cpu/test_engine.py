@@ -85,7 +85,7 @@ def test_explain_agrees_with_the_engine(tiny, run, monkeypatch, capsys):
     monkeypatch.setenv("VLLM_KVSLICE_CPU", "1")
     monkeypatch.setenv("VLLM_BUCKETING_STRATEGY", "pad")
     answer = run.replies["explained"]
-    monkeypatch.setattr(report, "_ask", lambda *_: (answer["layers"], answer["engine"]))
+    monkeypatch.setattr(report, "_ask", lambda *_: answer)
     assert main(["explain", tiny.folder, "--json"]) == 0
     layers = json.loads(capsys.readouterr().out)["layers"]
     facts = "count", "query_heads", "kv_heads", "head_size", "window", "backend"

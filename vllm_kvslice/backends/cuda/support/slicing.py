@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_kvslice.backends.cuda.support.features import Engine
-from vllm_kvslice.settings import PREFILL_CHUNK_SIZE, Settings, SliceSettings
+from vllm_kvslice.settings import Settings, SliceSettings
 
 # One slice is faster than several, and its result is rounded only once. The bound is for the
 # workspace, which the KV cache pays for.
@@ -56,12 +56,11 @@ class Slicing:
         """The warning about prefills longer than a chunk, or None if there can be none."""
         if max_model_len <= self.chunk_size:
             return None
-        whole = f"{PREFILL_CHUNK_SIZE}={max_model_len}, which takes memory from the KV cache"
         if not self.may_merge:
-            return f"prefill is not sliced beyond {self.chunk_size} tokens. For more, set {whole}"
+            return f"prefill is not sliced beyond {self.chunk_size} tokens, but left to vLLM"
         return (
             f"a prefill beyond {self.chunk_size} tokens is merged from slices, which rounds it "
-            f"once more than vLLM does. To avoid that, set {whole}"
+            "once more than vLLM does"
         )
 
     def is_long(self, query_len: int, seq_len: int) -> bool:
