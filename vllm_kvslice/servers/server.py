@@ -5,7 +5,7 @@ import json
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
@@ -53,7 +53,7 @@ class Server:
         process: subprocess.Popen[bytes],
         port: int,
         log_file: Path,
-        hidden: Collection[str] = (),
+        hidden: secrets.Secrets = frozenset(),
     ) -> None:
         self.process = process
         self.url = f"http://{HOST}:{port}"

@@ -1,10 +1,10 @@
-"""A child process that never outlives us, with its output in a file."""
+"""Runs a child process that never outlives this one, with its output in a file."""
 
 import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,8 +12,8 @@ from vllm_kvslice import settings
 from vllm_kvslice.tools import secrets
 
 _STOP_SECONDS = 15
-# The shell leaves a watcher in the new process group, and then becomes the program. The watcher
-# reads a pipe from us, which closes however we end, even by SIGKILL. It then does as `_stop` does.
+# The shell starts a watcher in the new process group, and then executes the program. The watcher
+# reads a pipe that closes when this process ends, even by SIGKILL, and then stops the group.
 _WATCHED = f"""
 exec 3<&0 </dev/null
 ({{
@@ -39,7 +39,8 @@ def child(
 ) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     """Run a program, with its output in a file, in a process group that ends with the block."""
     variables = settings.child_environment(environment)
-    variables.pop("PROMETHEUS_MULTIPROC_DIR", None)  # servers that share one add up their counters
+    variables.pop("PROMETHEUS_MULTIPROC_DIR", None)  # Servers that share it mix their counters.
+    hidden = secrets.among(variables, command)
     with tempfile.NamedTemporaryFile(prefix="kvslice-", suffix=".log", delete=False) as output:
         process = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "kvslice", *command],
@@ -52,9 +53,9 @@ def child(
     log_file = Path(output.name)
     # `kill` and a closed terminal act as Ctrl-C, so that the caller can still report and tidy up.
     signals = (signal.SIGTERM, signal.SIGHUP)
-    heard = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
+    unhandled = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
     try:
-        for number in heard:
+        for number in unhandled:
             signal.signal(number, signal.default_int_handler)
         yield process, log_file
     except Exception:
@@ -66,24 +67,19 @@ def child(
         try:
             _stop(process)
         finally:
-            _scrub(log_file, secrets.among(variables, command))
-        for number in heard:
+            with suppress(FileNotFoundError):  # A log that is kept ends up in bug reports.
+                text = log_file.read_text("utf-8", "replace")
+                log_file.write_text(secrets.scrub(text, hidden), "utf-8")
+        for number in unhandled:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _scrub(log_file: Path, values: Collection[str]) -> None:
-    """A log that stays goes into bug reports."""
-    with suppress(FileNotFoundError):
-        text = log_file.read_text("utf-8", "replace")
-        log_file.write_text(secrets.scrub(text, values), "utf-8")
-
-
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    with process:  # closes the pipe, and waits
+    with process:  # Leaving the block closes the pipe and waits for the process.
         try:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
-        finally:  # also on a second Ctrl-C
+        finally:  # This also runs after a second Ctrl-C.
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
