@@ -41,6 +41,18 @@ def save(folder, head_size=32):
     return model
 
 
+def enlarge_key_channels(attention, channels, factor):
+    """Grow these rows of the keys' projection, and shrink the queries' so that no score changes.
+
+    RoPE mixes each channel with the one half a head away, so name both.
+    """
+    size, group = attention.head_dim, attention.num_key_value_groups
+    factors = torch.ones(attention.k_proj.out_features)
+    factors[channels] = factor
+    attention.k_proj.weight.data *= factors[:, None]
+    attention.q_proj.weight.data /= factors.view(-1, size).repeat_interleave(group, 0).view(-1, 1)
+
+
 def random_prompt(length, seed):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(1, VOCABULARY, (length,), generator=generator).tolist()

@@ -47,7 +47,7 @@ def install(chosen: settings.Settings) -> None:
     from vllm import envs
     from vllm.platforms import current_platform
 
-    from vllm_kvslice.backends import compact, metrics_hook
+    from vllm_kvslice.backends import compact, key_check, metrics_hook
 
     # A declared name draws no "unknown variable" warning, reaches Ray workers, and is part of
     # vLLM's compile-cache key.
@@ -77,6 +77,8 @@ def install(chosen: settings.Settings) -> None:
             compact.register()
         else:
             import_module(f"{__name__}.{device}").install(chosen)
+        if chosen.cpu or device == "cuda":
+            key_check.install()
     except (ImportError, AttributeError) as error:
         if supported:
             raise
@@ -105,7 +107,7 @@ def roll_back() -> None:
 
     for name in settings.given():  # --fail-on-environ-validation refuses one that is not declared.
         envs.environment_variables.setdefault(name, lambda: None)
-    _refuse_compact_caches(f"{settings.ENABLED} is off")
+    _refuse_compact_caches(f"{settings.ENABLED} is off. Remove the flag too")
     if current_platform.is_cuda():
         import_module(f"{__name__}.cuda").roll_back()
     elif current_platform.device_name == "hpu":

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_kvslice import backends, formats
+from vllm_kvslice.backends.cuda import ADAPTERS
 from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.support.verdicts import TITLES, Support, Verdict
 from vllm_kvslice.explain import survey
@@ -16,7 +17,7 @@ from vllm_kvslice.settings import Settings, for_compact_cache
 def describe(config: Any, chosen: Settings) -> list[dict[str, Any]]:
     layers = survey.attention_layers(config)
     mixed_graphs = _mixed_graphs(config, layers)
-    kinds = Counter(json.dumps(_entry(layer, chosen, mixed_graphs)) for layer in layers)
+    kinds = Counter(json.dumps(_entry(layer, config, chosen, mixed_graphs)) for layer in layers)
     return [{"count": count, **json.loads(kind)} for kind, count in kinds.items()]
 
 
@@ -30,8 +31,8 @@ def _mixed_graphs(config: Any, layers: list[Any]) -> str | None:
     return facts.mixed_graphs(config.compilation_config) if can_capture and has_only_these else None
 
 
-def _entry(layer: Any, chosen: Settings, mixed_graphs: str | None) -> dict[str, Any]:
-    from vllm_kvslice.backends.cuda import private
+def _entry(layer: Any, config: Any, chosen: Settings, mixed_graphs: str | None) -> dict[str, Any]:
+    from vllm_kvslice.backends.cuda import models, private
 
     backend, impl = layer.get_attn_backend().get_name(), getattr(layer, "impl", None)
     entry = {  # Some models' own layers give the heads of all ranks, and their impl one rank's.
@@ -45,7 +46,9 @@ def _entry(layer: Any, chosen: Settings, mixed_graphs: str | None) -> dict[str, 
     version = getattr(private.impls(layer)[-1], "vllm_flash_attn_version", None)
     if (support := support_of(layer)) is None:
         entry |= {"flash_attention": version} if version and backend == "FLASH_ATTN" else {}
-        return entry | {"paths": all_off(f"the plugin has no adapter for the {backend} backend")}
+        cause = models.obstacle(config) if backend in ADAPTERS else None
+        cause = cause or f"the plugin has no adapter for the {backend} backend"
+        return entry | {"paths": all_off(cause)}
     if support.kind.compact:
         entry["compact"], chosen = support.kind.compact, support.chosen
     elif chosen.layout == "paged":

@@ -16,22 +16,18 @@ from pathlib import Path
 import torch
 
 from tests.processes import CPU
-from tests.tiny_model import next_token_logprobs, round_attention
+from tests.tiny_model import enlarge_key_channels, next_token_logprobs, round_attention
 from vllm_kvslice import formats
 from vllm_kvslice.ops.reference import encode
 
 SET_UPS = [*(("float32", name) for name in formats.COMPACT), ("bfloat16", "auto")]
 
 
-def make_uneven(model):
-    size = model.config.head_dim
-    factors = torch.ones(size)
-    factors[[3, 20, size // 2 + 3, size // 2 + 20]] = 8  # RoPE mixes each with its partner.
-    for layer in model.model.layers:
-        for projection, power in ((layer.self_attn.k_proj, 1), (layer.self_attn.q_proj, -1)):
-            projection.weight.data.view(-1, size, model.config.hidden_size).mul_(
-                factors[:, None] ** power
-            )
+def make_uneven(model, channels=(3, 20), factor=8, layers=None):
+    size, heads = model.config.head_dim, model.config.num_key_value_heads
+    rows = [half * size // 2 + channel for half in range(2 * heads) for channel in channels]
+    for layer in layers or range(model.config.num_hidden_layers):
+        enlarge_key_channels(model.model.layers[layer].self_attn, rows, factor)
 
 
 def served_logprobs(folder, tokens, dtype, cache_dtype):
@@ -41,7 +37,7 @@ def served_logprobs(folder, tokens, dtype, cache_dtype):
     limits = {"max_model_len": len(tokens) + 1, "max_num_batched_tokens": 512, "max_num_seqs": 1}
     llm = LLM(folder, dtype=dtype, kv_cache_dtype=cache_dtype, skip_tokenizer_init=True, **limits)
     (model,), states = llm.apply_model(lambda model: model), []
-    model.model.norm.register_forward_hook(lambda module, inputs, out: states.append(out[0]))
+    model.register_forward_hook(lambda module, inputs, out: states.append(out))
     llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=1), use_tqdm=False)
     with torch.inference_mode():
         return model.compute_logits(torch.cat(states)[-len(tokens) :]).float().log_softmax(-1)

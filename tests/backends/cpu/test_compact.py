@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_model
 
 from tests import tiny_model
 from tests.backends.cpu.engine import generate
@@ -47,14 +48,17 @@ def distance(model, batch, replies):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags", "layers"),
+    ("name", "flags", "spoiled"),
     [
-        ("kvslice_int8", {"tensor_parallel_size": 2}, {0, 1}),
-        ("kvslice_k8v4", {"kv_cache_dtype_skip_layers": ["sliding_window"]}, {0}),
+        ("kvslice_int8", {"tensor_parallel_size": 2}, 0),
+        ("kvslice_k8v4", {"pipeline_parallel_size": 2}, 1),
     ],
 )
-def test_the_engine_attends_to_what_the_format_stores(name, flags, layers, tmp_path):
-    model = tiny_model.save(tmp_path, head_size=64)
+def test_the_engine_attends_to_what_the_format_stores(name, flags, spoiled, tmp_path):
+    """One layer has huge keys, in a head that only the second worker holds. It keeps 16 bits."""
+    model, layers = tiny_model.save(tmp_path, head_size=64), {1 - spoiled}
+    tiny_model.enlarge_key_channels(model.model.layers[spoiled].self_attn, [67, 99], 128)
+    save_model(model, tmp_path / "model.safetensors", {"format": "pt"})
     engine = {"model": str(tmp_path), "dtype": "float32", "kv_cache_dtype": name, **flags}
     engine |= {"max_model_len": 2048, "max_num_batched_tokens": 1024, "num_gpu_blocks_override": 48}
     replies, paths = generate(tmp_path, engine, BATCHES, {"VLLM_BUCKETING_STRATEGY": "pad"})

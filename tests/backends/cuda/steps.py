@@ -13,6 +13,7 @@ from vllm.v1.attention.backends import fa_utils, flash_attn, triton_attn
 
 from tests.backends.cuda.layers import KV_HEADS, attention, building
 from vllm_kvslice import log, metrics, settings
+from vllm_kvslice.backends import ranks
 from vllm_kvslice.backends.cuda import private, speedcheck, startup
 from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.adapters.flash import KVSliceFlashBackend
@@ -119,9 +120,7 @@ def engine(
         with (
             mock.patch.object(metrics, "_files", lambda pid: SimpleNamespace(set=publish)),
             mock.patch.object(speedcheck, "measure", lambda *_: _measured(times)),
-            mock.patch.object(
-                private, "gather_from_all_ranks", lambda _, own: [own, *other_ranks(own)]
-            ),
+            mock.patch.object(ranks, "gather", lambda _, own: [own, *other_ranks(own)]),
             startup.warm_up(config),
         ):
             pass

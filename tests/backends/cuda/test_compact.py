@@ -180,6 +180,7 @@ def test_only_decode_attention_goes_into_full_graphs(drafts):
         ({"new_option": 3}, None, "the layer option `new_option`"),
         ({}, setting("config.scheduler_config.max_num_seqs", 4096), "--max-num-seqs of 2048"),
         ({}, setting("config.parallel_config.enable_dbo", True), "micro-batching"),
+        ({}, setting("config.cache_config.kv_sharing_fast_prefill", True), "--kv-sharing-fast"),
         ({}, setting("config.model_config.is_mm_prefix_lm", True), "a multimodal mask"),
     ],
 )

@@ -81,6 +81,7 @@ GUARDS = {
         {"fusion", *ATTENTION},
         "batch_invariance",
     ),
+    "fast prefill": (changing("config.cache_config.kv_sharing_fast_prefill", True), set(), ""),
     "a reference window": (changing("config.model_config.rswa_window", 8), ATTENTION, "own_mask"),
     "a window": (layer_with(per_layer_sliding_window=20), {"slice"}, "sliding_window"),
     "sinks": (layer_with(sinks=torch.zeros(4)), {"slice"}, "sinks"),

@@ -47,6 +47,7 @@ def platform(monkeypatch):
     monkeypatch.setattr(RotaryEmbedding, "forward_native", RotaryEmbedding.forward_native)
     monkeypatch.setattr(startup_plan, "compute_plan_fingerprint", private.compute_plan_fingerprint)
     monkeypatch.setattr(WorkerWrapperBase, "compile_or_warm_up_model", None, raising=False)
+    monkeypatch.setattr(WorkerWrapperBase, "load_model", None, raising=False)
     monkeypatch.setattr(metrics, "start", lambda *info: setattr(cuda, "info", info))
     for level in ("info_once", "warning_once"):
         monkeypatch.setattr(log, level, cuda.said.append)

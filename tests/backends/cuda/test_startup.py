@@ -9,7 +9,8 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
 from tests.backends.cuda.steps import DECODES, FAST, batch, build, engine
 from vllm_kvslice import metrics, ops, settings
-from vllm_kvslice.backends.cuda import private, selfcheck, startup
+from vllm_kvslice.backends import ranks
+from vllm_kvslice.backends.cuda import selfcheck, startup
 from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import LayerKind
@@ -162,7 +163,7 @@ def test_a_model_with_no_layer_of_ours_is_told_so():
         running.said.clear()
         running.config.compilation_config.static_forward_context.clear()
         with (
-            mock.patch.object(private, "gather_from_all_ranks", lambda _, own: [own]),
+            mock.patch.object(ranks, "gather", lambda _, own: [own]),
             startup.warm_up(running.config),
         ):
             pass

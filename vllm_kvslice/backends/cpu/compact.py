@@ -7,11 +7,12 @@ import torch
 from vllm_kvslice.backends.compact import CompactBytes
 from vllm_kvslice.backends.cpu import attention
 from vllm_kvslice.backends.cpu.limits import refuse
+from vllm_kvslice.backends.key_check import CompactImpl
 from vllm_kvslice.limits import COMPACT_HEAD_SIZES
 from vllm_kvslice.ops import compact
 
 
-class Impl(attention.Impl):
+class Impl(CompactImpl, attention.Impl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         size = self.head_size

@@ -9,7 +9,7 @@ from vllm_kvslice.backends.cuda.support.verdicts import options
 
 _FLASH, _PAGED = "FLASH_ATTN", "paged.KVSlicePagedBackend"
 # By the name of vLLM's backend. A module is imported only once vLLM has picked its backend.
-_ADAPTERS = {
+ADAPTERS = {
     _FLASH: "flash.KVSliceFlashBackend",
     "TRITON_ATTN": "triton.KVSliceTritonBackend",
     "FLASHINFER": "flashinfer.KVSliceFlashInferBackend",
@@ -21,12 +21,13 @@ _OLDEST_GPU = (8, 0)
 
 
 def install(chosen: settings.Settings) -> None:
+    from vllm.config import get_current_vllm_config_or_none
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from vllm_kvslice.backends.cuda import private
+    from vllm_kvslice.backends.cuda import models, private
 
-    adapters = _ADAPTERS if chosen.layout == "flash" else {_FLASH: _PAGED}
+    adapters = ADAPTERS if chosen.layout == "flash" else {_FLASH: _PAGED}
     ours = {name: f"{__name__}.adapters.{adapter}" for name, adapter in adapters.items()}
     names = {backend.value: backend.name for backend in AttentionBackendEnum}
     custom, choose = AttentionBackendEnum.CUSTOM, current_platform.get_attn_backend_cls
@@ -47,11 +48,13 @@ def install(chosen: settings.Settings) -> None:
         if attn_selector_config.kv_cache_dtype in formats.COMPACT:
             return import_module(_COMPACT).choose(selected, attn_selector_config)
         answer = choose(selected, attn_selector_config, *args, **kwargs)
-        if answer in ours.values():
-            return answer
+        if answer == ours[_FLASH]:  # The user named CUSTOM.
+            answer = AttentionBackendEnum[_FLASH].value
         name = names.get(answer, answer.rpartition(".")[2])
         if name not in ours:
             obstacle = f"which {'vLLM' if selected is None else 'you'} chose"
+        elif cause := models.obstacle(get_current_vllm_config_or_none()):
+            obstacle = f"because {cause}"
         elif current_platform.get_device_capability()[:2] < _OLDEST_GPU:
             obstacle = "because the kernels need compute capability 8.0"
         elif not (obstacle := _missing_hook(ours[name])):

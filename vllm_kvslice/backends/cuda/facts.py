@@ -75,6 +75,7 @@ def of_engine(config: Any) -> Engine:
         has.ADAPTIVE_VERIFICATION: getattr(speculation, "enable_adaptive_verification", False),
         has.CONTEXT_PARALLELISM: parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
+        has.FAST_PREFILL: config.cache_config.kv_sharing_fast_prefill,
         has.MICRO_BATCHING: parallel.use_ubatching,
         has.OWN_MASK: model is not None and model.rswa_window is not None,
     }

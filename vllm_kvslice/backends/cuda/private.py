@@ -159,20 +159,6 @@ def around_warm_up(wrap: Callable[[Any], AbstractContextManager[None]]) -> None:
     setattr(WorkerWrapperBase, name, warm_up)
 
 
-def gather_from_all_ranks(config: Any, own: Any) -> list[Any]:
-    """Each rank's `own`. Under elastic expert parallelism, replicas start at different times."""
-    from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
-
-    groups = [get_tp_group(), get_pp_group()]
-    groups += [] if config.parallel_config.enable_elastic_ep else [get_dp_group()]
-    found = [own]
-    for group in (group for group in groups if group.world_size > 1):
-        parts: list[Any] = [None] * group.world_size
-        torch.distributed.all_gather_object(parts, found, group.cpu_group)
-        found = [each for part in parts for each in part]
-    return found
-
-
 def extend_startup_plan_key(text: str) -> None:
     """Make `text` part of the key under which `VLLM_ENABLE_STARTUP_PLAN` saves a memory profile.
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from vllm_kvslice import log, metrics, settings
+from vllm_kvslice.backends import ranks
 from vllm_kvslice.backends.cuda import facts, private
 from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.adapters.builder import KVSliceBuilder
@@ -52,7 +53,7 @@ def warm_up(config: Any) -> Iterator[None]:
 def _compare_speeds(config: Any, supports: Sequence[Support]) -> None:
     own = {support.kind: times for support in supports if (times := _time(support))}
     everyone: dict[LayerKind, list[DecodeTimes]] = defaultdict(list)
-    for rank in private.gather_from_all_ranks(config, own):
+    for rank in ranks.gather(config, own):
         for kind, result in rank.items():
             everyone[kind].append(result)
     for support in (support for support in supports if support.kind in everyone):

@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import (
 from vllm_kvslice import formats, metrics, ops, settings
 from vllm_kvslice.backends import compact_refusal
 from vllm_kvslice.backends.compact import CompactBytes
-from vllm_kvslice.backends.cuda import facts, private, selfcheck, widened
+from vllm_kvslice.backends.cuda import facts, models, private, selfcheck, widened
 from vllm_kvslice.backends.cuda.adapters.impl import KVSliceImpl
 from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep
 from vllm_kvslice.backends.cuda.decode import DecodeCall
@@ -26,12 +26,13 @@ from vllm_kvslice.backends.cuda.dispatch import CompactDispatcher
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.features import Feature
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, Support
+from vllm_kvslice.backends.key_check import CompactImpl
 from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_HEAD_SIZES
 from vllm_kvslice.ops.compact import ONE_STEP
 
 
-class KVSliceCompactImpl(KVSliceImpl, AttentionImpl):
-    stock, known_fields = AttentionImpl, frozenset()
+class KVSliceCompactImpl(CompactImpl, KVSliceImpl, AttentionImpl):
+    stock, known_fields = AttentionImpl, frozenset({"arguments"})
 
     def __init__(
         self,
@@ -206,6 +207,7 @@ def choose(selected: Any, layer: Any) -> str:
         f"{settings.LAYOUT} is paged": settings.load().layout != "flash",
     }
     causes = [cause for cause, holds in obstacles.items() if holds]
+    causes += filter(None, [models.obstacle(get_current_vllm_config_or_none())])
     causes += (f"vLLM finds: {cause}" for cause in private.objections(backend, layer))
     if causes:
         raise compact_refusal(name, causes[0])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda import private
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.verdicts import Support
@@ -28,7 +29,14 @@ class DividedStep:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "common":
             raise AttributeError(name)
-        return getattr(self.common, "block_table_tensor" if name == "block_table" else name)
+        try:
+            return getattr(self.common, "block_table_tensor" if name == "block_table" else name)
+        except AttributeError:
+            raise AttributeError(
+                f"kvslice: the model reads `{name}` from its backend's metadata, which our "
+                f"attention lacks. Use a cache type of vLLM's, and set {settings.DECODE}=0 and "
+                f"{settings.PREFILL}=0."
+            ) from None
 
 
 def _without_what_spans_the_batch(step: Step, rows: range) -> Any:

@@ -32,6 +32,7 @@ ADAPTIVE_VERIFICATION = Feature("adaptive_verification", "adaptive verification"
 CONTEXT_PARALLELISM = Feature("context_parallelism", "context parallelism")
 MICRO_BATCHING = Feature("micro_batching", "micro-batching")
 BATCH_INVARIANCE = Feature("batch_invariance", "batch invariance")
+FAST_PREFILL = Feature("kv_sharing_fast_prefill", "--kv-sharing-fast-prefill")
 OWN_MASK = Feature("own_mask", "a mask other than the causal one")
 # Of a layer.
 WINDOW = Feature("sliding_window", "a sliding window")

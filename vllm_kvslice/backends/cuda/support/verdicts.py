@@ -38,7 +38,7 @@ OFF, NO_WRITE = "off", "no_write"  # Labels that are no cause for a warning.
 PAGED_LAYOUT = Reason("paged_layout", "it needs the flash layout")
 
 _EVERYWHERE = {
-    *(has.SPECULATION, has.MULTIMODAL_MASK, has.SOFT_CAP),
+    *(has.SPECULATION, has.MULTIMODAL_MASK, has.SOFT_CAP, has.FAST_PREFILL),
     *(has.FP8_CACHE, has.FLASH_4_FP8, has.TRITON_FP8_WRITE),
 }
 _BESIDE_PREFILL = {
@@ -63,7 +63,9 @@ _SUPPORTED = {
 }
 _SUPPORTED[SHARE] = _SUPPORTED[DECODE]
 # On a compact cache there is no backend to leave an image to, and the prefill is a wider one.
-_ON_COMPACT = dict.fromkeys((DECODE, SLICE), _SUPPORTED[DECODE] - {has.MULTIMODAL_MASK})
+_ON_COMPACT = dict.fromkeys(
+    (DECODE, SLICE), _SUPPORTED[DECODE] - {has.MULTIMODAL_MASK, has.FAST_PREFILL}
+)
 
 
 class Verdict(NamedTuple):
