@@ -5,6 +5,7 @@ OLDEST_VLLM := 0.26.0
 
 VENV := .venv
 OLDEST := $(VENV)/oldest
+GAUDI := $(VENV)/gaudi
 ON_OLDEST := vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
@@ -22,7 +23,7 @@ NOT_ON_GAUDI = $(if $(GAUDI_SITE),$(error The tests use vLLM's PyPI wheel: delet
 # Without cached bytecode every process takes three times as long to import vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint test-newest test-oldest test-engine test-serving test-rest test-gpu
+.PHONY: help demo test lint test-newest test-oldest test-engine test-serving test-rest test-gpu test-gaudi
 .DELETE_ON_ERROR:
 
 help:
@@ -30,6 +31,7 @@ help:
 	@echo "make test         lint, every test on vLLM $(NEWEST_VLLM), and test-oldest without its slow tests"
 	@echo "make test-oldest  the tests that use vLLM, on $(OLDEST_VLLM)"
 	@echo "make test-gpu     the tests that need a CUDA device, then compute-sanitizer"
+	@echo "make test-gaudi   the real vllm-gaudi engine on the CPU; set PYTHON to one that has vllm-gaudi"
 
 demo: $(VENV)/.plugin
 	@$(BIN)/kvslice demo
@@ -74,6 +76,13 @@ test-gpu: $(VENV)/.tools
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("no CUDA device")'
 	$(BIN)/pytest -m gpu
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/gpu/sanitize.sh
+
+# These tests get an environment of their own, because .venv may hold another release of vLLM.
+test-gaudi:
+	$(if $(GAUDI_SITE),,$(error $(PYTHON) has no vllm-gaudi: set PYTHON to one that has it))
+	@KVSLICE_BUILD_CUDA=0 $(MAKE) --no-print-directory VENV=$(GAUDI) $(GAUDI)/.plugin
+	$(GAUDI)/bin/uv pip install --quiet --python $(GAUDI) pytest
+	$(GAUDI)/bin/pytest -p no:vllm_gaudi_compat -m gaudi tests/backends/hpu tests/slicing
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(if $(GAUDI_SITE),--system-site-packages) $(VENV)
