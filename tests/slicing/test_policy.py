@@ -44,9 +44,12 @@ def test_when_an_engine_slices(environ, mode, reason):
     ],
 )
 def test_context_counts_as_real_only_where_true_lengths_prove_it(padded, lens, proven):
-    assert choose_prefill(SLICING, False, padded, lens, BUCKETS, 128).min_context == proven
+    assert (
+        choose_prefill(settings.Settings(), SLICING, padded, lens, BUCKETS, 128).min_context
+        == proven
+    )
 
 
 @pytest.mark.parametrize("padded", [(1, 8192, 0), (1, 255, 1792)])
 def test_no_context_or_a_short_prefill_stays_unsliced(padded):
-    assert choose_prefill(SLICING, False, padded, [padded[2]], BUCKETS, 128) is None
+    assert choose_prefill(settings.Settings(), SLICING, padded, [padded[2]], BUCKETS, 128) is None

@@ -84,13 +84,12 @@ def may_prove_context(mode: GaudiMode) -> bool:
 
 
 def choose_prefill(
+    chosen: Settings,
     slicing: SliceSettings,
-    causal_tiles: bool,
     padded: tuple[int, int, int],
     context_lens: Sequence[int],
     buckets: Iterable[tuple[int, int, int]],
     block_size: int,
-    fine_diagonal: bool = True,
 ) -> SlicedPrefill | None:
     """How to slice a step of shape `padded` (batch, query, context tokens); None if not at all.
 
@@ -106,7 +105,7 @@ def choose_prefill(
         context_len,
         proven_context(buckets, bucket, block_size, shortest),
         slicing.chunk_size,
-        causal_tiles,
+        chosen.causal_tiles,
         slicing.graph_breaks,
-        SMALLEST_PIECE if fine_diagonal else 0,
+        SMALLEST_PIECE if chosen.fine_diagonal else 0,
     )

@@ -1,7 +1,7 @@
 """One request, padded as Gaudi would pad it, for the checks and benchmarks that time it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
@@ -59,7 +59,7 @@ class PaddedRequest:
         self.query = draw(self.query_len, case.heads)
         self.key = draw(self.context_len + self.query_len, case.kv_heads)
         self.value = draw(self.context_len + self.query_len, case.kv_heads)
-        self._plans: dict[tuple[int, Causal, bool], Plan] = {}
+        self._cached_plan = cache(self.plan)
         self._rows = torch.linspace(0, case.query_len - 1, _CHECKED_ROWS).long()
 
     def plan(self, chunk_size: int, causal: Causal, fine_diagonal: bool = True) -> Plan:
@@ -74,10 +74,7 @@ class PaddedRequest:
 
     def padded(self, chunk_size: int, causal: Causal, fine_diagonal: bool = True) -> torch.Tensor:
         """The plan is made once, as it is for a compiled graph, so that it is not timed."""
-        choice = chunk_size, causal, fine_diagonal
-        if choice not in self._plans:
-            self._plans[choice] = self.plan(*choice)
-        plan = self._plans[choice]
+        plan = self._cached_plan(chunk_size, causal, fine_diagonal)
         source, lens = tensor_source(self.key, self.value), self.context_lens
         return run_plan(plan, self.kernel, self.query, source, scale=self.scale, context_lens=lens)
 

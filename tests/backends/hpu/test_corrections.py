@@ -33,7 +33,7 @@ def attention(spoil=lambda step: step):
 
 
 def layer(window=300, sinks=False, capped=False, step=attention(), **facts):  # noqa: B008
-    shape = LayerShape(4, 2, 32, bool(window), sinks, "bf16", None, capped=capped, step=step)
+    shape = LayerShape(4, 2, 32, bool(window), sinks, "bf16", None, None, capped=capped, step=step)
     return LayerFacts(shape, window=window, **facts)
 
 

@@ -31,7 +31,7 @@ def host_decision(query, context, *, tokens=1024, block=128, padded=None, bucket
     query_len, blocks = padded or ladder.find(query, context)[1:]
     slicing, _ = resolve(chosen, settings.GaudiMode(), tokens)
     shape = (1, query_len, blocks * block)
-    return choose_prefill(slicing, False, shape, [context], buckets or ladder.buckets, block)
+    return choose_prefill(chosen, slicing, shape, [context], buckets or ladder.buckets, block)
 
 
 HARD_INPUTS = {

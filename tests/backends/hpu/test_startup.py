@@ -11,15 +11,28 @@ from vllm_kvslice import log, settings
 from vllm_kvslice.backends.hpu import startup
 from vllm_kvslice.backends.hpu.precision import is_calibrating, precision_of
 from vllm_kvslice.backends.hpu.selftest import LayerShape
+from vllm_kvslice.backends.hpu.sliced_op import SlicedCall, SlicedOp
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.slicing.plan import Plan
+from vllm_kvslice.slicing.policy import SlicedPrefill
 
 INC = modules.PatchedModuleFusedSDPA
 
 
+def prefill(probe):
+    """The call that a layer would make of its FusedSDPA module."""
+    mask = probe.mask
+    if isinstance(mask, SlicedPrefill):
+        mask = SlicedCall(mask, probe.context_lens, probe.window)
+    inputs = (tensor.transpose(1, 2) for tensor in (probe.query, probe.key, probe.value))
+    rest = [0.0, False, probe.scale, "fast", True, None, "right"]
+    sinks = [] if probe.sinks is None else [None, probe.sinks]
+    return SlicedOp(probe.module)(*inputs, mask, *rest, *sinks).transpose(1, 2)
+
+
 def layer(module=None, *, windowed=False, sinks=False, **facts):
     module = module or modules.ModuleFusedSDPA()
-    shape = LayerShape(4, 2, 32, windowed, sinks, precision_of(module), module)
+    shape = LayerShape(4, 2, 32, windowed, sinks, precision_of(module), module, prefill)
     return startup.LayerFacts(shape, calibrating=is_calibrating(module), **facts)
 
 

@@ -1,5 +1,6 @@
 """Every private vLLM name that the CPU platform touches."""
 
+import inspect
 import sys
 from functools import partial
 from importlib import import_module
@@ -7,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from vllm_kvslice.backends.cpu.runner_ops import OPERATORS
+from vllm_kvslice.backends.cpu import runner_ops
 
 # Layers look these up when they are built, even with custom ops off, and then never call them.
 ACTIVATIONS = (
@@ -26,8 +27,9 @@ def _not_compiled(*_args: object) -> NoReturn:
 
 def provide_operators() -> None:
     """Put PyTorch functions where vLLM looks for its compiled CPU extension."""
-    for operator in OPERATORS:
-        setattr(torch.ops._C, operator.__name__, operator)
+    for name, operator in inspect.getmembers(runner_ops, inspect.isfunction):
+        if not name.startswith("_"):
+            setattr(torch.ops._C, name, operator)
     for name in ACTIVATIONS:
         setattr(torch.ops._C, name, _not_compiled)
 

@@ -21,10 +21,9 @@ _KERNEL = CpuKernel()
 class Tiling:
     """Decides whether a request is sliced, and how. With a ladder it decides as on Gaudi."""
 
+    settings: Settings
     slicing: SliceSettings
     ladder: Ladder | None
-    causal_tiles: bool
-    fine_diagonal: bool = True
 
     @classmethod
     def create(
@@ -34,7 +33,7 @@ class Tiling:
         ladder = None
         if slicing.enabled and settings.strategy == "pad":
             ladder = pad_ladder(settings, block_size, max_num_batched_tokens, max_model_len)
-        return cls(slicing, ladder, settings.causal_tiles, settings.fine_diagonal)
+        return cls(settings, slicing, ladder)
 
     def describe(self) -> str:
         if not self.slicing.enabled:
@@ -50,10 +49,9 @@ class Tiling:
         if plan := self.plan(query_len, context_len, window):
             log.first_slice(plan.describe())
             metrics.count(metrics.SLICE, query_len, layers=layers)
-        elif not self.slicing.enabled:
-            metrics.count(metrics.STOCK, query_len, "off", layers=layers)
         else:
-            metrics.count(metrics.STOCK, query_len, "not_sliced", layers=layers)
+            reason = "not_sliced" if self.slicing.enabled else "off"
+            metrics.count(metrics.STOCK, query_len, reason, layers=layers)
 
     def plan(self, query_len: int, context_len: int, window: int | None) -> Plan | None:
         """None for a decode, a prefill with no context, and one below the threshold."""
@@ -68,13 +66,7 @@ class Tiling:
         bucket = ladder.find(query_len, context_len)
         padded = (1, bucket.query, bucket.blocks * ladder.block_size)
         prefill = choose_prefill(
-            slicing,
-            self.causal_tiles,
-            padded,
-            [context_len],
-            ladder.buckets,
-            ladder.block_size,
-            self.fine_diagonal,
+            self.settings, slicing, padded, [context_len], ladder.buckets, ladder.block_size
         )
         return prefill.plan(window) if prefill else None
 

@@ -198,18 +198,3 @@ def apply_logit_bias_cpu(
 
 def init_cpu_memory_env(_nodes: list[int]) -> None:
     """vLLM binds memory to a NUMA node here. We leave placement to the operating system."""
-
-
-OPERATORS = (
-    apply_logit_bias_cpu,
-    combine_sampled_and_draft_tokens_cpu,
-    compute_slot_mapping_cpu,
-    compute_slot_mapping_kernel_impl,
-    gather_block_table_cpu,
-    get_prompt_logprobs_token_ids_cpu,
-    gumbel_sample_cpu,
-    init_cpu_memory_env,
-    post_update_cpu,
-    prepare_pos_seq_lens_cpu,
-    prepare_prefill_inputs_cpu,
-)

@@ -1,12 +1,13 @@
 """Checks a layer's window, sinks and cap against float64, on the card, before warm-up."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from vllm_kvslice.backends.hpu.precision import unsliced_kernel
-from vllm_kvslice.backends.hpu.selftest import LayerShape, draw_inputs
+from vllm_kvslice.backends.hpu.selftest import LayerShape, draw_inputs, failure_of
 from vllm_kvslice.slicing.reference import BF16_LIMIT, reference_attention, worst_head_error
 
 BLOCK_SIZE = 128
@@ -42,17 +43,12 @@ def exactness_test(layer: LayerShape, device: torch.device, softmax_mode: str) -
         # The layer's fp8 modules were calibrated for other inputs, and INC may be measuring them.
         # Only the fp8 prefill with sinks is ours, and that kernel is given inputs that suit it.
         is_fp8 = length > 1 and layer.has_sinks and layer.is_fp8
-        try:
-            error = _error(layer, starts, length, device, softmax_mode if is_fp8 else None)
-        except Exception as failure:
-            return f"{name} raised {type(failure).__name__}: {failure}"
-        limit = layer.limit if is_fp8 else BF16_LIMIT
-        if error > limit:
-            return f"{name} differs from float64 by {error:.3f} (limit {limit})"
+        measure = partial(_error, layer, starts, length, device, softmax_mode if is_fp8 else None)
+        if failure := failure_of(name, "float64", layer.limit if is_fp8 else BF16_LIMIT, measure):
+            return failure
     return None
 
 
-@torch.inference_mode()
 def _error(
     layer: LayerShape,
     starts: tuple[int, ...],

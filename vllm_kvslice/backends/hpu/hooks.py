@@ -255,14 +255,10 @@ def _mark(runner: Any, metadata: Any, context_lens: list[int], chosen: Settings)
     state = runner._kvslice
     size, query_len = metadata.slot_mapping.shape
     context_len = metadata.num_blocks() // size * metadata.block_size
+    padded = size, query_len, context_len
+    buckets = runner.bucketing_manager.prompt_buckets if state.may_prove_context else ()
     prefill = choose_prefill(
-        state.slicing,
-        chosen.causal_tiles,
-        (size, query_len, context_len),
-        context_lens,
-        runner.bucketing_manager.prompt_buckets if state.may_prove_context else (),
-        runner.block_size,
-        chosen.fine_diagonal,
+        chosen, state.slicing, padded, context_lens, buckets, runner.block_size
     )
     label, field = "", known.unknown_field(metadata)
     if state.windows:

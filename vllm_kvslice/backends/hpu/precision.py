@@ -3,7 +3,6 @@
 The module stays in place, because Intel Neural Compressor (INC) finds it by class and path.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,19 +38,14 @@ def is_fp8(module: Any) -> bool:
 
 
 def kernel_of(
-    module: Any,
-    device: torch.device,
-    softmax_mode: str,
-    *,
-    causal_tiles: bool,
-    graph_break: Callable[[], None] | None,
+    module: Any, device: torch.device, softmax_mode: str, **options: Any
 ) -> FusedSdpaKernel:
     """The tile kernel that computes what `module` would. Scales are read anew for each call."""
     precision = precision_of(module)
     if precision is None:
         raise TypeError(f"cannot slice attention that runs through {type(module).__name__}")
     if precision == "bf16":
-        return FusedSdpaKernel(softmax_mode, causal_tiles=causal_tiles, graph_break=graph_break)
+        return FusedSdpaKernel(softmax_mode, **options)
 
     def scalar(value: torch.Tensor | float) -> torch.Tensor:
         if isinstance(value, torch.Tensor):
@@ -69,12 +63,8 @@ def kernel_of(
         inverses = [scalar(scale) for scale in (module.scale_q, module.scale_k, module.scale_v)]
         inputs = [Fp8Scale(inverse.reciprocal(), inverse) for inverse in inverses]
     softmax = Fp8Scale(scalar(module.scale_amax), scalar(module.descale_amax))
-    return Fp8FusedSdpaKernel(
-        Fp8Scales(inputs[0], inputs[1], inputs[2], softmax),
-        softmax_mode,
-        causal_tiles=causal_tiles,
-        graph_break=graph_break,
-    )
+    scales = Fp8Scales(inputs[0], inputs[1], inputs[2], softmax)
+    return Fp8FusedSdpaKernel(scales, softmax_mode, **options)
 
 
 def unsliced_kernel(module: Any, device: torch.device, softmax_mode: str) -> FusedSdpaKernel:
@@ -82,7 +72,7 @@ def unsliced_kernel(module: Any, device: torch.device, softmax_mode: str) -> Fus
 
     INC's module takes every mode but `fp32` for the op's default one.
     """
-    kernel = kernel_of(module, device, softmax_mode, causal_tiles=False, graph_break=None)
+    kernel = kernel_of(module, device, softmax_mode)
     if precision_of(module) == "fp8 (INC)" and softmax_mode != "fp32":
         assert isinstance(kernel, Fp8FusedSdpaKernel)
         return kernel.in_default_mode()

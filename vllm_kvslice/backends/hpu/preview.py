@@ -125,16 +125,10 @@ class Preview:
         return [bucket.blocks * self._ladder.block_size] * bucket.batch
 
     def _prefill(self, bucket: Bucket, context_lens: list[int]) -> SlicedPrefill | None:
-        ladder = self._ladder
-        return choose_prefill(
-            self._slicing,
-            self._chosen.causal_tiles,
-            (bucket.batch, bucket.query, bucket.blocks * ladder.block_size),
-            context_lens,
-            ladder.buckets if may_prove_context(self._mode) else (),
-            ladder.block_size,
-            self._chosen.fine_diagonal,
-        )
+        size = self._ladder.block_size
+        padded = bucket.batch, bucket.query, bucket.blocks * size
+        buckets = self._ladder.buckets if may_prove_context(self._mode) else ()
+        return choose_prefill(self._chosen, self._slicing, padded, context_lens, buckets, size)
 
     def _step_in(self, bucket: Bucket, context_lens: list[int]) -> BucketedPrefill:
         _, query_len, context_len = padded = self._padded(bucket)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_kvslice.backends.hpu.precision import is_fp8, unsliced_kernel
-from vllm_kvslice.backends.hpu.sliced_op import SlicedCall, SlicedOp
 from vllm_kvslice.slicing.kernels.hpu import Fp8FusedSdpaKernel, FusedSdpaKernel
 from vllm_kvslice.slicing.policy import SlicedPrefill
 from vllm_kvslice.slicing.reference import (
@@ -55,7 +54,7 @@ class LayerShape:
     precision: str | None
     module: Any = field(compare=False)  # the layer's stock FusedSDPA module
     # Runs a probe through the layer's own prefill code, and returns [B, Q, H, Dv].
-    prefill: Callable[[Probe], torch.Tensor] | None = field(default=None, compare=False)
+    prefill: Callable[[Probe], torch.Tensor] = field(compare=False)
     capped: bool = False
     # Runs an `exactness.StepProbe` through the metadata processor and the layer, likewise.
     step: Callable[[Any], torch.Tensor] | None = field(default=None, compare=False)
@@ -73,30 +72,37 @@ class LayerShape:
         return f"{self.precision} attention with {self.heads} heads on {self.kv_heads} KV heads"
 
 
-def self_test(
-    layer: LayerShape,
-    device: torch.device,
-    softmax_mode: str,
-    *,
-    causal_tiles: bool,
-    breaks: bool,
-    fine_diagonal: bool = True,
-) -> str | None:
-    """What went wrong, or None if sliced and unsliced attention agree."""
-    piece = _PIECE if fine_diagonal else 0
-    prefill = SlicedPrefill(_QUERY, _CONTEXT, _PROVEN, _CHUNK, causal_tiles, breaks, piece)
+def failure_of(name: str, reference: str, limit: float, measure: Callable[[], float]) -> str | None:
+    """Describe the failure if `measure` raises or returns an error above `limit`, or else None."""
     try:
-        error = _difference(layer, prefill, device, softmax_mode)
-    except Exception as failure:  # Whatever was raised, the unsliced path may still serve.
-        return f"{layer} raised {type(failure).__name__}: {failure}"
-    if error > layer.limit:
-        return (
-            f"sliced {layer} differs from the unsliced kernel by {error:.3f} (limit {layer.limit})"
-        )
+        with torch.inference_mode():
+            error = measure()
+    except Exception as failure:  # The caller decides whether the engine can still serve.
+        return f"{name} raised {type(failure).__name__}: {failure}"
+    if error > limit:
+        return f"{name} differs from {reference} by {error:.3f} (limit {limit})"
     return None
 
 
-@torch.inference_mode()
+def self_test(
+    layer: LayerShape, prefill: SlicedPrefill, device: torch.device, softmax_mode: str
+) -> str | None:
+    """Compare sliced with unsliced attention on a small prefill, and describe any failure.
+
+    The test takes its options from `prefill`, and chooses its own sizes.
+    """
+    options = prefill.causal_tiles, prefill.graph_breaks, _PIECE if prefill.smallest_piece else 0
+    small = SlicedPrefill(_QUERY, _CONTEXT, _PROVEN, _CHUNK, *options)
+    window = _WINDOW if layer.windowed else None
+
+    def measure() -> float:
+        probe, unsliced = _probes(layer, small, _CONTEXT_LENS, window, device, softmax_mode)
+        outputs = (layer.prefill(each).transpose(1, 2) for each in (probe, unsliced()))
+        return worst_head_error(*outputs)
+
+    return failure_of(f"sliced {layer}", "the unsliced kernel", layer.limit, measure)
+
+
 def full_size_test(
     layer: LayerShape,
     prefill: SlicedPrefill,
@@ -105,35 +111,25 @@ def full_size_test(
     *,
     sliced: bool = True,
 ) -> str | None:
-    """What went wrong, or None if this prefill agrees with float64.
+    """Compare this prefill with float64, and describe any failure.
 
-    Gaudi 3 has corrupted KV groups only in tiles of the size that serves requests.
+    Gaudi 3 has corrupted KV groups only in tiles as large as those of real requests.
     """
-    name = f"{'sliced' if sliced else 'unsliced'} {layer}, in tiles of {prefill.chunk_size},"
     real = (prefill.min_context + prefill.context_len) // 2
-    # Under this window, the last rows' tiles at the start of the context take a mask each.
+    # With this window, the tiles at the start of the context need a window mask.
     window = prefill.context_len if layer.windowed else None
-    try:
-        probe, unsliced = _probes(layer, prefill, (real,), window, device, softmax_mode)
-        out = _run(layer, softmax_mode, probe if sliced else unsliced()).cpu()
-    except Exception as failure:
-        return f"{name} raised {type(failure).__name__}: {failure}"
     rows = torch.linspace(0, prefill.query_len - 1, _SAMPLED_ROWS, device="cpu").long()
-    query, key, value = (tensor.transpose(1, 2) for tensor in probe[:3])
-    expected = reference_attention(
-        query,
-        key,
-        value,
-        probe.context_lens,
-        scale=probe.scale,
-        window=window,
-        sinks=probe.sinks,
-        rows=rows,
-    )
-    error = worst_head_error(out[:, :, rows], expected)
-    if error > layer.limit:
-        return f"{name} differs from float64 by {error:.3f} (limit {layer.limit})"
-    return None
+
+    def measure() -> float:
+        probe, unsliced = _probes(layer, prefill, (real,), window, device, softmax_mode)
+        out = layer.prefill(probe if sliced else unsliced()).cpu().transpose(1, 2)
+        query, key, value = (tensor.transpose(1, 2) for tensor in probe[:3])
+        options: dict[str, Any] = {"scale": probe.scale, "window": window, "sinks": probe.sinks}
+        expected = reference_attention(query, key, value, probe.context_lens, rows=rows, **options)
+        return worst_head_error(out[:, :, rows], expected)
+
+    name = f"{'sliced' if sliced else 'unsliced'} {layer}, in tiles of {prefill.chunk_size},"
+    return failure_of(name, "float64", layer.limit, measure)
 
 
 def draw_inputs(
@@ -157,15 +153,6 @@ def draw_inputs(
         scale /= _FP8_SPREAD**2 * units[0] * units[1]
     query, key, value = (x.bfloat16() for x in inputs)
     return query, key, value, scale
-
-
-@torch.inference_mode()
-def _difference(
-    layer: LayerShape, prefill: SlicedPrefill, device: torch.device, softmax_mode: str
-) -> float:
-    window = _WINDOW if layer.windowed else None
-    probe, unsliced = _probes(layer, prefill, _CONTEXT_LENS, window, device, softmax_mode)
-    return worst_head_error(_run(layer, softmax_mode, probe), _run(layer, softmax_mode, unsliced()))
 
 
 def _probes(
@@ -197,23 +184,7 @@ def _probes(
     return probe, unsliced
 
 
-def _run(layer: LayerShape, softmax_mode: str, probe: Probe) -> torch.Tensor:
-    """[B, H, Q, Dv]."""
-    return (layer.prefill or partial(_without_a_layer, softmax_mode))(probe).transpose(1, 2)
-
-
 def _one_call(kernel: FusedSdpaKernel, *arguments: Any) -> torch.Tensor:
     """`kernel`, called as a FusedSDPA module is."""
     query, key, value, mask, _dropout, _causal, scale = arguments[:7]
     return unsliced_attention(kernel, query, key, value, mask, scale=scale)
-
-
-def _without_a_layer(softmax_mode: str, probe: Probe) -> torch.Tensor:
-    """For a `LayerShape` that has only a module: the call that a layer would make of it."""
-    mask: Any = probe.mask
-    if isinstance(mask, SlicedPrefill):
-        mask = SlicedCall(mask, probe.context_lens, probe.window)
-    inputs = (tensor.transpose(1, 2) for tensor in (probe.query, probe.key, probe.value))
-    rest = [0.0, False, probe.scale, softmax_mode, True, None, "right"]
-    sinks = [] if probe.sinks is None else [None, probe.sinks]
-    return SlicedOp(probe.module)(*inputs, mask, *rest, *sinks).transpose(1, 2)

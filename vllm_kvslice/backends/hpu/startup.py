@@ -50,15 +50,8 @@ def decide(
 
     full_size = _full_size(chosen, slicing, max_num_batched_tokens, max_model_len)
     for shape in dict.fromkeys(sliced):
-        failure = self_test(
-            shape,
-            device,
-            softmax_mode,
-            causal_tiles=chosen.causal_tiles,
-            breaks=slicing.graph_breaks,
-            fine_diagonal=chosen.fine_diagonal,
-        ) or _grouped_heads_failure(shape, full_size, device, softmax_mode)
-        if failure is not None:
+        test = shape, full_size, device, softmax_mode
+        if failure := self_test(*test) or _grouped_heads_failure(*test):
             log.warning_once(
                 f"SELF-TEST FAILED, so prefill stays unsliced: {failure}. "
                 "`kvslice check` shows which assumption this card breaks."

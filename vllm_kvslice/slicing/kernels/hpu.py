@@ -6,7 +6,7 @@ The ops take positional arguments only, want contiguous tiles, and only broadcas
 import math
 from collections.abc import Callable
 from copy import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -68,7 +68,12 @@ class FusedSdpaKernel(TileKernel):
             query = query.unflatten(1, (groups, -1))
             key, value = key.unsqueeze(2), value.unsqueeze(2)
             mask = None if mask is None else mask.unsqueeze(2)
-        result, maximum, reciprocal = self._call(query, key, value, mask, scale, causal)
+        dropout, requires_backward = (
+            0.0,
+            True,
+        )  # The op returns statistics only for a backward pass.
+        options = dropout, scale, causal, requires_backward, self.softmax_mode
+        result, maximum, reciprocal = self._call(query, key, value, mask, *options)[:3]
         lse = maximum.float() - reciprocal.float().log()
         return Partial(result.reshape(*rows, size)[..., :value_size], lse.reshape(rows))
 
@@ -89,28 +94,10 @@ class FusedSdpaKernel(TileKernel):
         if self._graph_break is not None:
             self._graph_break()
 
-    def _call(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        mask: torch.Tensor | None,
-        scale: float,
-        causal: bool,
-    ) -> tuple[torch.Tensor, ...]:
-        return torch.ops.hpu.sdpa_recomp_fwd(
-            query,
-            key,
-            value,
-            mask,
-            0.0,  # dropout
-            scale,
-            causal,
-            True,  # requires_backward: without it there are no statistics
-            self.softmax_mode,
-            None,  # valid_seq_len
-            "right",
-        )[:3]
+    def _call(self, *common: Any) -> tuple[torch.Tensor, ...]:
+        """Call the op. `common` holds the first nine arguments, which the two ops share."""
+        valid_seq_len, padding_side = None, "right"
+        return torch.ops.hpu.sdpa_recomp_fwd(*common, valid_seq_len, padding_side)
 
 
 class Fp8Scale(NamedTuple):
@@ -130,15 +117,8 @@ class Fp8Scales(NamedTuple):
 class Fp8FusedSdpaKernel(FusedSdpaKernel):
     """`fp8_sdpa_recomp_fwd` on bfloat16 inputs, each cast once. Tile outputs stay bfloat16."""
 
-    def __init__(
-        self,
-        scales: Fp8Scales,
-        softmax_mode: str = "fast",
-        *,
-        causal_tiles: bool = False,
-        graph_break: Callable[[], None] | None = None,
-    ) -> None:
-        super().__init__(softmax_mode, causal_tiles=causal_tiles, graph_break=graph_break)
+    def __init__(self, scales: Fp8Scales, softmax_mode: str = "fast", **options: Any) -> None:
+        super().__init__(softmax_mode, **options)
         self.scales = scales
 
     def in_default_mode(self) -> "Fp8FusedSdpaKernel":
@@ -155,25 +135,9 @@ class Fp8FusedSdpaKernel(FusedSdpaKernel):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return super().prepare_kv(to_fp8(key, self.scales.key), to_fp8(value, self.scales.value))
 
-    def _call(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        mask: torch.Tensor | None,
-        scale: float,
-        causal: bool,
-    ) -> tuple[torch.Tensor, ...]:
+    def _call(self, *common: Any) -> tuple[torch.Tensor, ...]:
         return torch.ops.hpu.fp8_sdpa_recomp_fwd(
-            query,
-            key,
-            value,
-            mask,
-            0.0,  # dropout
-            scale,
-            causal,
-            True,  # requires_backward
-            self.softmax_mode,
+            *common,
             self.scales.query.dequantize,
             self.scales.key.dequantize,
             self.scales.value.dequantize,
@@ -186,10 +150,11 @@ class Fp8FusedSdpaKernel(FusedSdpaKernel):
             "right",
             (-1, -1),  # window
             None,  # sinks
-        )[:3]
+        )
 
 
 def to_fp8(tensor: torch.Tensor, scale: Fp8Scale) -> torch.Tensor:
-    return torch.ops.hpu.cast_to_fp8_v2(tensor, scale.quantize, False, False, torch.float8_e4m3fn)[
-        0
-    ]
+    cast, _ = torch.ops.hpu.cast_to_fp8_v2(
+        tensor, scale.quantize, False, False, torch.float8_e4m3fn
+    )
+    return cast
