@@ -1,5 +1,5 @@
-"""The error that the command line prints as one line, without a traceback."""
+"""The command line prints a `UserError` as one line, without a traceback."""
 
 
 class UserError(Exception):
-    """Something that the user can put right. The message names the cause."""
+    """The user can fix this error, and the message names its cause."""

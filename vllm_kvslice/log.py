@@ -1,4 +1,4 @@
-"""The plugin's log lines. They all start with `kvslice:`, so that users can grep for them."""
+"""All of the plugin's log lines start with `kvslice:`, so that users can grep for them."""
 
 import logging
 from functools import cache
@@ -21,7 +21,7 @@ def warning_once(message: str) -> None:
 
 
 def first_slice(description: str) -> None:
-    """Mark the first sliced prefill of this process; later calls say nothing."""
+    """Log the first sliced prefill of this process. Later calls log nothing."""
     global _has_sliced
     if not _has_sliced:
         _has_sliced = True

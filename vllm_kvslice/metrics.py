@@ -1,7 +1,14 @@
-"""The plugin's Prometheus metrics. Workers count, and the front end serves `/metrics`.
+"""Workers record the plugin's Prometheus metrics here, and the front end serves them.
 
-They meet in prometheus_client's multiprocess files: in vLLM's folder where it has one, as with
-several API servers, or else in a folder of ours that the front end adds to its registry.
+The processes share the values through prometheus_client's multiprocess files. These go in vLLM's
+folder if it has one, as with several API servers. Otherwise they go in a folder of ours, which the
+front end adds to its registry.
+
+The files are written with the library's private `mmap_dict` module, because no public API fits.
+`Counter` and `Gauge` write such files only if PROMETHEUS_MULTIPROC_DIR is set when the library is
+first imported. vLLM can import it before plugins load, and setting the variable would also switch
+vLLM's own metrics to multiprocess mode. A custom collector would not be served with several API
+servers, where vLLM builds a new registry that reads only these files.
 """
 
 import multiprocessing
@@ -26,9 +33,9 @@ DECODE, SLICE, STOCK = "decode", "slice", "stock"
 
 _HELP = {
     INFO: "The plugin's version, its device, and the options that are switched on.",
-    ACTIVE: "Present once some of the plugin's code serves the model. It says which.",
-    LAYERS: "Attention layers on CUDA, by path and by why it is off there. No reason means on.",
-    DECODE_STEP: "One layer's time on a step that shares nothing, as measured at start-up.",
+    ACTIVE: "Present once the plugin serves the model. The setup label says which parts run.",
+    LAYERS: "CUDA attention layers, by path and why it is off. An empty reason means it is on.",
+    DECODE_STEP: "One layer's decode time with no shared prefix, as measured at start-up.",
     ATTENTION_TOKENS: "Query tokens of real requests, by the path that attended for them.",
     KV_TOKENS: "Keys that our decode attention attended to, and keys that it read.",
 }
@@ -46,12 +53,12 @@ def start(device: str, options: Sequence[str]) -> None:
     is_first = not _info
     _info.update(version=__version__, device=device, options=",".join(options))
     if is_first:
-        _serve_a_folder()
+        _register_folder()
     _files(os.getpid())
 
 
 def announce(device: str, setup: str) -> None:
-    """Say that a backend of ours serves the model, in its one start-up line and in the metrics."""
+    """Report in the log and in the metrics that one of our backends serves the model."""
     log.info_once(f"active on {device}: {setup}")
     _files(os.getpid()).set(ACTIVE, 1, device=device, setup=setup)
 
@@ -67,15 +74,16 @@ def publish_decode_times(layers: str, microseconds: Mapping[str, float]) -> None
 
 
 def counts() -> bool:
-    """Whether a step of real requests is running, and this rank is the one that counts it."""
+    """Return whether a step of real requests is running, and this rank counts its tokens."""
     return _step is not None
 
 
 def count(path: str, tokens: int, reason: str = "", *, layers: Hashable = None) -> None:
-    """Say which path takes some of this step's query tokens. It does nothing unless `counts()`.
+    """Record which path serves some of this step's query tokens, if the step is being counted.
 
-    Tokens that no path reports count as `stock`. Where groups of layers differ, each reports
-    all the tokens under its own `layers`, and a token counts once: as ours if any group took it.
+    Tokens that no path reports count as `stock`. If groups of layers take different paths, each
+    group reports all the tokens under its own `layers`. A token still counts once, and counts as
+    ours if any group took one of our paths.
     """
     if _step is not None:
         _step.append((layers, path, reason, tokens))
@@ -88,7 +96,7 @@ def count_kv_tokens(attended: int, read: int) -> None:
 
 
 def after_each_step(callback: Callable[[], None]) -> None:
-    """Call it after each step on the counting rank, also the empty one after the last request."""
+    """Call `callback` after each step on the counting rank, including empty steps."""
     _after_step.append(callback)
 
 
@@ -97,14 +105,14 @@ def on_flush(callback: Callable[[], None]) -> None:
 
 
 def flush() -> None:
-    """Publish what is still on the device. This waits for the work that is queued there."""
+    """Publish the counts that are still on the device. This waits for the device's queued work."""
     for callback in _on_flush:
         callback()
 
 
 @contextmanager
 def step(tokens: int, other_reason: str) -> Iterator[None]:
-    """Count one step of the scheduler's, which has `tokens` query tokens."""
+    """Count one scheduler step that has `tokens` query tokens."""
     global _step
     reports: list[_Report] = []
     _step = reports if tokens else None
@@ -122,8 +130,12 @@ def step(tokens: int, other_reason: str) -> Iterator[None]:
 def _merged(
     reports: list[_Report], tokens: int, other_reason: str
 ) -> Iterator[tuple[tuple[str, str], int]]:
-    """Exactly `tokens`: the most that any group gave each path, then the best group's reasons."""
-    if len(reports) == 1:  # as in most steps, where the host's time matters most
+    """Divide exactly `tokens` tokens among the paths and reasons that the groups reported.
+
+    Each of our paths gets the largest count that any group gave it. The remaining tokens take their
+    reasons from the group that left the fewest to stock vLLM.
+    """
+    if len(reports) == 1:  # Most steps have one report, and this shortcut saves host time.
         _, path, reason, amount = reports[0]
         if amount >= tokens:
             yield (path, reason), tokens
@@ -143,7 +155,7 @@ def _merged(
 
 
 def read() -> dict[str, list[tuple[dict[str, str], float]]]:
-    """Each metric's labels and values so far, for an engine with no server, such as `vllm.LLM`."""
+    """Return each metric's labels and values, for an engine with no server, such as `vllm.LLM`."""
     from prometheus_client.multiprocess import MultiProcessCollector
 
     flush()  # An engine in this process may run no step after its last request.
@@ -156,10 +168,11 @@ def read() -> dict[str, list[tuple[dict[str, str], float]]]:
     return found
 
 
-def _serve_a_folder() -> None:
-    """vLLM starts its own processes with multiprocessing, and those share their parent's folder.
+def _register_folder() -> None:
+    """Create or join the server's metrics folder, and add it to Prometheus's registry.
 
-    Any other process is a new server, even if a program that has a folder has started it.
+    vLLM starts its workers with multiprocessing, and they join their parent's folder. Any other
+    process is a new server and gets a new folder, even if it inherited one in its environment.
     """
     from prometheus_client import REGISTRY
     from prometheus_client.multiprocess import MultiProcessCollector
@@ -177,7 +190,7 @@ def _serve_a_folder() -> None:
 
 
 class _Files:
-    """One process's values. A write is a store to mapped memory, so it never waits."""
+    """These files hold one process's values. They are memory-mapped, so a write never blocks."""
 
     def __init__(self) -> None:
         self.totals: Counter[tuple[str, ...]] = Counter()
@@ -196,7 +209,7 @@ class _Files:
             self.add(KV_TOKENS, 0, kind=kind)
 
     def set(self, name: str, value: float, **labels: str) -> None:
-        """Where processes differ, a scrape gets the largest value."""
+        """Set a gauge. If processes disagree, a scrape returns the largest value."""
         if self.gauges is not None:
             self.gauges.write_value(_key(name, **labels), value, 0)
 
@@ -209,7 +222,7 @@ class _Files:
 
 @cache
 def _files(pid: int) -> _Files:
-    """A forked worker must not write to its parent's."""
+    """Return this process's files. Caching by pid keeps a forked worker out of its parent's."""
     return _Files()
 
 
@@ -218,7 +231,8 @@ def _open(folder: str, kind: str) -> Any:
 
     path = Path(folder, f"{kind}_kvslice-{uuid.uuid4().hex}.new")
     values = MmapedDict(str(path))
-    path.rename(path.with_suffix(".db"))  # Only now may a scrape find it: it was empty before.
+    # A scrape fails on an empty .db file, so the file gets that suffix only now.
+    path.rename(path.with_suffix(".db"))
     return values
 
 

@@ -1,7 +1,8 @@
-"""A folder that several processes use, and that goes even if they are all killed.
+"""These temporary folders are shared by processes, and cleaned up even if all of them are killed.
 
-Each holds a shared lock on a file in it, which the kernel releases however the process ends. A
-process id could not tell that: it is reused, and means nothing in another container.
+Each process holds a shared lock on a file in the folder, which the kernel releases however the
+process ends. The next `make` removes folders that nobody has locked. A process id would not do,
+because ids are reused and mean nothing in another container.
 """
 
 import atexit
@@ -16,13 +17,14 @@ _LOCK = "lock"
 
 
 def make(prefix: str) -> str:
-    """A new folder until this process ends. Abandoned ones with this prefix are removed."""
+    """Create a folder that lasts until this process ends, and remove abandoned ones like it."""
     for lock in Path(tempfile.gettempdir()).glob(f"{prefix}*/{_LOCK}"):
-        with suppress(OSError):  # It is in use, or another user's.
+        with suppress(OSError):  # The folder is in use, or belongs to another user.
             _remove_if_abandoned(lock)
     folder = tempfile.mkdtemp(prefix=prefix)
     atexit.register(_remove, folder, owner=os.getpid())
-    # Nobody may find the file before it is locked. On a file system without locks, nobody does.
+    # The file gets its name only once it is locked, or another process could remove the folder. On
+    # a file system without locks it never gets the name, so nobody else removes the folder.
     descriptor, name = tempfile.mkstemp(dir=folder)
     with suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -31,7 +33,7 @@ def make(prefix: str) -> str:
 
 
 def join(folder: str) -> bool:
-    """Keep another process's folder from being swept while this one lives. False if it is gone."""
+    """Keep another process's folder for as long as this one runs. Return False if it is gone."""
     with suppress(OSError):
         fcntl.flock(os.open(Path(folder, _LOCK), os.O_RDONLY), fcntl.LOCK_SH)
     return Path(folder).is_dir()

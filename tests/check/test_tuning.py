@@ -15,4 +15,4 @@ def test_the_diagonal_is_timed_both_ways_where_it_is_cut():
 def test_the_faster_diagonal_is_exported():
     for fine, whole, value in [(1.0, 2.0, "1"), (2.0, 1.0, "0"), (None, 2.0, "0")]:
         timings = [tuning.Timing(4096, False, fine), tuning.Timing(4096, False, whole, False)]
-        assert tuning.exports(timings, sound=True)[settings.FINE_DIAGONAL] == value
+        assert tuning.exports(timings, passed=True)[settings.FINE_DIAGONAL] == value

@@ -62,7 +62,7 @@ def test_a_size_past_a_limit_is_refused_before_any_work(capsys, words, message):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_diagonal_that_is_cut_is_timed_both_ways(capsys, monkeypatch, device):
-    monkeypatch.setattr(padded, "SMALLEST_PIECE", 16)
+    monkeypatch.setattr(padded, "MIN_SUBTILE", 16)
     (result,) = json.loads(bench(capsys, f"--device {device} --json"))["results"]
     times = {figure["schedule"]: figure["ms"] for figure in result["schedules"]}
     assert times["sliced, padded"] and times["sliced, padded, whole diagonal"]

@@ -117,7 +117,7 @@ def test_its_advice_brings_too_many_buckets_down(plan):
     advised = {name: str(value) for name, value in report["fewer_buckets"].items()}
     fewer = plan("--max-model-len 256K", **advised)
     assert len(fewer["buckets"]) <= 200 and fewer["fewer_buckets"] is None and not fewer["notes"]
-    assert f"make {len(fewer['buckets'])}," in report["notes"][-1]
+    assert f"reduce that to {len(fewer['buckets'])}," in report["notes"][-1]
 
 
 def test_many_buckets_need_only_a_few_plans(plan, monkeypatch):

@@ -3,10 +3,10 @@ from collections import Counter
 
 import pytest
 
-from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, SMALLEST_PIECE, Causal, Kind, Span, plan_tiles
+from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, MIN_SUBTILE, Causal, Kind, Span, plan_tiles
 
 
-def random_plan(rng, smallest_piece=None):
+def random_plan(rng, min_subtile=None):
     context_len = rng.choice([0, rng.randint(1, 40), rng.randint(1, 40)])
     chunk = rng.randint(1, 20)
     window = rng.choice([None, rng.randint(1, 50)])
@@ -17,7 +17,7 @@ def random_plan(rng, smallest_piece=None):
         causal=rng.choice(list(Causal)),
         min_context=rng.choice([None, rng.randint(0, context_len)]),
         window=window,
-        smallest_piece=smallest_piece,
+        min_subtile=min_subtile,
     )
     return plan, chunk, window
 
@@ -86,10 +86,10 @@ def test_a_bottom_right_kernel_takes_the_query_whole(query, context, ranges):
     assert [tile.kind for tile in plan.tiles] == [Kind.CAUSAL] + [Kind.FULL] * (len(ranges) - 1)
 
 
-def test_with_pieces_each_range_still_runs_once_and_no_row_starts_on_a_tile_that_may_be_empty():
+def test_with_subtiles_each_range_still_runs_once_and_no_row_starts_on_a_tile_that_may_be_empty():
     rng, forward = random.Random(2), 0
     for _ in range(500):
-        plan, _, _ = random_plan(rng, smallest_piece=2)
+        plan, _, _ = random_plan(rng, min_subtile=2)
         starts = [tile.kv.start for tile in plan.tiles]
         assert starts in (sorted(starts), sorted(starts, reverse=True))
         forward += starts[0] < starts[-1]
@@ -99,14 +99,14 @@ def test_with_pieces_each_range_still_runs_once_and_no_row_starts_on_a_tile_that
 
 
 @pytest.mark.parametrize(
-    ("side", "piece"),
+    ("side", "subtile"),
     [(1024, 1024), (2047, 2047), (2048, 1024), (2688, 2688), (3072, 1024), (4096, 1024),
      (3584, 1792), (8192, 2048)],
 )  # fmt: skip
-def test_pieces_are_equal_multiples_of_128_and_never_below_1024(side, piece):
-    plan = plan_tiles(side, 0, side, causal=Causal.NONE, smallest_piece=SMALLEST_PIECE)
-    assert {call.shape for call in plan.calls} == {(piece, piece)}
-    assert plan.mask_bytes() == 2 * piece**2
+def test_subtiles_are_equal_multiples_of_128_and_never_below_1024(side, subtile):
+    plan = plan_tiles(side, 0, side, causal=Causal.NONE, min_subtile=MIN_SUBTILE)
+    assert {call.shape for call in plan.calls} == {(subtile, subtile)}
+    assert plan.mask_bytes() == 2 * subtile**2
 
 
 def test_no_context_is_one_causal_call():
@@ -123,7 +123,7 @@ def test_no_chunk_size_gives_a_mask_of_2_to_the_31_bytes(window):
 
 @pytest.mark.parametrize(
     "change",
-    [{"query_len": 0}, {"chunk_size": 0}, {"min_context": 9}, {"window": 0}, {"smallest_piece": 0}],
+    [{"query_len": 0}, {"chunk_size": 0}, {"min_context": 9}, {"window": 0}, {"min_subtile": 0}],
 )
 def test_impossible_sizes_are_refused(change):
     with pytest.raises(ValueError):

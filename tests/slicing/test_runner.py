@@ -70,10 +70,10 @@ def test_any_plan_gives_the_definitions_result(seed):
 @pytest.mark.parametrize("sinks", [None, torch.tensor([-torch.inf, -1.0, 2.0, 6.0])])
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize(("query_len", "window"), [(30, None), (12, None), (30, 17)])
-def test_a_diagonal_in_pieces_gives_the_same_result(proven, sinks, in_place, query_len, window):
+def test_a_diagonal_in_subtiles_gives_the_same_result(proven, sinks, in_place, query_len, window):
     lens = [proven, 20]
     query, key, value = random_qkv(query_len, 20, lens=lens, value_size=16)
-    options = {"min_context": proven, "window": window, "smallest_piece": 3}
+    options = {"min_context": proven, "window": window, "min_subtile": 3}
     plan, kernel = plan_tiles(query_len, 20, 12, causal=Causal.NONE, **options), Recorder()
     kernel.merges_in_place, lens = in_place, torch.tensor(lens)
 

@@ -1,4 +1,4 @@
-"""Sliced attention beside its peers, on one request padded as Gaudi would pad it."""
+"""This benchmark compares sliced attention with its alternatives on one padded request."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,16 +30,16 @@ _TILE_CALLS = 8
 @dataclass(frozen=True)
 class Figure:
     schedule: str
-    error: float  # against float64, for the worst head
-    ms: float | None  # None for a wrong result, which is not timed
+    error: float  # the worst head's error against float64
+    ms: float | None  # It is None for a wrong result, which is not timed.
     peak_bytes: int | None
 
 
 class Request(PaddedRequest):
-    """A padded request, and the ways to attend over it."""
+    """This is a padded request with a callable for each schedule."""
 
     def sliced(self, chunk_size: int) -> dict[str, Callable[[], torch.Tensor]]:
-        """The whole diagonal is among them only where the default plan cuts it."""
+        """Return our schedules. The uncut diagonal is included only if the default cuts it."""
         plan = self.plan(chunk_size, Causal.NONE)
         whole = partial(self.padded, chunk_size, Causal.NONE, fine_diagonal=False)
         return {
@@ -50,7 +50,10 @@ class Request(PaddedRequest):
         }
 
     def peers(self, chunk_size: int) -> dict[str, Callable[[], torch.Tensor]]:
-        """There are none if the full mask is too large for FusedSDPA. Building it is not timed."""
+        """Return the baselines, or none if the full mask is too large for FusedSDPA.
+
+        The time to build that mask is not counted.
+        """
         if self.full_mask_bytes >= MAX_MASK_BYTES:
             return {}
         tokens = self.case.max_num_batched_tokens
@@ -81,11 +84,11 @@ class Request(PaddedRequest):
 def measure(
     request: Request, schedules: dict[str, Callable[[], torch.Tensor]], repeats: int
 ) -> list[Figure]:
-    """Check each schedule against float64, then time the right ones."""
+    """Check each schedule against float64, and then time the correct ones."""
     errors = {label: request.error(work()) for label, work in schedules.items()}
     limit = BF16_LIMIT if request.device == "hpu" else TOLERANCE[request.query.dtype]
-    right = {label: work for label, work in schedules.items() if errors[label] <= limit}
-    times = devices.time_in_turns(right, request.device, repeats)
+    correct = {label: work for label, work in schedules.items() if errors[label] <= limit}
+    times = devices.time_in_turns(correct, request.device, repeats)
     figures = []
     for label, work in schedules.items():
         peak = devices.peak_bytes(work, request.device)
@@ -97,7 +100,7 @@ def measure(
 
 @torch.inference_mode()
 def measure_tiles(request: Request, chunk_size: int, repeats: int) -> tuple[int, dict[str, float]]:
-    """The side of a square tile, and the milliseconds of one of each kind and of one merge."""
+    """Return the side of a square tile, and the milliseconds for each kind of tile and a merge."""
     kernel, side = request.kernel, min(chunk_size, request.query_len)
     span = Span(0, side)
     query = kernel.prepare_query(rows(request.query, span))
@@ -122,5 +125,5 @@ def measure_tiles(request: Request, chunk_size: int, repeats: int) -> tuple[int,
 
 
 def _repeat(call: Callable[[], object]) -> list[object]:
-    """Back to back, so that a launch is hidden behind the call before it."""
+    """Make several calls back to back, so that each launch overlaps the previous call."""
     return [call() for _ in range(_TILE_CALLS)]

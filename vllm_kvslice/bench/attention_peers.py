@@ -1,4 +1,4 @@
-"""What sliced attention is measured against, over the same tile kernel."""
+"""This module re-creates vllm-gaudi's slicing on our tile kernels, as a baseline."""
 
 import torch
 
@@ -11,9 +11,10 @@ from vllm_kvslice.slicing.runner import rows
 def gaudi_tiles(
     query_len: int, context_len: int, chunk_size: int, max_num_batched_tokens: int
 ) -> dict[Span, list[tuple[Span, bool]]]:
-    """vllm-gaudi 0.26.0's schedule by default: each query tile's KV ranges, and which are masked.
+    """Return vllm-gaudi 0.26.0's KV ranges for each query tile, and whether each is masked.
 
-    It cuts from the end, and masks as many ranges as its two `PAD_MAX` defaults could reach.
+    vllm-gaudi cuts from the end. It masks every range that could hold padding under the defaults of
+    its two `PAD_MAX` variables.
     """
 
     def ranges(start: int, stop: int, padding: int) -> list[tuple[Span, bool]]:
@@ -41,12 +42,12 @@ def gaudi_schedule(
     scale: float,
     our_merge: bool,
 ) -> torch.Tensor:
-    """Run `gaudi_tiles` at vllm-gaudi's costs: K, V and mask copied for each call.
+    """Run `gaudi_tiles` as vllm-gaudi does, copying the keys, values and mask for each call.
 
-    Its merge widens each tile's output, then scales both sides and adds them. Gaudi's graph
-    compiler may fuse those steps, which `our_merge` stands for.
+    vllm-gaudi's merge casts each tile's output to float32, rescales both sides and adds them.
+    Gaudi's graph compiler may fuse those operations, which `our_merge` imitates.
     """
-    pieces = []
+    outputs = []
     for span, ranges in tiles.items():
         tile_query = kernel.prepare_query(rows(query, span).contiguous())
         total = None
@@ -63,8 +64,8 @@ def gaudi_schedule(
                 part = Partial(part.out.float(), part.lse)
                 total = part if total is None else _stepwise_merge(total, part)
         assert total is not None
-        pieces.append(total.out)
-    return torch.cat(pieces, dim=2).to(query.dtype)
+        outputs.append(total.out)
+    return torch.cat(outputs, dim=2).to(query.dtype)
 
 
 def _stepwise_merge(total: Partial, part: Partial) -> Partial:

@@ -57,7 +57,7 @@ class Case:
             causal=kernel.causal,
             min_context=min(self.context_lens),
             window=self.window,
-            smallest_piece=CHUNK // 2,
+            min_subtile=CHUNK // 2,
         )
         out = run_plan(
             plan,

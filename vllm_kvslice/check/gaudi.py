@@ -1,4 +1,4 @@
-"""Probes that settle, on a card, what FusedSDPA's contract leaves open."""
+"""These checks test, on a real card, the behaviour that FusedSDPA does not document."""
 
 import math
 from functools import partial
@@ -24,7 +24,9 @@ _DEVICE = "hpu"
 _SCALE = Case.head_size**-0.5
 _LSE_LIMIT = 0.05  # A bfloat16 maximum below 8 is off by up to 0.016.
 _CAUSAL_SLACK = 1.25
-_FP8_FACTORS = (16.0, 8.0, 32.0, 128.0)  # query, key, value, softmax: all different, all exact
+# The query, key, value and softmax factors differ, so that a swap shows. They are powers of two, so
+# that scaling is exact.
+_FP8_FACTORS = (16.0, 8.0, 32.0, 128.0)
 
 
 def checks(causal_tiles: bool) -> dict[str, Check]:
@@ -39,7 +41,7 @@ def checks(causal_tiles: bool) -> dict[str, Check]:
 
 
 def row_masks() -> Finding:
-    """A mask [B, 1, 1, KV] must hide its keys from both the output and the statistics."""
+    """Check that a mask [B, 1, 1, KV] excludes its keys from the output and the statistics."""
     errors = [_masked_tile(FusedSdpaKernel(mode), (64, 200))[1:] for mode in SOFTMAX_MODES]
     out_error, lse_error = (max(kind) for kind in zip(*errors, strict=True))
     return Finding(
@@ -49,7 +51,7 @@ def row_masks() -> Finding:
 
 
 def empty_rows() -> Finding:
-    """Fully masked rows are dropped, so they may hold anything, but they must harm no other."""
+    """Check that a fully masked row does not corrupt other rows. Its own result is dropped."""
     part, error, _ = _masked_tile(FusedSdpaKernel(), (CHUNK, 0))
     out, lse = float(part.out[1, 0, 0, 0]), float(part.lse[1, 0, 0])
     remark = f"they return {out:.2g} with a log-sum-exp of {lse:.2g}; other rows' "
@@ -57,7 +59,7 @@ def empty_rows() -> Finding:
 
 
 def reciprocal_factor() -> Finding:
-    """Any factor will do if it is the same for every tile as for the call that measures it."""
+    """Check that the op scales the reciprocal of the softmax sum by one factor in every tile."""
     kernels = {f"bf16 {mode}": FusedSdpaKernel(mode) for mode in SOFTMAX_MODES}
     like = torch.zeros(1, 1, 1, Case.head_size, dtype=torch.bfloat16, device=_DEVICE)
     factors, drift = [], 0.0
@@ -65,12 +67,12 @@ def reciprocal_factor() -> Finding:
         factors.append(f"{name} {math.exp(float(kernel.statistics_offset(like))):.3g}")
         for keys in (CHUNK, CONTEXT):
             drift = max(drift, _masked_tile(kernel, None, keys)[2])
-    verdict = "in every tile" if drift <= _LSE_LIMIT else f"but tiles are off by {drift:.2g} in log"
+    verdict = "in every tile" if drift <= _LSE_LIMIT else f"but lse is off by {drift:.2g} in tiles"
     return Finding(drift <= _LSE_LIMIT, f"{', '.join(factors)}, {verdict}")
 
 
 def causal_statistics(*, in_use: bool) -> Finding:
-    """Causal tiles must be about as exact as masked ones, if the user has switched them on."""
+    """Check that causal tiles are about as accurate as masked ones. Fail only if `in_use`."""
     masked, causal = (
         max(Case().error(FusedSdpaKernel(m, causal_tiles=on), _DEVICE) for m in SOFTMAX_MODES)
         for on in (False, True)
@@ -83,13 +85,13 @@ def causal_statistics(*, in_use: bool) -> Finding:
 
 
 def grouped_heads() -> Finding:
-    """Gaudi 3 has corrupted all KV groups but the first under some masks, so try each kind."""
+    """Check grouped heads under each kind of mask. Gaudi 3 has corrupted them under some."""
     cases = [Case((700, 300), heads=8, kv_heads=4, window=window) for window in (None, 400)]
     return within(max(case.error(FusedSdpaKernel(), _DEVICE) for case in cases), BF16_LIMIT)
 
 
 def fp8() -> Finding:
-    """Compare with float64 on inputs that fp8 holds exactly. A sink exposes a wrong factor."""
+    """Compare with float64 on inputs that fp8 holds exactly. The sink exposes a wrong factor."""
     tensors = [torch.tensor([factor, 1 / factor], device=_DEVICE) for factor in _FP8_FACTORS]
     scales = Fp8Scales(*(Fp8Scale(pair[0].clone(), pair[1].clone()) for pair in tensors))
     case = Case((260,), heads=4, sink=6.0)
@@ -108,9 +110,10 @@ def fp8() -> Finding:
 def _masked_tile(
     kernel: FusedSdpaKernel, visible: tuple[int, int] | None, keys: int = CHUNK
 ) -> tuple[Partial, float, float]:
-    """One tile for two sequences that see their first `visible` keys (None: all, with no mask).
+    """Run one tile for two sequences, each of which attends to its first `visible` keys.
 
-    Returns it on the CPU, with the errors of its output and log-sum-exp in rows that see a key.
+    If `visible` is None, the tile has no mask. Return the result on the CPU, and the errors of its
+    output and log-sum-exp over the rows that attend to any key.
     """
     query, key, value = Case((CONTEXT, CONTEXT)).inputs()
     query, key, value = query[:, :, :CHUNK], key[:, :, :keys], value[:, :, :keys]

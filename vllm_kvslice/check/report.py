@@ -63,7 +63,7 @@ def build(
         # These two have their own remedies: unsetting causal tiles, and the server's self-test.
         needed = set(findings) - {"causal statistics", "fp8"}
         report["timings"] = [asdict(timing) for timing in timings]
-        report["export"] = tuning.exports(timings, sound=all(findings[n].passed for n in needed))
+        report["export"] = tuning.exports(timings, passed=all(findings[n].passed for n in needed))
     return report
 
 

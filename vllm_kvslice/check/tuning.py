@@ -1,12 +1,18 @@
-"""Times chunk sizes and diagonals on a Gaudi card, and turns the result into variables."""
+"""This module times chunk sizes and diagonal tilings on Gaudi, and recommends the fastest."""
 
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from vllm_kvslice import settings
-from vllm_kvslice.settings import Settings
+from vllm_kvslice.settings import (
+    CAUSAL_TILES,
+    FINE_DIAGONAL,
+    SLICE_CHUNK_SIZE,
+    SLICE_ENABLED,
+    STRATEGY,
+    Settings,
+)
 from vllm_kvslice.slicing.plan import Causal
 from vllm_kvslice.slicing.reference import BF16_LIMIT
 from vllm_kvslice.tools import device as devices
@@ -20,37 +26,37 @@ _REPEATS = 5
 class Timing:
     chunk_size: int
     causal_tiles: bool
-    ms: float | None  # None for a wrong result
-    fine_diagonal: bool = True  # False only beside a candidate whose diagonal is cut
+    ms: float | None  # It is None if the result was wrong.
+    fine_diagonal: bool = True  # False is tried only where the default cuts the diagonal.
 
 
 @torch.inference_mode()
-def time_candidates(case: Case, chosen: Settings, *, try_causal: bool) -> list[Timing]:
-    """Each is checked against float64 at full size before it is timed."""
-    request = PaddedRequest(case, chosen, "hpu")
+def time_candidates(case: Case, settings: Settings, *, try_causal: bool) -> list[Timing]:
+    """Time each candidate whose full-size result agrees with float64."""
+    request = PaddedRequest(case, settings, "hpu")
     longest = max(request.query_len, request.context_len, _CHUNK_SIZES[0])
-    works = {}
+    candidates = {}
     for chunk in (size for size in _CHUNK_SIZES if size <= longest):
-        works[chunk, False, True] = partial(request.padded, chunk, Causal.NONE)
+        candidates[chunk, False, True] = partial(request.padded, chunk, Causal.NONE)
         plan = request.plan(chunk, Causal.NONE)
         if len(plan.calls) > len(plan.tiles):
-            works[chunk, False, False] = partial(request.padded, chunk, Causal.NONE, False)
+            candidates[chunk, False, False] = partial(request.padded, chunk, Causal.NONE, False)
         if try_causal:
-            works[chunk, True, True] = partial(request.padded, chunk, Causal.TOP_LEFT)
-    right = {key: work for key, work in works.items() if request.error(work()) <= BF16_LIMIT}
-    times = devices.time_in_turns(right, "hpu", _REPEATS)
-    return [Timing(*key[:2], times.get(key), key[2]) for key in works]
+            candidates[chunk, True, True] = partial(request.padded, chunk, Causal.TOP_LEFT)
+    correct = {key: work for key, work in candidates.items() if request.error(work()) <= BF16_LIMIT}
+    times = devices.time_in_turns(correct, "hpu", _REPEATS)
+    return [Timing(*key[:2], times.get(key), key[2]) for key in candidates]
 
 
-def exports(timings: list[Timing], *, sound: bool) -> dict[str, str]:
-    """The variables for this card. If it failed a check, slicing is switched off."""
-    if not sound:
-        return {settings.SLICE_ENABLED: "0"}
-    found = {settings.STRATEGY: "pad"}
+def exports(timings: list[Timing], *, passed: bool) -> dict[str, str]:
+    """Return the variables to set for this card. A card that failed a check should not slice."""
+    if not passed:
+        return {SLICE_ENABLED: "0"}
+    found = {STRATEGY: "pad"}
     if timings:
         best = min(timings, key=lambda timing: timing.ms or torch.inf)
-        found[settings.SLICE_CHUNK_SIZE] = str(best.chunk_size)
-        found[settings.CAUSAL_TILES] = str(int(best.causal_tiles))
+        found[SLICE_CHUNK_SIZE] = str(best.chunk_size)
+        found[CAUSAL_TILES] = str(int(best.causal_tiles))
         if not all(timing.fine_diagonal for timing in timings):
-            found[settings.FINE_DIAGONAL] = str(int(best.fine_diagonal))
+            found[FINE_DIAGONAL] = str(int(best.fine_diagonal))
     return found

@@ -1,11 +1,10 @@
-"""`kvslice bench attention`: sliced attention, its peers and its tiles, on any device."""
+"""`kvslice bench attention` times sliced attention, its baselines and its tiles on any device."""
 
 import argparse
 import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from vllm_kvslice import settings
 from vllm_kvslice.cli._figures import as_json
 from vllm_kvslice.cli._options import (
     add_device,
@@ -15,6 +14,7 @@ from vllm_kvslice.cli._options import (
     whole_number,
 )
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.settings import Settings, load
 
 if TYPE_CHECKING:
     from vllm_kvslice.tools.padded import Case
@@ -30,16 +30,16 @@ _SIZES = {
     "--max-num-batched-tokens": ("max_num_batched_tokens", 16384, 2048),
     "--max-model-len": ("max_model_len", 131072, 131072),
 }
-_LONGER = 10
-_MAX_ELEMENTS = {"cpu": 2**28, "cuda": 2**30, "hpu": 2**30}  # of the query, keys and values
+_LONG_CONTEXT_FACTOR = 10
+_MAX_ELEMENTS = {"cpu": 2**28, "cuda": 2**30, "hpu": 2**30}  # query, keys and values together
 _MAX_TILES = 20_000
 _MAX_REPEATS = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
-    for option, (field, usual, on_cpu) in _SIZES.items():
-        note = f"default: {usual}" + ("" if usual == on_cpu else f"; on the CPU {on_cpu}")
+    for option, (field, default, on_cpu) in _SIZES.items():
+        note = f"default: {default}" + ("" if default == on_cpu else f"; on the CPU {on_cpu}")
         parser.add_argument(option, dest=field, type=whole_number(1), metavar="N", help=note)
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument(
@@ -70,9 +70,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_limits(
-    case: "Case", chosen: settings.Settings, device: str, chunk_size: int, repeats: int
+    case: "Case", settings: Settings, device: str, chunk_size: int, repeats: int
 ) -> None:
-    query, context, _ = case.padded(chosen)
+    query, context, _ = case.padded(settings)
     request = f"the longer request, a query of {query} on a context of {context},"
     elements = (query * case.heads + 2 * (context + query) * case.kv_heads) * case.head_size
     if elements > _MAX_ELEMENTS[device]:
@@ -99,41 +99,42 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     from vllm_kvslice.tools import device as devices
     from vllm_kvslice.tools.padded import Case
 
-    chosen, device = settings.load(), devices.pick(args.device)
+    settings, device = load(), devices.pick(args.device)
     case = Case(
         dtype=args.dtype,
         **{
-            field: getattr(args, field) or (on_cpu if device == "cpu" else usual)
-            for field, usual, on_cpu in _SIZES.values()
+            field: getattr(args, field) or (on_cpu if device == "cpu" else default)
+            for field, default, on_cpu in _SIZES.values()
         },
     )
     check_request(case.query_len, case.context_len, case.max_num_batched_tokens, case.max_model_len)
     check_heads(case.heads, case.kv_heads)
-    chunk_sizes = args.chunk_size or [chosen.slicing(case.max_num_batched_tokens).chunk_size]
+    chunk_sizes = args.chunk_size or [settings.slicing(case.max_num_batched_tokens).chunk_size]
     repeats = args.repeats or (3 if device == "cpu" else 15)
-    longer_case = case.with_context(_LONGER * case.context_len)
-    _check_limits(longer_case, chosen, device, min(chunk_sizes), repeats)
+    longer_case = case.with_context(_LONG_CONTEXT_FACTOR * case.context_len)
+    _check_limits(longer_case, settings, device, min(chunk_sizes), repeats)
 
-    request, longer = (attention.Request(each, chosen, device) for each in (case, longer_case))
+    request, longer = (attention.Request(each, settings, device) for each in (case, longer_case))
     results = []
     for chunk in track(chunk_sizes, "Measuring", console=Console(stderr=True), transient=True):
         figures = attention.measure(request, request.peers(chunk) | request.sliced(chunk), repeats)
-        at_length = attention.measure(
+        longer_figures = attention.measure(
             longer, {attention.PADDED: longer.sliced(chunk)[attention.PADDED]}, min(repeats, 3)
         )
         side, tiles = attention.measure_tiles(request, chunk, repeats)
-        # Causal tiles are expected to be wrong on some Gaudi releases, and peers are not ours.
+        # The exit status ignores the baselines, which are not our code, and causal tiles, which are
+        # known to be wrong on some Gaudi releases.
         ours = attention.PADDED, attention.PADDED_WHOLE, attention.TRUE_LENGTHS
         served = [figure for figure in figures if figure.schedule in ours]
         results.append(
             {
                 "chunk_size": chunk,
-                "correct": all(figure.ms is not None for figure in served + at_length),
+                "correct": all(figure.ms is not None for figure in served + longer_figures),
                 "schedules": [as_json(figure) for figure in figures],
                 "longer_context": {
                     "context": longer.case.context_len,
                     "full_mask_bytes": longer.full_mask_bytes,
-                    **as_json(at_length[0]),
+                    **as_json(longer_figures[0]),
                 },
                 "tiles": {"side": side, "ms": tiles},
             }

@@ -1,4 +1,4 @@
-"""`kvslice plan`: Gaudi's buckets and tiles in this environment. Only a model needs vLLM."""
+"""`kvslice plan` shows Gaudi's buckets and tiles in this environment. Only --model needs vLLM."""
 
 import argparse
 import json
@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vllm_kvslice import settings
 from vllm_kvslice.backends.hpu import shapes
 from vllm_kvslice.backends.hpu.preview import Preview, shown_strategy
 from vllm_kvslice.cli import _plot
 from vllm_kvslice.cli._options import add_engine_limits, check_request, whole_number
 from vllm_kvslice.errors import UserError
+from vllm_kvslice.settings import gaudi_mode, load
 from vllm_kvslice.slicing import picture
 from vllm_kvslice.slicing.buckets import pad_ladder
 from vllm_kvslice.slicing.plan import Plan
@@ -40,13 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     number("--query", 1, "new tokens in the step; without it the buckets are listed")
     number("--context", 0, "tokens that are already cached (default: 0)")
-    number("--window", 1, "plan a sliding-window layer (default: as --model has it)")
+    number("--window", 1, "plan a sliding-window layer (default: --model's window)")
     add_engine_limits(parser)
     parser.add_argument("--svg", type=Path, metavar="FILE", help="also draw the tiles into FILE")
     parser.add_argument(
         "--model", help="show peak attention memory: a config.json, its folder or a hub name"
     )
-    number("--tensor-parallel-size", 1, "the ranks that share --model's heads (default: 1)")
+    number(
+        "--tensor-parallel-size", 1, "the number of ranks that share --model's heads (default: 1)"
+    )
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run --model's own code to read its config"
     )
@@ -65,13 +67,13 @@ def run(args: argparse.Namespace) -> int:
         _plot.refuse_to_overwrite("--svg", args.svg)
     ranks = args.tensor_parallel_size or 1
     model = None if args.model is None else shapes.read(args.model, ranks, args.trust_remote_code)
-    chosen, mode = settings.load(), settings.gaudi_mode()
+    settings, mode = load(), gaudi_mode()
     limits = args.block_size, args.max_num_batched_tokens, args.max_model_len
     if mode.bucketing and not mode.bucket_file:
-        ladder = server_ladder(chosen, shown_strategy(chosen, mode), *limits)
-    else:  # The server ignores the bucket variables, so they cannot stop it.
-        ladder = pad_ladder(chosen, *limits)
-    preview = Preview(chosen, mode, ladder, args.window, model)
+        ladder = server_ladder(settings, shown_strategy(settings, mode), *limits)
+    else:  # The server ignores the bucket variables here, so invalid ones are no error.
+        ladder = pad_ladder(settings, *limits)
+    preview = Preview(settings, mode, ladder, args.window, model)
     console = Console(markup=False, highlight=False)
     if args.query is None:
         if args.context is not None or args.svg:
@@ -95,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     if report["memory"]:
         _print_memory(console, report["memory"])
     for note in report["notes"]:
-        console.print(note, soft_wrap=True)  # A line of variables can then be copied whole.
+        console.print(note, soft_wrap=True)  # Unwrapped variables can be copied as one line.
     return 0
 
 
@@ -171,11 +173,11 @@ def _print_buckets(console: Console, report: dict[str, Any]) -> None:
         if list(longest_query) != [1]:
             sizes = (f"{batch} (queries up to {query})" for batch, query in longest_query.items())
             table.add_row("Batch", ", ".join(sizes))
-        table.add_row("Query", _words(contexts))
-        table.add_row("Context", _words(sorted(shared)))
+        table.add_row("Query", _joined(contexts))
+        table.add_row("Context", _joined(sorted(shared)))
         for query, own in contexts.items():
             if own - shared:
-                table.add_row(f"  with {query}", "also " + _words(sorted(own - shared)))
+                table.add_row(f"  with {query}", "also " + _joined(sorted(own - shared)))
         console.print(table, "")
     console.print(_slicing_line(report))
     console.print(
@@ -185,5 +187,5 @@ def _print_buckets(console: Console, report: dict[str, Any]) -> None:
     )
 
 
-def _words(numbers: Iterable[int]) -> str:
+def _joined(numbers: Iterable[int]) -> str:
     return " ".join(map(str, numbers))

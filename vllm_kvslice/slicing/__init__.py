@@ -1,1 +1,1 @@
-"""Prefill attention in tiles. `buckets` and `plan` are pure Python; the rest needs torch."""
+"""This package computes prefill attention in tiles. Planning them does not need torch."""

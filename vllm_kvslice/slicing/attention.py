@@ -1,4 +1,4 @@
-"""`sliced_attention`: the planner, the runner and the device's tile kernel behind one call."""
+"""`sliced_attention` plans the tiles and runs them on the device's tile kernel."""
 
 import math
 from numbers import Integral, Real
@@ -9,7 +9,7 @@ from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.kernels.cpu import CpuKernel
 from vllm_kvslice.slicing.kernels.cudnn import CudnnKernel
 from vllm_kvslice.slicing.kernels.hpu import FusedSdpaKernel
-from vllm_kvslice.slicing.plan import SMALLEST_PIECE, Causal, plan_tiles
+from vllm_kvslice.slicing.plan import MIN_SUBTILE, Causal, plan_tiles
 from vllm_kvslice.slicing.runner import KVSource, run_plan, tensor_source, unpadded_source
 
 _KERNELS: dict[str, type[TileKernel]] = {
@@ -20,7 +20,8 @@ _KERNELS: dict[str, type[TileKernel]] = {
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-@torch.no_grad()  # The kernels' statistics carry no gradient, so ours would be wrong.
+# The kernels' softmax statistics have no gradient, so a backward pass would be wrong.
+@torch.no_grad()
 def sliced_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -32,7 +33,7 @@ def sliced_attention(
     window: int | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Causal attention of new tokens over a context and themselves, computed in tiles.
+    """Compute causal attention of new tokens over a context and themselves, in tiles.
 
     Args:
         query: [B, H, Q, D].
@@ -74,7 +75,7 @@ def sliced_attention(
             causal=kernel.causal,
             min_context=None if lens is None else 0,
             window=window,
-            smallest_piece=SMALLEST_PIECE if kernel.causal is Causal.NONE else None,
+            min_subtile=MIN_SUBTILE if kernel.causal is Causal.NONE else None,
         )
         return run_plan(plan, kernel, part, source, scale=scale, context_lens=lens, sinks=sinks)
 
@@ -93,7 +94,7 @@ def sliced_attention(
 
 
 def kernel_for(device_type: str) -> TileKernel:
-    """The tile kernel of a device."""
+    """Return the tile kernel for a device type."""
     if device_type not in _KERNELS:
         raise ValueError(f"sliced attention runs on {', '.join(_KERNELS)}, not on {device_type}")
     return _KERNELS[device_type]()

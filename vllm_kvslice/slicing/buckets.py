@@ -1,4 +1,4 @@
-"""The padded prefill shapes of vllm-gaudi's `pad` strategy. Pure Python."""
+"""This module computes the padded prefill shapes of vllm-gaudi's `pad` strategy, without torch."""
 
 import math
 from bisect import bisect_left
@@ -18,12 +18,12 @@ _FALLBACK_STEP = 32
 class Bucket(NamedTuple):
     batch: int
     query: int
-    blocks: int  # of context
+    blocks: int  # the context length in blocks
 
 
 @dataclass(frozen=True)
 class BucketRange:
-    """One dimension's ladder. A `pad_max` of 0 stands for `max`."""
+    """A range generates one dimension's bucket sizes. A `pad_max` of 0 means `max`."""
 
     min: int
     step: int
@@ -46,10 +46,11 @@ class BucketRange:
         yield self.max
 
     def _after(self, last: int) -> int:
-        """The first step after `last` that is kept, found without walking the others.
+        """Return the next bucket size after `last`, without testing each multiple of `step`.
 
-        Step k is kept if it is a multiple of `pad_max`, or if the worst padding without it,
-        (k + 1) * step - 1, exceeds `pad_max` or `pad_percent` of step k + 1.
+        The size `last + k * step` is a bucket if it is a multiple of `pad_max`. It is also one if
+        skipping it would allow padding of (k + 1) * step - 1 that exceeds `pad_max`, or exceeds
+        `pad_percent` of the next size.
         """
         step, pad_max, percent = self.step, self.pad_max or self.max, self.pad_percent
         steps = min((pad_max + 1) // step, (percent * last + 100) // (step * (100 - percent)))
@@ -65,7 +66,7 @@ Range = TypeVar("Range", bound=BucketRange)
 
 @dataclass(frozen=True)
 class Ladder:
-    """The buckets that an engine warms up, in sorted order."""
+    """A ladder is the sorted list of buckets that an engine warms up, with the engine's limits."""
 
     block_size: int
     max_num_batched_tokens: int
@@ -75,7 +76,7 @@ class Ladder:
     buckets: tuple[Bucket, ...]
 
     def find(self, query_len: int, context_len: int) -> Bucket:
-        """The bucket of one request: the first that is large enough, or else a fallback."""
+        """Return the first bucket that is large enough for a request, or else a fallback bucket."""
         blocks = ceil_div(context_len, self.block_size)
         wanted = Bucket(1, query_len, blocks)
         while (position := bisect_left(self.buckets, wanted)) < len(self.buckets):
@@ -90,18 +91,20 @@ class Ladder:
         )
 
     def min_context(self, bucket: Bucket, context_len: int) -> int:
-        """How much context the plan may take for real, given the request's true `context_len`."""
+        """Return how much of the padded context a plan may assume to be real tokens."""
         return proven_context(self.buckets, bucket, self.block_size, context_len)
 
 
 def pad_ladder(
     settings: Settings, block_size: int, max_num_batched_tokens: int, max_model_len: int
 ) -> Ladder:
-    """The `pad` buckets for one sequence a prefill. It serves even where vllm-gaudi would not."""
+    """Return the `pad` buckets for a batch of one, even where vllm-gaudi would refuse to start."""
     tokens, length = max_num_batched_tokens, max_model_len
-    queries = _in_order(pad_queries(settings, block_size, tokens), settings.query_buckets, "QUERY")
+    queries = _with_valid_min(
+        pad_queries(settings, block_size, tokens), settings.query_buckets, "QUERY"
+    )
     contexts = pad_contexts(settings, block_size, tokens, max(length - queries.min, 0))
-    contexts = _in_order(contexts, settings.context_buckets, "CTX")
+    contexts = _with_valid_min(contexts, settings.context_buckets, "CTX")
     return build_ladder(settings, block_size, tokens, length, [1], queries, contexts)
 
 
@@ -124,21 +127,21 @@ def build_ladder(
     queries: BucketRange,
     contexts: BucketRange,
 ) -> Ladder:
-    """Every combination of the three that an engine with these limits keeps."""
+    """Return every combination of batch, query and context that fits the engine's limits."""
     longest = ceil_div(length - 1, block_size)
-    every = contexts.values()
-    lower = [blocks for blocks in every[:-1] if blocks <= longest]
-    query_lens = [query for query in queries.values() if query <= length and every]
+    all_contexts = contexts.values()
+    lower = [blocks for blocks in all_contexts[:-1] if blocks <= longest]
+    query_lens = [query for query in queries.values() if query <= length and all_contexts]
     limit = settings.context_buckets.max
     buckets: list[Bucket] = []
     for batch in batches:
         for query in query_lens:
             if batch * query > tokens:
                 break
-            # With a long model, each query's top context is all that fits beside it.
+            # For a long model, each query's largest context is whatever fits beside it.
             room = (length - query) // block_size
             is_fitted = length >= LONG_MODEL_LEN and (limit is None or room < limit)
-            top = room if is_fitted else every[-1]
+            top = room if is_fitted else all_contexts[-1]
             sizes = sorted({*lower, top}) if top <= longest else lower
             _check_count(len(buckets) + len(sizes))
             buckets += [Bucket(batch, query, blocks) for blocks in sizes]
@@ -148,13 +151,13 @@ def build_ladder(
 def proven_context(
     buckets: Iterable[tuple[int, int, int]], bucket: Bucket, block_size: int, shortest: int
 ) -> int:
-    """The next smaller bucket's context if the `shortest` true context reaches it, or else 0.
+    """Return the next smaller bucket's context if the `shortest` true context fills it, or else 0.
 
-    A request normally does, or it would have taken that bucket. But a batch can have shorter
-    members, and data parallelism pads further, so it has to be checked. Allowing only these two
-    answers keeps each bucket to two plans.
+    A request normally fills it, or it would have used that bucket. But a batch can have shorter
+    members, and data parallelism adds padding, so this must be checked. Allowing only these two
+    results limits each bucket to two plans.
 
-    Every step asks this, so `buckets` is searched by bisection and should be sorted.
+    This runs in every step and searches `buckets` by bisection, so a sequence must be sorted.
     """
     ordered = buckets if isinstance(buckets, Sequence) else sorted(buckets)
     position = bisect_left(ordered, bucket)
@@ -164,10 +167,10 @@ def proven_context(
 
 
 def fallback_value(value: int, base_step: int = _FALLBACK_STEP) -> int:
-    """What a dimension that fits no bucket is padded to."""
+    """Return the padded size of a dimension that fits no bucket."""
     if value <= 1:
         return value
-    # The root is taken in floating point, as vllm-gaudi takes it.
+    # The cube root uses floating point, so that it rounds as vllm-gaudi's does.
     step = math.ceil(value ** (1 / 3)) * base_step
     return ceil_div(value, step) * step
 
@@ -181,15 +184,15 @@ def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
-def _in_order(chosen: BucketRange, overrides: BucketOverrides, name: str) -> BucketRange:
-    """A default minimum gives way to a lower maximum. One that the user set does not."""
-    if chosen.min <= chosen.max:
-        return chosen
+def _with_valid_min(sizes: BucketRange, overrides: BucketOverrides, name: str) -> BucketRange:
+    """Lower a default minimum that exceeds the maximum. If the user set it, raise an error."""
+    if sizes.min <= sizes.max:
+        return sizes
     if overrides.min is None:
-        return replace(chosen, min=chosen.max)
+        return replace(sizes, min=sizes.max)
     raise SettingsError(
-        f"VLLM_PROMPT_{name}_BUCKET_MIN={chosen.min} is not valid. "
-        f"Allowed: at most the largest bucket, {chosen.max}."
+        f"VLLM_PROMPT_{name}_BUCKET_MIN={sizes.min} is not valid. "
+        f"Allowed: at most the largest bucket, {sizes.max}."
     )
 
 

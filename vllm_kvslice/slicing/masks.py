@@ -1,4 +1,4 @@
-"""Builds the masks of a plan's tiles on the device, with no read of a tensor on the host."""
+"""This module builds the tiles' masks on the device, without reading any tensor on the host."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -14,17 +14,17 @@ class Mask(NamedTuple):
 
 
 def hidden_score(dtype: torch.dtype) -> float:
-    """What a mask adds to the score of a hidden key.
+    """Return the value that an additive mask adds to a masked key's score.
 
-    It is finite where it can be, because what FusedSDPA makes of -inf is unknown, and it stays
-    finite when a kernel scales it by log2(e). No finite float16 is low enough: scores are
-    computed in float32, and two of them can lie more than 65,504 apart.
+    It is finite where possible, because FusedSDPA's handling of -inf is unknown, and it stays
+    finite when a kernel multiplies it by log2(e). No finite float16 is low enough: scores are
+    computed in float32, and two of them can differ by more than 65,504.
     """
     return -torch.inf if dtype == torch.float16 else torch.finfo(dtype).min / 2
 
 
 class Masks:
-    """The masks of one run. A shared one is built once, and none outlives its last tile."""
+    """This caches the masks of one run. Each is built once, and freed after its last tile."""
 
     def __init__(self, plan: Plan, context_lens: torch.Tensor | None, like: torch.Tensor) -> None:
         if context_lens is None and plan.min_context < plan.context_len:
@@ -37,14 +37,14 @@ class Masks:
 
     def take(self, tile: Tile) -> Mask:
         plan, key = self._plan, self._plan.mask_key(tile)
-        if not self._last_user:  # Found only now, so that it delays no unmasked first call.
+        if not self._last_user:  # Building this lazily lets unmasked tiles launch first.
             self._last_user = {plan.mask_key(call): call for call in plan.calls if call.masked}
         if key not in self._built:
             self._built[key] = self._build(tile)
         return self._built.pop(key) if self._last_user[key] == tile else self._built[key]
 
     def padding(self, kv: Span) -> torch.Tensor:
-        """[B, 1, 1, KV] bool: which of these context positions are padding."""
+        """Return a boolean [B, 1, 1, KV] that marks the padding in this range of the context."""
         return self._positions(kv) >= self._real_context()
 
     def _build(self, tile: Tile) -> Mask:

@@ -1,4 +1,4 @@
-"""Joins attention over two disjoint sets of keys by their softmax statistics."""
+"""Attention results over disjoint sets of keys are merged by their log-sum-exps."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,18 @@ import torch
 
 
 class Partial(NamedTuple):
-    """Attention over some of the keys. Both tensors may have any strides, zero included."""
+    """This is attention over some of the keys. The tensors may have any strides, including 0."""
 
     out: torch.Tensor  # [B, H, Q, Dv]
     lse: torch.Tensor  # [B, H, Q] float32 or wider: the log of the sum of exp(score)
 
 
 def merge(total: Partial, part: Partial, out: torch.Tensor | None = None) -> Partial:
-    """Fold `part` into `total`, whose memory may be reused.
+    """Merge `part` into `total`, whose memory may be reused.
 
-    `total` has no empty row; it is a tile's own output at first and float32 from then on. A row
-    of `part` whose `lse` is -inf is empty and is dropped whatever its `out` holds, NaN included.
-    With `out` this is the last fold, and the result is rounded into that tensor.
+    `total` must have no empty row. It starts as a tile's own output, and is float32 after the first
+    merge. A row of `part` whose `lse` is -inf is empty, and is dropped even if its output is NaN.
+    The last merge may pass `out`, and the result is then rounded into that tensor.
     """
     gap = (part.lse - total.lse).unsqueeze(-1)
     values = torch.where(gap == -torch.inf, 0, part.out)

@@ -1,4 +1,4 @@
-"""Draws a plan: queries down, keys across, one colour for each kind of tile. Pure Python."""
+"""This module draws a plan as text or SVG, with queries down and keys across, without torch."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
 
-# kind: (letter, colour, meaning). The letters carry the picture where there is no colour.
+# kind: (letter, colour, meaning). The letters keep the picture readable without colour.
 LEGEND = {
     Kind.FULL: (".", "#4daf7c", "no mask"),
     Kind.CAUSAL: ("c", "#56a5e0", "causal mode"),
@@ -24,7 +24,7 @@ _LABEL_WIDTH = 44
 
 
 def text_grid(plan: Plan, width: int) -> list[list[Kind | None]]:
-    """One cell a character. Tiles keep their proportions, and stand a blank apart if they can."""
+    """Return the kind of tile for each character. Tiles are to scale, with gaps if they fit."""
     calls = plan.calls
     queries, ranges = (_between_edges(spans) for spans in zip(*(c[:2] for c in calls), strict=True))
     if ranges[0].start > 0:
@@ -41,7 +41,7 @@ def text_grid(plan: Plan, width: int) -> list[list[Kind | None]]:
 
 
 def _between_edges(spans: Iterable[Span]) -> list[Span]:
-    """The spans, cut wherever one of them starts or stops."""
+    """Split the spans at every point where one of them starts or stops."""
     return [Span(*pair) for pair in pairwise(sorted({edge for span in spans for edge in span}))]
 
 
@@ -50,7 +50,7 @@ def _kind_at(calls: list[Tile], key: int) -> Kind | None:
 
 
 def _cells(spans: list[Span], count: int, *, gaps: bool) -> list[Span | None]:
-    """Which span each of at most `count` cells shows. With too few cells, they are sampled."""
+    """Return the span that each of at most `count` cells shows, skipping some if cells are few."""
     total, gap = spans[-1].stop, int(gaps and 3 * len(spans) <= count)
     spare = count - len(spans) * (1 + gap)
     if spare < 0:
@@ -64,38 +64,38 @@ def _cells(spans: list[Span], count: int, *, gaps: bool) -> list[Span | None]:
 
 def svg(plan: Plan, title: str) -> str:
     keys = plan.context_len + plan.query_len
-    across = _SVG_WIDTH / keys
-    height = min(max(plan.query_len * across, _SVG_MIN_HEIGHT), _SVG_MAX_HEIGHT)
-    down, floor = height / plan.query_len, _TOP + height
+    x_scale = _SVG_WIDTH / keys
+    height = min(max(plan.query_len * x_scale, _SVG_MIN_HEIGHT), _SVG_MAX_HEIGHT)
+    y_scale, bottom = height / plan.query_len, _TOP + height
     parts = [_text(_MARGIN, 24, title, "start", size=15)]
     parts.append(_box(_MARGIN, _TOP, _SVG_WIDTH, height, "#eeeeee"))
     for tile in plan.calls:
-        left, top = _MARGIN + tile.kv.start * across, _TOP + tile.query.start * down
+        left, top = _MARGIN + tile.kv.start * x_scale, _TOP + tile.query.start * y_scale
         colour = LEGEND[tile.kind][1]
-        parts.append(_box(left, top, tile.kv.size * across, tile.query.size * down, colour))
+        parts.append(_box(left, top, tile.kv.size * x_scale, tile.query.size * y_scale, colour))
 
-    own = _MARGIN + plan.context_len * across
+    query_start = _MARGIN + plan.context_len * x_scale
     if plan.context_len:
         parts.append(_text(_MARGIN, _TOP - 8, "context", "start"))
-        parts.append(f'<path d="M{own:.1f} {_TOP - 20}V{floor:.1f}" stroke="#222222"/>')
+        parts.append(f'<path d="M{query_start:.1f} {_TOP - 20}V{bottom:.1f}" stroke="#222222"/>')
     parts.append(_text(_MARGIN + _SVG_WIDTH, _TOP - 8, "query", "end"))
-    for key in _spaced({0, keys, *(tile.kv.start for tile in plan.tiles)}, _LABEL_WIDTH / across):
-        parts.append(_text(_MARGIN + key * across, floor + 16, str(key), "middle"))
-    for row in _spaced({plan.query_len, *(tile.query.start for tile in plan.tiles)}, 14 / down):
-        parts.append(_text(_MARGIN - 6, _TOP + row * down + 4, str(row), "end"))
+    for key in _spaced({0, keys, *(tile.kv.start for tile in plan.tiles)}, _LABEL_WIDTH / x_scale):
+        parts.append(_text(_MARGIN + key * x_scale, bottom + 16, str(key), "middle"))
+    for row in _spaced({plan.query_len, *(tile.query.start for tile in plan.tiles)}, 14 / y_scale):
+        parts.append(_text(_MARGIN - 6, _TOP + row * y_scale + 4, str(row), "end"))
 
     used = {tile.kind for tile in plan.calls}
     entries = [(colour, meaning) for kind, (_, colour, meaning) in LEGEND.items() if kind in used]
     for i, (colour, meaning) in enumerate([*entries, ("#eeeeee", "skipped")]):
-        parts.append(_box(_MARGIN + 150 * i, floor + 34, 14, 14, colour))
-        parts.append(_text(_MARGIN + 150 * i + 20, floor + 46, meaning, "start"))
-    size = f'width="{_SVG_WIDTH + 2 * _MARGIN}" height="{round(floor) + _BOTTOM}"'
+        parts.append(_box(_MARGIN + 150 * i, bottom + 34, 14, 14, colour))
+        parts.append(_text(_MARGIN + 150 * i + 20, bottom + 46, meaning, "start"))
+    size = f'width="{_SVG_WIDTH + 2 * _MARGIN}" height="{round(bottom) + _BOTTOM}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">'
     return "\n".join([head, f'<rect {size} fill="#ffffff"/>', *parts, "</svg>\n"])
 
 
 def _spaced(positions: set[int], least: float) -> list[int]:
-    """As many of the positions as can be labelled without overlap, the last among them."""
+    """Return as many positions as can be labelled without overlap, always including the last."""
     kept: list[int] = []
     for position in sorted(positions, reverse=True):
         if not kept or kept[-1] - position >= least:

@@ -1,4 +1,4 @@
-"""Which tiles a prefill is cut into, and what each must hide. Pure Python.
+"""The planner cuts a prefill into tiles, and chooses each tile's mask. It does not need torch.
 
 Keys are laid out `[real context | context padding | real query | query padding]`. Query padding
 needs no mask, since causality hides it from every real row.
@@ -9,15 +9,16 @@ from enum import Enum
 from operator import index
 from typing import NamedTuple
 
-MAX_MASK_BYTES = 2**31  # FusedSDPA returns NaN for a mask plane of this size
-_MAX_MASKED_CHUNK = 22 * 1024  # the largest multiple of 1024 that stays below it in float32
-SMALLEST_PIECE = 1024  # of a diagonal tile; vllm-gaudi itself never cuts finer
-_MOST_PIECES = 4  # along a side: more would add many calls and skip little
-_FAST_MULTIPLE = 128  # FusedSDPA is reported to be 30% slower on other lengths
+MAX_MASK_BYTES = 2**31  # FusedSDPA returns NaN if one sequence's mask reaches this size.
+# This is the largest multiple of 1024 whose square float32 mask is smaller than that.
+_MAX_MASKED_CHUNK = 22 * 1024
+MIN_SUBTILE = 1024  # vllm-gaudi itself never makes a tile smaller than this.
+_MAX_SUBTILES = 4  # More along one side would add many calls and skip few scores.
+_FAST_MULTIPLE = 128  # FusedSDPA is reported to be 30% slower on other lengths.
 
 
 class Causal(Enum):
-    """The causal mode that a tile kernel offers."""
+    """This names the causal mode that a tile kernel offers."""
 
     NONE = "none"  # diagonal tiles get a triangular mask instead
     TOP_LEFT = "top-left"  # used on square tiles only
@@ -25,14 +26,14 @@ class Causal(Enum):
 
 
 class Kind(Enum):
-    """How a tile is called."""
+    """A tile's kind says which mask its kernel call needs."""
 
     FULL = "full"  # every key is visible: no mask
     CAUSAL = "causal"  # the kernel's causal mode: no mask
     TRIANGLE = "triangle"  # on the diagonal: a mask shared by all tiles of its size
     ROW = "row"  # may hold context padding: a mask [B, 1, 1, KV]
     WINDOW = "window"  # crosses the edge of a window: a mask [B or 1, 1, Q, KV]
-    UNSLICED = "unsliced"  # the whole prefill under its full mask; never planned, only compared
+    UNSLICED = "unsliced"  # the whole prefill with its full mask, shown only for comparison
 
 
 class Span(NamedTuple):
@@ -59,39 +60,40 @@ class Tile(NamedTuple):
 
     @property
     def scores(self) -> int:
-        """How many scores the call computes for one head. A causal call skips the hidden ones."""
+        """Return the number of scores for one head. A causal call skips the masked ones."""
         rows, columns = self.shape
         return rows * columns - (rows * (rows - 1) // 2 if self.kind is Kind.CAUSAL else 0)
 
 
 class Plan(NamedTuple):
-    """Tiles in the order they run, KV range by KV range.
+    """A plan lists the tiles in the order that they run, grouped by KV range.
 
-    A query tile's first tile has no empty row. That is the diagonal one, where the ranges run
-    from the last key to the first. With `smallest_piece`, a plan whose first range is unmasked runs
-    forward instead, so that the device has large calls to run while the host launches the pieces.
+    The first tile of each query range must have no empty row. So the KV ranges normally run from
+    the last key to the first, which starts on the diagonal. If the plan has subtiles and its first
+    KV range is unmasked, they run forward instead. The device then works on large calls while the
+    host launches the small subtiles.
     """
 
     query_len: int
     context_len: int
-    min_context: int  # this much of the context is proven real in every sequence
+    min_context: int  # Every sequence has at least this many real context tokens.
     window: int | None
     tiles: tuple[Tile, ...]
-    smallest_piece: int | None = None  # None runs each triangular tile as one call
+    min_subtile: int | None = None  # With None, each triangular tile is one call.
 
     @property
     def calls(self) -> list[Tile]:
-        """What the kernel is called on: the tiles, with each triangular one in its pieces."""
-        return [piece for tile in self.tiles for piece in self.pieces(tile)]
+        """Return one tile for each kernel call, with triangular tiles cut into their subtiles."""
+        return [subtile for tile in self.tiles for subtile in self.subtiles(tile)]
 
-    def pieces(self, tile: Tile) -> list[Tile]:
-        """Cut a triangular tile into a grid of equal squares, less those above the diagonal.
+    def subtiles(self, tile: Tile) -> list[Tile]:
+        """Cut a triangular tile into equal squares, and drop those above the diagonal.
 
         Only the squares on the diagonal need the mask, and all of them have one shape.
         """
-        if tile.kind is not Kind.TRIANGLE or self.smallest_piece is None:
+        if tile.kind is not Kind.TRIANGLE or self.min_subtile is None:
             return [tile]
-        side = _piece_side(tile.query.size, self.smallest_piece)
+        side = _subtile_side(tile.query.size, self.min_subtile)
         columns = cut(*tile.kv, side)
         return [
             Tile(rows, columns[j], Kind.TRIANGLE if i == j else Kind.FULL)
@@ -103,12 +105,12 @@ class Plan(NamedTuple):
         return max(kv.start, self.min_context) < min(kv.stop, self.context_len)
 
     def depends_on_lengths(self, tile: Tile) -> bool:
-        """Whether the tile's mask differs between sequences, so that it needs `context_lens`."""
+        """Return whether the tile's mask depends on each sequence's true context length."""
         padded = self.min_context < self.context_len
         return tile.masked and padded and tile.kv.start < self.context_len
 
     def mask_key(self, tile: Tile) -> Hashable:
-        """Equal for the masked tiles that can share one mask."""
+        """Return a key that is equal for tiles that can share one mask."""
         if tile.kind is Kind.ROW:
             return (tile.kv.start,)
         if self.depends_on_lengths(tile):
@@ -116,7 +118,7 @@ class Plan(NamedTuple):
         return (self.context_len + tile.query.start - tile.kv.start, *tile.shape)
 
     def mask_bytes(self, batch: int = 1, itemsize: int = 2) -> int:
-        """The size of all the masks that one run builds."""
+        """Return the total size of the masks that one run builds."""
         elements = {
             self.mask_key(tile): (batch if self.depends_on_lengths(tile) else 1)
             * (1 if tile.kind is Kind.ROW else tile.query.size)
@@ -143,23 +145,23 @@ def plan_tiles(
     causal: Causal,
     min_context: int | None = None,
     window: int | None = None,
-    smallest_piece: int | None = None,
+    min_subtile: int | None = None,
 ) -> Plan:
     """Plan `query_len` new tokens against `context_len` cached positions.
 
-    `min_context` is how many context positions are proven real; None means all, a plan on true
-    lengths. With `window`, a token sees that many real tokens, itself included. With
-    `smallest_piece`, triangular tiles are cut into pieces of at least that side.
+    The first `min_context` context positions are known to be real, and None means that all are.
+    With `window`, a token attends to that many real tokens, itself included. With `min_subtile`,
+    triangular tiles are cut into subtiles whose side is at least that long.
 
     On true lengths and with no window, a bottom-right kernel takes the query whole. Its first KV
     range then holds the query's own keys and as much context as fits in the chunk, so it is
     longer than `chunk_size` only if the query is.
     """
-    # `index` makes torch.compile fix a size that it has come to treat as dynamic.
+    # `index` makes torch.compile specialise on a size that it was treating as dynamic.
     query_len, context_len, chunk_size = index(query_len), index(context_len), index(chunk_size)
     min_context = context_len if min_context is None else index(min_context)
     window = None if window is None else index(window)
-    smallest_piece = None if smallest_piece is None else index(smallest_piece)
+    min_subtile = None if min_subtile is None else index(min_subtile)
     if query_len < 1 or chunk_size < 1 or not 0 <= min_context <= context_len:
         raise ValueError(
             f"cannot plan a query of {query_len} on a context of {context_len}, "
@@ -167,8 +169,8 @@ def plan_tiles(
         )
     if window is not None and window < 1:
         raise ValueError(f"window must be at least 1, not {window}")
-    if smallest_piece is not None and smallest_piece < 1:
-        raise ValueError(f"smallest_piece must be at least 1, not {smallest_piece}")
+    if min_subtile is not None and min_subtile < 1:
+        raise ValueError(f"min_subtile must be at least 1, not {min_subtile}")
     if window is not None and window >= context_len + query_len:
         window = None
     plan = Plan(query_len, context_len, min_context, window, ())
@@ -181,13 +183,13 @@ def plan_tiles(
             tiles = _whole_query_tiles(query_len, context_len, chunk_size)
             return Plan(query_len, context_len, min_context, None, tiles)
     tiles = _grid_tiles(plan, tile_side(chunk_size, causal, window), causal)
-    if smallest_piece is not None and window is None and tiles[-1].kind is Kind.FULL:
+    if min_subtile is not None and window is None and tiles[-1].kind is Kind.FULL:
         tiles = tiles[::-1]
-    return Plan(query_len, context_len, min_context, window, tiles, smallest_piece)
+    return Plan(query_len, context_len, min_context, window, tiles, min_subtile)
 
 
 def tile_side(chunk_size: int, causal: Causal, window: int | None) -> int:
-    """The chunk size, lowered where tiles have masks so that none reaches `MAX_MASK_BYTES`."""
+    """Return the chunk size, lowered if needed so that no mask reaches `MAX_MASK_BYTES`."""
     has_masks = window is not None or causal is Causal.NONE
     return min(chunk_size, _MAX_MASKED_CHUNK) if has_masks else chunk_size
 
@@ -197,7 +199,7 @@ def mask_overflows(query_len: int, key_len: int, itemsize: int) -> bool:
 
 
 def safe_rows(query_len: int, key_len: int, itemsize: int) -> list[Span]:
-    """A masked call's rows, in the fewest even runs whose masks stay below `MAX_MASK_BYTES`."""
+    """Split a masked call's rows evenly, into the fewest parts below `MAX_MASK_BYTES`."""
     query_len = index(query_len)
     most = max((MAX_MASK_BYTES - 1) // (index(key_len) * itemsize), 1)
     size = -(-query_len // -(-query_len // most))
@@ -206,13 +208,13 @@ def safe_rows(query_len: int, key_len: int, itemsize: int) -> list[Span]:
 
 
 def cut(start: int, stop: int, size: int) -> list[Span]:
-    """Spans of `size` from `start` on; the last takes what is left."""
+    """Split [start, stop) into spans of `size`. The last may be shorter."""
     return [Span(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
-def _piece_side(side: int, smallest: int) -> int:
+def _subtile_side(side: int, smallest: int) -> int:
     multiple = min(smallest, _FAST_MULTIPLE)
-    counts = range(2, min(side // smallest, _MOST_PIECES) + 1)
+    counts = range(2, min(side // smallest, _MAX_SUBTILES) + 1)
     return side // max([1, *(count for count in counts if side % (count * multiple) == 0)])
 
 
@@ -227,7 +229,7 @@ def _whole_query_tiles(query_len: int, context_len: int, chunk_size: int) -> tup
 
 
 def _grid_tiles(plan: Plan, chunk_size: int, causal: Causal) -> tuple[Tile, ...]:
-    # The context is cut from its start, which leaves the short range where the padding is.
+    # Cutting from the start puts the short last range where the padding is.
     first = 0
     if plan.window is not None and plan.min_context == plan.context_len:
         first = max(0, plan.context_len - plan.window + 1)
@@ -246,7 +248,11 @@ def _grid_tiles(plan: Plan, chunk_size: int, causal: Causal) -> tuple[Tile, ...]
 
 
 def _context_kind(plan: Plan, query: Span, kv: Span) -> Kind | None:
-    """Row i stands `real + i - j` after context key j, for some real in [min_context, context]."""
+    """Return the kind of a context tile, or None if it lies wholly outside the window.
+
+    Query row i is `real + i - j` tokens after context key j. The true context length `real` can be
+    anything from `min_context` to `context_len`.
+    """
     if plan.window is not None:
         nearest = query.start + max(plan.min_context - kv.stop, 0) + 1
         farthest = plan.context_len + query.stop - 1 - kv.start
@@ -258,6 +264,7 @@ def _context_kind(plan: Plan, query: Span, kv: Span) -> Kind | None:
 
 
 def _own_kind(plan: Plan, query: Span, kv: Span, causal: Causal) -> Kind | None:
+    """Return the kind of a tile over the query's own keys, or None if it is fully masked."""
     offset = plan.context_len + query.start - kv.start
     if offset < 0:
         return None

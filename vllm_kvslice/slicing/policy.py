@@ -1,13 +1,20 @@
-"""Whether an engine slices, and which of its prefills. Pure Python, shared with `kvslice plan`."""
+"""These rules decide whether an engine slices, and which prefills. They do not need torch."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from vllm_kvslice import settings
-from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
+from vllm_kvslice.settings import (
+    ENABLED,
+    SLICE_ENABLED,
+    SLICE_THRESHOLD,
+    STRATEGY,
+    GaudiMode,
+    Settings,
+    SliceSettings,
+)
 from vllm_kvslice.slicing.buckets import Bucket, proven_context
-from vllm_kvslice.slicing.plan import SMALLEST_PIECE, Causal, Plan, mask_overflows, plan_tiles
+from vllm_kvslice.slicing.plan import MIN_SUBTILE, Causal, Plan, mask_overflows, plan_tiles
 
 MASK_ITEM_BYTES = 2  # bfloat16
 OVERFLOW = (
@@ -17,11 +24,11 @@ OVERFLOW = (
 
 
 class SlicedPrefill(NamedTuple):
-    """Stands in the attention metadata where a step's full mask would.
+    """This takes the place of the full mask in a sliced step's attention metadata.
 
-    Plain values in the metadata are part of a graph's key, so a graph that was captured for one
-    plan is never replayed for another. The bucket fixes every field but `min_context`, which is
-    either the next smaller bucket's context, as in warm-up, or 0.
+    Plain values in the metadata are part of an HPU graph's cache key, so a graph captured for one
+    plan is never replayed for another. The bucket determines every field except `min_context`. That
+    is either the next smaller bucket's context, as in warm-up, or 0.
     """
 
     query_len: int
@@ -30,7 +37,7 @@ class SlicedPrefill(NamedTuple):
     chunk_size: int
     causal_tiles: bool
     graph_breaks: bool
-    smallest_piece: int = 0  # of a diagonal tile; 0 leaves it whole
+    min_subtile: int = 0  # With 0, diagonal tiles are not cut.
 
     @property
     def causal(self) -> Causal:
@@ -44,30 +51,30 @@ class SlicedPrefill(NamedTuple):
             causal=self.causal,
             min_context=self.min_context,
             window=window,
-            smallest_piece=self.smallest_piece or None,
+            min_subtile=self.min_subtile or None,
         )
 
 
 def resolve(
-    chosen: Settings, mode: GaudiMode, max_num_batched_tokens: int
+    settings: Settings, mode: GaudiMode, max_num_batched_tokens: int
 ) -> tuple[SliceSettings, str | None]:
-    """The slice settings of an engine and, if it does not slice, the reason."""
-    slicing = chosen.slicing(max_num_batched_tokens, lazy_mode=mode.lazy)
+    """Return an engine's slice settings and, if it does not slice, the reason."""
+    slicing = settings.slicing(max_num_batched_tokens, lazy_mode=mode.lazy)
     reason = None
-    if not chosen.enabled:
-        reason = f"{settings.ENABLED} is off"
-    elif chosen.slice_enabled is False:
-        reason = f"{settings.SLICE_ENABLED} is off"
+    if not settings.enabled:
+        reason = f"{ENABLED} is off"
+    elif settings.slice_enabled is False:
+        reason = f"{SLICE_ENABLED} is off"
     elif slicing.threshold <= 0:
-        reason = f"{settings.SLICE_THRESHOLD} is {slicing.threshold}"
+        reason = f"{SLICE_THRESHOLD} is {slicing.threshold}"
     elif not slicing.enabled:
-        reason = f"neither {settings.STRATEGY}=pad nor {settings.SLICE_ENABLED}=1 is set"
+        reason = f"neither {STRATEGY}=pad nor {SLICE_ENABLED}=1 is set"
     elif mode.merged_prefill:
         reason = "merged prefill puts several sequences under one mask"
     elif not mode.fused_sdpa:
         reason = "prefill does not use FusedSDPA"
-    elif not mode.bucketing and chosen.slice_enabled is None:
-        reason = f"bucketing is off, and {settings.SLICE_ENABLED}=1 is not set"
+    elif not mode.bucketing and settings.slice_enabled is None:
+        reason = f"bucketing is off, and {SLICE_ENABLED}=1 is not set"
     return replace(slicing, enabled=reason is None), reason
 
 
@@ -76,22 +83,23 @@ def full_mask_overflows(query_len: int, context_len: int) -> bool:
 
 
 def may_prove_context(mode: GaudiMode) -> bool:
-    """Whether a bucket may have two plans, one of which leaves proven context unmasked.
+    """Return whether a bucket may have a second plan, which leaves known-real context unmasked.
 
-    It may not where torch.compile skips its guards, since warm-up's graph would then run for both.
+    It may not if torch.compile skips its guards, because warm-up's graph would then run for both
+    plans.
     """
     return mode.bucketing and not mode.full_warmup
 
 
 def choose_prefill(
-    chosen: Settings,
+    settings: Settings,
     slicing: SliceSettings,
     padded: tuple[int, int, int],
     context_lens: Sequence[int],
     buckets: Iterable[tuple[int, int, int]],
     block_size: int,
 ) -> SlicedPrefill | None:
-    """How to slice a step of shape `padded` (batch, query, context tokens); None if not at all.
+    """Return how to slice a step of shape `padded` (batch, query, context tokens), or None.
 
     `context_lens` are the true lengths. Rows that only pad the batch may be left out.
     """
@@ -105,7 +113,7 @@ def choose_prefill(
         context_len,
         proven_context(buckets, bucket, block_size, shortest),
         slicing.chunk_size,
-        chosen.causal_tiles,
+        settings.causal_tiles,
         slicing.graph_breaks,
-        SMALLEST_PIECE if chosen.fine_diagonal else 0,
+        MIN_SUBTILE if settings.fine_diagonal else 0,
     )

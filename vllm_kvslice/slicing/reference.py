@@ -1,11 +1,11 @@
-"""Attention in float64, written as its definition. Every sliced result is checked against it."""
+"""This float64 attention follows the definition, and is the reference for every check."""
 
 import torch
 
-# The relative error that a correct result stays within. Rounding to bfloat16 alone costs 0.0017.
+# A correct result stays within these relative errors. Rounding to bfloat16 alone causes 0.0017.
 TOLERANCE = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 2e-5, torch.float64: 1e-12}
-# The same for FusedSDPA, which rounds its scores and, in fp8, its probabilities. A tile that is
-# weighed or masked wrongly costs 0.15 or more on the inputs of the self-test and the checks.
+# FusedSDPA needs wider limits, because it rounds its scores and, in fp8, its probabilities. On the
+# self-tests' inputs, a tile with a wrong weight or mask causes an error of 0.15 or more.
 BF16_LIMIT, FP8_LIMIT = 0.02, 0.08
 
 
@@ -21,7 +21,7 @@ def reference_attention(
     rows: torch.Tensor | None = None,
     softcap: float | None = None,
 ) -> torch.Tensor:
-    """`sliced_attention`'s result as float64 on the CPU, for all query rows or just `rows`."""
+    """Compute `sliced_attention` in float64 on the CPU, for all query rows or only `rows`."""
     batch, heads, query_len, head_size = query.shape
     context_len = key.shape[2] - query_len
     group = heads // key.shape[1]
@@ -48,9 +48,9 @@ def reference_attention(
 
 
 def worst_head_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest relative L2 error of any head of [B, H, Q, D]; inf if anything is not finite.
+    """Return the largest relative L2 error of any head of [B, H, Q, D], or inf for a NaN.
 
-    Cosine similarity is no substitute: an error of 0.19 still scores 0.9998 there.
+    Cosine similarity would be too weak a test: an error of 0.19 can still score 0.9998.
     """
     actual, expected = actual.cpu().double(), expected.cpu().double()
     errors = (actual - expected).norm(dim=(2, 3)) / expected.norm(dim=(2, 3)).clamp_min(1e-300)

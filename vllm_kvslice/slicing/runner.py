@@ -1,4 +1,4 @@
-"""Runs a plan, merging each call's result as it comes. It never waits for the device."""
+"""The runner executes a plan and merges each tile's result, without waiting for the device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -44,9 +44,9 @@ def run_plan(
     sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attention of `query` [B, H, Q, D] as [B, H, Q, Dv], written into `out` if that is given.
+    """Attend with `query` [B, H, Q, D], and return [B, H, Q, Dv], in `out` if that is given.
 
-    `context_lens` [B] is needed when the plan allows for padding. `sinks` is [H] logits.
+    `context_lens` [B] is needed when the plan allows for padding. `sinks` holds [H] logits.
     """
     masks = Masks(plan, context_lens, query)
     last_kv = {tile.query.start: tile.kv for tile in plan.tiles}
@@ -76,9 +76,11 @@ def run_plan(
         target_now = target if sinks is None else None
 
         kernel.boundary()
-        inputs, pieces = (queries[row], key, value), plan.pieces(tile)
-        if len(pieces) > 1:
-            totals[row] = _fold_pieces(attend, kernel, pieces, inputs, totals.get(row), target_now)
+        inputs, subtiles = (queries[row], key, value), plan.subtiles(tile)
+        if len(subtiles) > 1:
+            totals[row] = _merge_subtiles(
+                attend, kernel, subtiles, inputs, totals.get(row), target_now
+            )
         elif row in totals:
             totals[row] = kernel.merge(totals[row], attend(tile, inputs, None), target_now)
         else:
@@ -115,27 +117,32 @@ def _attend(
     return Partial(part.out, part.lse.masked_fill(mask.empty, -torch.inf))
 
 
-def _fold_pieces(
+def _merge_subtiles(
     attend: Callable[[Tile, _Inputs, None], Partial],
     kernel: TileKernel,
-    pieces: list[Tile],
+    subtiles: list[Tile],
     inputs: _Inputs,
     total: Partial | None,
     out: torch.Tensor | None,
 ) -> Partial:
-    """Merge a diagonal tile into `total`, one strip of rows at a time, and into `out` if given."""
+    """Merge a diagonal tile's subtiles into `total`, one strip of query rows at a time.
+
+    If `out` is given, the result is written there.
+    """
     query, key, value = inputs
-    top, left = pieces[0].query.start, pieces[0].kv.start
+    top, left = subtiles[0].query.start, subtiles[0].kv.start
     strips = []
-    for span in dict.fromkeys(piece.query for piece in pieces):
-        down = Span(span.start - top, span.stop - top)
-        strip = None if total is None else Partial(rows(total.out, down), rows(total.lse, down))
-        target = None if out is None else rows(out, down)
-        own = [piece for piece in pieces if piece.query == span]
-        for piece in own:
-            across = Span(piece.kv.start - left, piece.kv.stop - left)
-            part = attend(piece, (rows(query, down), rows(key, across), rows(value, across)), None)
-            into = target if piece == own[-1] else None
+    for span in dict.fromkeys(subtile.query for subtile in subtiles):
+        q_span = Span(span.start - top, span.stop - top)
+        strip = None if total is None else Partial(rows(total.out, q_span), rows(total.lse, q_span))
+        target = None if out is None else rows(out, q_span)
+        in_row = [subtile for subtile in subtiles if subtile.query == span]
+        for subtile in in_row:
+            kv_span = Span(subtile.kv.start - left, subtile.kv.stop - left)
+            part = attend(
+                subtile, (rows(query, q_span), rows(key, kv_span), rows(value, kv_span)), None
+            )
+            into = target if subtile == in_row[-1] else None
             strip = part if strip is None else kernel.merge(strip, part, into)
         assert strip is not None
         if target is not None:
@@ -155,6 +162,6 @@ def _zeroed(tensor: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
 
 
 def _sink_partial(sinks: torch.Tensor, like: Partial) -> Partial:
-    """A sink is one more key, with a fixed score and a value of zero."""
+    """Return the sinks as a partial result: one more key, with a fixed score and a zero value."""
     zero = like.out.new_zeros(()).expand(like.out.shape)
     return Partial(zero, sinks.to(like.lse.dtype).view(1, -1, 1).expand(like.lse.shape))

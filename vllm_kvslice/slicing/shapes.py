@@ -1,17 +1,18 @@
-"""The distinct kernel calls of a plan, found in a time that does not grow with its length."""
+"""This module finds a plan's distinct kernel calls, in a time independent of the plan's length."""
 
 from functools import lru_cache
 
 from vllm_kvslice.slicing.plan import Kind, tile_side
 from vllm_kvslice.slicing.policy import SlicedPrefill
 
-Call = tuple[tuple[int, int], Kind]  # (rows, keys), and how they are masked
+Call = tuple[tuple[int, int], Kind]  # a tile's (rows, keys) and its kind of mask
 
 
 def distinct_calls(prefill: SlicedPrefill, window: int | None = None) -> frozenset[Call]:
-    """Beyond the window and two chunks, more whole chunks only repeat calls, so they are left out.
+    """Return the distinct calls of the prefill's plan, by planning a shorter prefill.
 
-    That holds for each of the query, the proven context and the rest of the context.
+    Once a length exceeds the window plus two chunks, further whole chunks only repeat calls. So
+    they are dropped from the query, from the known-real context and from the rest of the context.
     """
     if window is not None and window >= prefill.context_len + prefill.query_len:
         window = None

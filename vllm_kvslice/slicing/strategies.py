@@ -1,4 +1,4 @@
-"""The prefill buckets that a Gaudi server makes under each strategy. Pure Python."""
+"""This module computes a Gaudi server's prefill buckets under each strategy, without torch."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _Ranges = tuple[BucketRange, BucketRange, BucketRange]  # batch, query, context
 
 
 class _LinearRange(BucketRange):
-    """It doubles up to `step`, then takes every multiple of it. It has no padding limits."""
+    """These sizes double up to `step`, and then take every multiple of it."""
 
     strategy = "lin"
 
@@ -37,7 +37,7 @@ class _LinearRange(BucketRange):
 
 
 class _ExponentialRange(BucketRange):
-    """A geometric series of `count` sizes, each rounded up to a multiple of `step`."""
+    """These `count` sizes form a geometric series, each rounded up to a multiple of `step`."""
 
     strategy = "exp"
 
@@ -49,22 +49,22 @@ class _ExponentialRange(BucketRange):
         if self._count <= 1:
             return iter([self.max])
         first = self.min if self.min > 1 else self.step
-        # The order of these operations decides the rounding, so it is vllm-gaudi's.
+        # The order of these operations affects the rounding, so it matches vllm-gaudi's.
         powers = ((self.max / first) ** (1 / (self._count - 1) * i) for i in range(self._count))
         sizes = {math.ceil(first * power / self.step) * self.step for power in powers}
         sizes |= {self.min} if self.min <= 1 else set()
         return iter(sorted({min(size, self.max) for size in sizes}))
 
 
-def server_strategy(chosen: Settings, mode: GaudiMode) -> str:
-    return mode.strategy_override or chosen.strategy or "exp"
+def server_strategy(settings: Settings, mode: GaudiMode) -> str:
+    return mode.strategy_override or settings.strategy or "exp"
 
 
 def server_ladder(
-    chosen: Settings, strategy: str, block_size: int, tokens: int, length: int
+    settings: Settings, strategy: str, block_size: int, tokens: int, length: int
 ) -> Ladder:
-    """vllm-gaudi's buckets. It raises SettingsError where vllm-gaudi would refuse to start."""
-    for dimension, overrides in (("bs", chosen.batch_buckets), ("query", chosen.query_buckets)):
+    """Return vllm-gaudi's buckets. Raise SettingsError where vllm-gaudi would refuse to start."""
+    for dimension, overrides in (("bs", settings.batch_buckets), ("query", settings.query_buckets)):
         for field in ("min", "max"):
             if getattr(overrides, field) == 0:
                 raise SettingsError(
@@ -72,14 +72,14 @@ def server_ladder(
                     "bucket that holds no token. Allowed: 1 or more."
                 )
     make = {"pad": _pad, "lin": _linear, "exp": _exponential}[strategy]
-    batches, queries, contexts = ranges = make(chosen, block_size, tokens, length)
+    batches, queries, contexts = ranges = make(settings, block_size, tokens, length)
     for dimension, found in zip(("bs", "query", "ctx"), ranges, strict=True):
         if found.min > found.max and strategy != "exp":
             raise SettingsError(
                 f"vllm-gaudi would refuse to start: {bucket_variable(dimension, 'min')} is "
                 f"{found.min}, above {bucket_variable(dimension, 'max')}, which is {found.max}."
             )
-    ladder = build_ladder(chosen, block_size, tokens, length, batches.values(), queries, contexts)
+    ladder = build_ladder(settings, block_size, tokens, length, batches.values(), queries, contexts)
     if not ladder.buckets:
         raise SettingsError(
             "vllm-gaudi would refuse to start, because no bucket fits: the smallest has a batch "
@@ -90,25 +90,25 @@ def server_ladder(
     return ladder
 
 
-def _pad(chosen: Settings, block_size: int, tokens: int, length: int) -> _Ranges:
-    most = chosen.batch_buckets.max or 1
+def _pad(settings: Settings, block_size: int, tokens: int, length: int) -> _Ranges:
+    most = settings.batch_buckets.max or 1
     batches = BucketRange(1, 1, most, ceil_div(most, 4), PAD_PERCENT)
-    queries = pad_queries(chosen, block_size, tokens)
-    contexts = pad_contexts(chosen, block_size, tokens, length - queries.min)
-    return with_overrides(batches, chosen.batch_buckets), queries, contexts
+    queries = pad_queries(settings, block_size, tokens)
+    contexts = pad_contexts(settings, block_size, tokens, length - queries.min)
+    return with_overrides(batches, settings.batch_buckets), queries, contexts
 
 
-def _linear(chosen: Settings, block_size: int, tokens: int, length: int) -> _Ranges:
-    batches = with_overrides(_LinearRange(1, 1, 1, 0, 0), chosen.batch_buckets)
+def _linear(settings: Settings, block_size: int, tokens: int, length: int) -> _Ranges:
+    batches = with_overrides(_LinearRange(1, 1, 1, 0, 0), settings.batch_buckets)
     queries = _LinearRange(block_size, block_size, tokens, 0, 0)
-    queries = with_overrides(queries, chosen.query_buckets)
+    queries = with_overrides(queries, settings.query_buckets)
     contexts = _LinearRange(0, 1, (length - queries.min) // block_size, 0, 0)
-    return batches, queries, with_overrides(contexts, chosen.context_buckets)
+    return batches, queries, with_overrides(contexts, settings.context_buckets)
 
 
-def _exponential(chosen: Settings, block_size: int, tokens: int, length: int) -> _Ranges:
-    most = chosen.batch_buckets.max or 1
-    shortest = 1 if chosen.query_buckets.min == 1 else block_size
+def _exponential(settings: Settings, block_size: int, tokens: int, length: int) -> _Ranges:
+    most = settings.batch_buckets.max or 1
+    shortest = 1 if settings.query_buckets.min == 1 else block_size
     top = max((length - (tokens if length >= LONG_MODEL_LEN else shortest)) // block_size, 1)
     return (
         _ExponentialRange(1, 2, most, _ceil_log2(most) + 1),

@@ -1,4 +1,4 @@
-"""The call that slicing replaces: all the keys at once, under one Q x KV mask."""
+"""Unsliced attention reads all the keys in one call, under one Q x KV mask."""
 
 import torch
 
@@ -11,8 +11,9 @@ from vllm_kvslice.slicing.runner import rows
 def key_positions(
     query_len: int, context_len: int, context_lens: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Where the queries [Q, 1] and the keys [B, 1, 1, C + Q] stand, counted from the first query,
-    and which of those keys are the context's padding.
+    """Return the positions of the queries [Q, 1] and keys [B, 1, 1, C + Q], and a padding mask.
+
+    Positions count real tokens from the first query, so the context's are negative.
     """
     real, device = context_lens.view(-1, 1, 1, 1), context_lens.device
     slots = torch.arange(context_len + query_len, device=device)
@@ -24,7 +25,7 @@ def key_positions(
 def full_mask(
     query: torch.Tensor, context_len: int, context_lens: torch.Tensor, window: int | None = None
 ) -> torch.Tensor:
-    """The additive mask [B, 1, Q, C + Q]. `query` [B, H, Q, D] gives its rows, dtype and device."""
+    """Return the additive mask [B, 1, Q, C + Q] for `query` [B, H, Q, D], in the query's dtype."""
     queries, keys, padding = key_positions(query.shape[2], context_len, context_lens)
     hidden = (keys > queries) | padding
     if window is not None:
@@ -42,16 +43,16 @@ def unsliced_attention(
     *,
     scale: float,
     sinks: torch.Tensor | None = None,
-    runs: list[Span] | None = None,
+    row_spans: list[Span] | None = None,
 ) -> torch.Tensor:
-    """One call, or one for each of `runs` of rows. With those, `mask` may hold -inf."""
+    """Attend in one call, or in one for each of `row_spans`. Only then may `mask` hold -inf."""
     key, value = kernel.prepare_kv(key, value)
     if sinks is not None:
         sinks = kernel.sink_logits(sinks, query).view(-1, 1)
     parts = []
-    for run in runs or [Span(0, query.shape[2])]:
-        prepared, bias = kernel.prepare_query(rows(query, run)), rows(mask, run)
-        if runs:
+    for span in row_spans or [Span(0, query.shape[2])]:
+        prepared, bias = kernel.prepare_query(rows(query, span)), rows(mask, span)
+        if row_spans:
             bias = bias.clamp(min=hidden_score(mask.dtype))
         out, lse = kernel.attend(prepared, key, value, scale=scale, mask=bias)
         if sinks is not None:

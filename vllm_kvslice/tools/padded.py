@@ -1,4 +1,4 @@
-"""One request, padded as Gaudi would pad it, for the checks and benchmarks that time it."""
+"""The checks and benchmarks time this request, which is padded as Gaudi would pad it."""
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -8,7 +8,7 @@ import torch
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.attention import kernel_for
 from vllm_kvslice.slicing.buckets import pad_ladder
-from vllm_kvslice.slicing.plan import SMALLEST_PIECE, Causal, Plan, plan_tiles
+from vllm_kvslice.slicing.plan import MIN_SUBTILE, Causal, Plan, plan_tiles
 from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
 from vllm_kvslice.slicing.runner import run_plan, tensor_source
 
@@ -32,7 +32,7 @@ class Case:
         return replace(self, context_len=context_len, max_model_len=length)
 
     def padded(self, settings: Settings) -> tuple[int, int, int]:
-        """The padded query and context, and how much of the context is proven real."""
+        """Return the padded query and context lengths, and how much context is known to be real."""
         ladder = pad_ladder(
             settings, self.block_size, self.max_num_batched_tokens, self.max_model_len
         )
@@ -42,7 +42,7 @@ class Case:
 
 
 class PaddedRequest:
-    """One layer's padded inputs, as views of [B, S, H, D]."""
+    """This holds one layer's padded inputs, as [B, H, S, D] views of [B, S, H, D] tensors."""
 
     def __init__(self, case: Case, settings: Settings, device: str) -> None:
         self.case, self.device = case, device
@@ -69,11 +69,11 @@ class PaddedRequest:
             chunk_size,
             causal=causal,
             min_context=self.min_context,
-            smallest_piece=SMALLEST_PIECE if fine_diagonal else None,
+            min_subtile=MIN_SUBTILE if fine_diagonal else None,
         )
 
     def padded(self, chunk_size: int, causal: Causal, fine_diagonal: bool = True) -> torch.Tensor:
-        """The plan is made once, as it is for a compiled graph, so that it is not timed."""
+        """Run sliced attention. As in a compiled graph, the plan is cached, so it is not timed."""
         plan = self._cached_plan(chunk_size, causal, fine_diagonal)
         source, lens = tensor_source(self.key, self.value), self.context_lens
         return run_plan(plan, self.kernel, self.query, source, scale=self.scale, context_lens=lens)

@@ -44,7 +44,7 @@ def test_one_ranks_layers(tmp_path, config, ranks, layers):
         ("[]", "vLLM cannot read the config"),
         (json.dumps(SIZES), "model_type"),
         (json.dumps(LLAMA_70B | {"num_attention_heads": "3"}), "num_attention_heads"),
-        (json.dumps(LLAMA_70B | {"num_key_value_heads": -8}), "no sound attention layer"),
+        (json.dumps(LLAMA_70B | {"num_key_value_heads": -8}), "no valid attention layer"),
         (json.dumps(LLAMA_70B), "3 does not divide the model's 64 heads"),
         (None, "no such file or folder"),
     ],

@@ -187,7 +187,7 @@ def test_an_argument_that_slicing_would_ignore_is_refused(rest):
 
 def test_keys_that_do_not_fit_the_plan_are_refused():
     (query, key, value), call = small_call()
-    with pytest.raises(RuntimeError, match="unplanned key length"):
+    with pytest.raises(RuntimeError, match="wrong key length"):
         attend(BF16, (query, key[:, :, 1:], value[:, :, 1:]), call)
 
 

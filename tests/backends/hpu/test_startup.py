@@ -178,10 +178,10 @@ def test_the_test_goes_through_the_layers_own_prefill(decide):
 
 @pytest.mark.parametrize(("switch", "passes"), [("", False), ("0", True)])
 def test_the_test_covers_the_fine_diagonal_if_it_is_on(decide, monkeypatch, switch, passes):
-    pieces = Plan.pieces
+    subtiles = Plan.subtiles
 
     def only_those_on_the_diagonal(plan, tile):
-        return [piece for piece in pieces(plan, tile) if piece.kind is tile.kind]
+        return [subtile for subtile in subtiles(plan, tile) if subtile.kind is tile.kind]
 
-    monkeypatch.setattr(Plan, "pieces", only_those_on_the_diagonal)
+    monkeypatch.setattr(Plan, "subtiles", only_those_on_the_diagonal)
     assert decide([layer()], {settings.FINE_DIAGONAL: switch})[0] == passes

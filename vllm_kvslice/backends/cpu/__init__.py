@@ -1,1 +1,1 @@
-"""Serving without an accelerator, on vLLM's PyPI wheel (`VLLM_KVSLICE_CPU=1`)."""
+"""With `VLLM_KVSLICE_CPU=1`, this package lets vLLM's PyPI wheel serve without an accelerator."""

@@ -1,4 +1,4 @@
-"""The CPU attention backend: the reference cache write, then one request at a time."""
+"""The CPU backend writes the cache with the reference op, and attends one request at a time."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -23,12 +23,12 @@ _NO_SCALE = torch.ones(())
 
 @dataclass(frozen=True)
 class Request:
-    tokens: slice  # its place in the flat batch
-    length: int  # context and query
+    tokens: slice  # the request's tokens in the flattened batch
+    length: int  # the context length plus the query length
     blocks: torch.Tensor
 
     def first_key(self, window: int | None) -> int:
-        """The earliest token that any of its queries sees."""
+        """Return the position of the earliest key that any of the request's queries attends to."""
         context_len = self.length - (self.tokens.stop - self.tokens.start)
         return 0 if window is None else max(0, context_len - window + 1)
 
@@ -63,7 +63,7 @@ class KVSliceCpuBackend(AttentionBackend):
         head_size: int,
         cache_dtype_str: str = "auto",
     ) -> tuple[int, ...]:
-        """vLLM 0.26 asks. 0.35 hands out this shape unasked, with strides of its choice."""
+        """Return the shape for vLLM 0.26. From 0.35, vLLM chooses this shape and the strides."""
         return num_blocks, num_kv_heads, block_size, 2 * head_size
 
     @classmethod
@@ -177,8 +177,8 @@ class Impl(AttentionImpl[Metadata]):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`query` and `output` are [tokens, H, D]. The new keys are already in the cache."""
-        if attn_metadata is None:  # a profiling run
+        """Attend with `query` into `output`, both [tokens, H, D]. New keys are already cached."""
+        if attn_metadata is None:  # The profiling run has no metadata.
             return output.zero_()
         for request in attn_metadata.requests:
             result = attend(
@@ -195,9 +195,10 @@ class Impl(AttentionImpl[Metadata]):
     def _gather(
         self, kv_cache: torch.Tensor, request: Request
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The request's keys and values, each [1, Hkv, n, D].
+        """Return the request's keys and values, each [1, Hkv, n, D].
 
-        Those behind the window are left out: their blocks may belong to another request by now.
+        Tokens before the window are left out, because their blocks may now belong to another
+        request.
         """
         block_size = kv_cache.shape[2]
         first = request.first_key(self.window)
@@ -207,7 +208,7 @@ class Impl(AttentionImpl[Metadata]):
         return self._split(tokens[None, :, offset : offset + request.length - first])
 
     def read(self, blocks: torch.Tensor) -> torch.Tensor:
-        """Blocks of the cache as [B, Hkv, N, 2D]."""
+        """Return these cache blocks as [B, Hkv, N, 2D]. A compact cache dequantises them here."""
         return blocks
 
     def _split(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Every private vLLM name that the CPU platform touches."""
+"""This module holds every use of vLLM's private names by the CPU platform."""
 
 import inspect
 import sys
@@ -10,7 +10,7 @@ import torch
 
 from vllm_kvslice.backends.cpu import runner_ops
 
-# Layers look these up when they are built, even with custom ops off, and then never call them.
+# Layers look these ops up when they are built, but never call them while custom ops are off.
 ACTIVATIONS = (
     "gelu_and_mul",
     "gelu_fast",
@@ -37,8 +37,8 @@ def provide_operators() -> None:
 def hide_triton() -> None:
     """Keep vLLM from launching Triton kernels on CPU tensors.
 
-    It takes Triton to be usable on a host with a GPU, and also if CUDA_VISIBLE_DEVICES is empty.
-    Each module that asks keeps its own copy of the answer.
+    vLLM treats Triton as usable if the host has a GPU, or if CUDA_VISIBLE_DEVICES is empty. Each
+    module that imports `HAS_TRITON` has its own copy of the flag.
     """
     if not import_module("vllm.triton_utils").HAS_TRITON:
         return
@@ -48,7 +48,7 @@ def hide_triton() -> None:
 
 
 def sample_in_pytorch() -> None:
-    """From 0.36, top-k and top-p have C++ kernels on a CPU. vLLM's own PyTorch form stands in."""
+    """Use vLLM's PyTorch top-k and top-p. From 0.36, its CPU sampler calls C++ kernels."""
     sampler = vars(import_module("vllm.v1.sample.ops.topk_topp_sampler"))
     in_pytorch = partial(sampler["apply_top_k_top_p_pytorch"], allow_cpu_sync=True)
     sampler["apply_top_k_top_p_cpu"] = in_pytorch

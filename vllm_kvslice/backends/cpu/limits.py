@@ -1,4 +1,4 @@
-"""What the CPU platform cannot run. Each is refused at start-up, by name."""
+"""These checks refuse, at start-up and by name, whatever the CPU platform cannot run."""
 
 from collections.abc import Mapping
 

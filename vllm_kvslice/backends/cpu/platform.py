@@ -1,4 +1,4 @@
-"""A vLLM platform that needs only PyTorch: eager, unquantised, dense decoder models."""
+"""This vLLM platform needs only PyTorch. It runs dense, unquantised decoder models eagerly."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -9,11 +9,11 @@ from vllm.platforms.cpu import CpuPlatform
 
 from vllm_kvslice.backends.cpu import internals
 
-# vLLM imports this module while it works out the platform, which vllm.config needs.
+# Importing vllm.config here would be circular, because it needs the platform.
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_BLOCK_SIZE = 128  # Gaudi's, so that `pad` yields the same buckets
+_BLOCK_SIZE = 128  # This is Gaudi's block size, so `pad` gives the same buckets.
 _CACHED_SEQUENCES = 4
 _MIN_CACHE_BYTES = 2**28
 
@@ -56,14 +56,15 @@ class KVSliceCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        """Not the parent's, which demands triton-cpu and preloads libraries that we lack."""
+        """Replace the parent's checks, which need triton-cpu and libraries that the wheel lacks."""
         from vllm_kvslice.backends.cpu import limits
 
         if vllm_config.model_config is None:
             return
         limits.check_engine(vllm_config)
         vllm_config.model_config.disable_cascade_attn = True
-        # Without this, vLLM 0.26's CPU sampler ignores a request's seed in a batch of mixed kinds.
+        # Otherwise vLLM 0.26's CPU sampler ignores seeds in a batch of seeded and unseeded
+        # requests.
         vllm_config.model_config.use_fp64_gumbel = True
         vllm_config.scheduler_config.async_scheduling = False
 
@@ -82,7 +83,7 @@ class KVSliceCpuPlatform(CpuPlatform):
 
 
 def _default_cache_bytes(config: "VllmConfig") -> int:
-    """Room for a few sequences of full length. vLLM's default takes nearly all of the host."""
+    """Size the cache for a few full sequences. vLLM's default takes nearly all of the memory."""
     if envs.VLLM_CPU_KVCACHE_SPACE:
         return envs.VLLM_CPU_KVCACHE_SPACE * 2**30
     model, parallel = config.model_config, config.parallel_config

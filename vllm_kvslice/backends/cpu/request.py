@@ -1,4 +1,4 @@
-"""Attention for one request on the CPU: sliced if it is a long prefill, else a single call."""
+"""This module attends for one request on the CPU, in tiles if it is a long prefill."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _KERNEL = CpuKernel()
 
 @dataclass(frozen=True)
 class Tiling:
-    """Decides whether a request is sliced, and how. With a ladder it decides as on Gaudi."""
+    """This decides whether and how a request is sliced. With `ladder`, it pads as Gaudi does."""
 
     settings: Settings
     slicing: SliceSettings
@@ -54,7 +54,7 @@ class Tiling:
             metrics.count(metrics.STOCK, query_len, reason, layers=layers)
 
     def plan(self, query_len: int, context_len: int, window: int | None) -> Plan | None:
-        """None for a decode, a prefill with no context, and one below the threshold."""
+        """Return the tiles, or None for a decode, a first prefill or one below the threshold."""
         slicing, ladder = self.slicing, self.ladder
         if not slicing.enabled or query_len == 1 or context_len == 0:
             return None
@@ -81,7 +81,7 @@ def attend(
     window: int | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """`query` [1, H, Q, D] against `key` and `value` [1, Hkv, C + Q, D], all of true length."""
+    """Attend with `query` [1, H, Q, D] over unpadded `key` and `value` [1, Hkv, C + Q, D]."""
     query_len = query.shape[2]
     context_len = key.shape[2] - query_len
     plan = tiling.plan(query_len, context_len, window)
@@ -111,16 +111,16 @@ def _unsliced(
     window: int | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """It uses no plan, tile mask or merge, so that it is an independent check of slicing."""
+    """Attend in one call. No slicing code is used, so the result is an independent check of it."""
     query_len, kv_len = query.shape[2], key.shape[2]
-    reach = kv_len if window is None else window
-    causal = query_len == kv_len <= reach
+    window_len = kv_len if window is None else window
+    causal = query_len == kv_len <= window_len
     mask = None
-    if not causal and (query_len > 1 or reach < kv_len):
+    if not causal and (query_len > 1 or window_len < kv_len):
         context_len = kv_len - query_len
-        seen = torch.ones(query_len, kv_len, dtype=torch.bool)
-        seen.tril_(context_len).triu_(context_len - reach + 1)
-        mask = torch.where(seen, 0.0, -torch.inf)[None, None]
+        visible = torch.ones(query_len, kv_len, dtype=torch.bool)
+        visible.tril_(context_len).triu_(context_len - window_len + 1)
+        mask = torch.where(visible, 0.0, -torch.inf)[None, None]
     out, lse = _KERNEL.attend(
         _KERNEL.prepare_query(query),
         *_KERNEL.prepare_kv(key, value),

@@ -1,10 +1,11 @@
-"""PyTorch stand-ins for the C++ operators that vLLM's CPU model runners call.
+"""These PyTorch functions replace the C++ operators that vLLM's CPU model runners call.
 
-Only a CPU build of vLLM compiles them. Names and argument order are vLLM's; `internals.py`
-installs them. The runner keeps one row of state for each live request, and `rows` maps a
-position in the batch to that row. `starts` holds each request's first token in the flat batch,
-and then the batch's end. Speculative decoding is refused, so a step samples at most one token
-for each request.
+Only a CPU build of vLLM compiles those operators. `internals.py` installs every public function
+here under its own name, so names and argument order must match vLLM's.
+
+The runner keeps one row of state for each live request, and `rows` maps a position in the batch to
+that row. `starts` holds each request's first token in the flattened batch, followed by the batch's
+length. Speculative decoding is refused, so a step samples at most one token for each request.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from torch import Tensor
 
 
 def _spans(rows: Tensor, starts: Tensor) -> Iterator[tuple[int, int, int]]:
-    """Each request's state row, first token and end in the flat batch."""
+    """Yield each request's state row, and its start and end in the flattened batch."""
     bounds = starts.tolist()
     for index, row in enumerate(rows.tolist()):
         yield row, bounds[index], bounds[index + 1]
@@ -51,7 +52,7 @@ def compute_slot_mapping_cpu(
 def compute_slot_mapping_kernel_impl(
     starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int
 ) -> None:
-    """vLLM 0.26's form, whose block table is already in batch order."""
+    """Compute the slots for vLLM 0.26, whose block table is already in batch order."""
     rows = torch.arange(len(starts) - 1)
     compute_slot_mapping_cpu(block_table, slots, rows, starts, positions, block_size, True, -1)
 
@@ -105,7 +106,7 @@ def combine_sampled_and_draft_tokens_cpu(
 def get_prompt_logprobs_token_ids_cpu(
     num_tokens: int, starts: Tensor, rows: Tensor, computed: Tensor, tokens: Tensor
 ) -> Tensor:
-    """The token that follows each one in the batch; 0 at the end of the model's length."""
+    """Return the token that follows each token of the batch, or 0 at the maximum length."""
     following = torch.zeros(num_tokens, dtype=torch.int64)
     for row, start, end in _spans(rows, starts):
         first = int(computed[row]) + 1
@@ -126,7 +127,7 @@ def post_update_cpu(
     tokens: Tensor,
     total_len: Tensor,
 ) -> None:
-    """Record a step. A negative row is a request that has left the batch."""
+    """Record a step's sampled tokens. A negative row marks a request that has left the batch."""
     for index, row in enumerate(rows.tolist()):
         if row < 0:
             continue
@@ -150,15 +151,14 @@ def gumbel_sample_cpu(
     _drafting: bool,
     _use_fp64: bool,
 ) -> Tensor:
-    """Noise depends on the seed and position alone, so batching never changes a sample."""
+    """Sample with noise that depends only on the seed and position, and not on the batch."""
     sampled = logits.argmax(dim=-1)
     for index, row in enumerate(rows.tolist()):
-        heat = float(temperature[row])
-        if heat == 0:
+        if temperature[row] == 0:
             continue
         generator = np.random.default_rng([int(seeds[row]) % 2**64, int(positions[index])])
         noise = torch.from_numpy(generator.gumbel(size=logits.shape[-1]))
-        scores = logits[index].double() / (heat if apply_temperature else 1)
+        scores = logits[index].double() / (float(temperature[row]) if apply_temperature else 1)
         sampled[index] = (scores + noise).argmax()
     return sampled
 
@@ -178,7 +178,7 @@ def apply_logit_bias_cpu(
     stops: Tensor,
     any_may_stop_early: bool,
 ) -> None:
-    """A request's `allowed_token_ids`, `logit_bias` and `min_tokens`, in that order."""
+    """Apply each request's `allowed_token_ids`, `logit_bias` and `min_tokens`, in that order."""
     for index, row in enumerate(rows.tolist()):
         scores = logits[index]
         if num_allowed[row]:
@@ -191,10 +191,10 @@ def apply_logit_bias_cpu(
             stop = stops[row, : int(num_stops[row])]
             before = scores[stop]
             scores[stop] = -torch.inf
-            # A finished grammar allows nothing but a stop token, and outranks min_tokens.
+            # A finished grammar allows only a stop token, which overrides min_tokens.
             if any_may_stop_early and may_stop_early[row] and scores.max() == -torch.inf:
                 scores[stop] = before
 
 
 def init_cpu_memory_env(_nodes: list[int]) -> None:
-    """vLLM binds memory to a NUMA node here. We leave placement to the operating system."""
+    """Do nothing. vLLM would bind memory to a NUMA node, which we leave to the system."""

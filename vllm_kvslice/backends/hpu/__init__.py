@@ -1,16 +1,17 @@
-"""Sliced FusedSDPA, and exact windows, sinks and capped logits, beside vllm-gaudi.
+"""This package slices FusedSDPA prefills, and corrects windows, sinks and caps, in vllm-gaudi.
 
 Only `hooks`, `attention` and `probes` import vllm-gaudi. `preview`, `memory`, `warmup` and `known`
-need no torch.
+do not need torch.
 """
 
-from vllm_kvslice import settings
+from vllm_kvslice.settings import Settings, normalize_environment
 
 
-def install(chosen: settings.Settings) -> None:
+def install(settings: Settings) -> None:
     from vllm_kvslice.backends.hpu import hooks, steps
 
-    steps.count("not_sliced")  # It comes first, so `metrics_hook` adds no second count.
-    hooks.wrap_platform(chosen)
-    # vllm-gaudi reads the same variables with a bare int(), and would stop at `8K` or a blank.
-    settings.normalize_environment()
+    # This runs before `metrics_hook.count`, which then leaves Gaudi's counting in place.
+    steps.count("not_sliced")
+    hooks.wrap_platform(settings)
+    # vllm-gaudi parses the same variables with int(), which fails on `8K` or an empty value.
+    normalize_environment()

@@ -1,4 +1,4 @@
-"""vllm-gaudi's two attention backends, with `SlicedOp` in place of their FusedSDPA call."""
+"""These subclasses of vllm-gaudi's attention backends call `SlicedOp` in place of FusedSDPA."""
 
 import inspect
 from collections.abc import Callable
@@ -19,20 +19,21 @@ from vllm_kvslice.backends.hpu.selftest import LayerShape, Probe
 from vllm_kvslice.backends.hpu.sliced_op import SlicedCall, SlicedOp
 from vllm_kvslice.slicing.policy import SlicedPrefill
 
-_WITHHELD = ("sliding_window", "sinks", "logits_soft_cap")
+_APPLIED_HERE = ("sliding_window", "sinks", "logits_soft_cap")
 
 
 class SlicedAttentionImpl(hpu_attn.HPUAttentionImpl):
-    """It keeps the window, the sinks and the cap to itself, and builds a stock layer without them.
+    """This layer applies the sliding window, the sinks and the logit cap itself.
 
-    So each is applied exactly once, whether or not this vllm-gaudi would have got it right.
+    It builds vllm-gaudi's layer without them. Each is therefore applied exactly once, whether or
+    not the installed vllm-gaudi implements it correctly.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         hooks.disable_stock_slicer()
         stock = inspect.signature(super().__init__).bind(*args, **kwargs)
-        ours = {name: stock.arguments.get(name) for name in _WITHHELD}
-        stock.arguments.update({name: None for name in _WITHHELD if name in stock.arguments})
+        ours = {name: stock.arguments.get(name) for name in _APPLIED_HERE}
+        stock.arguments.update({name: None for name in _APPLIED_HERE if name in stock.arguments})
         super().__init__(*stock.args, **stock.kwargs)
         window, self.sink_logits = ours["sliding_window"], ours["sinks"]
         max_model_len = get_current_vllm_config().model_config.max_model_len
@@ -50,7 +51,7 @@ class SlicedAttentionImpl(hpu_attn.HPUAttentionImpl):
         output: torch.Tensor | None = None,
     ) -> torch.Tensor:
         step = attn_metadata
-        # A chunked layer replaces the step's mask with its own, whatever stands there.
+        # A layer with chunked attention always replaces `attn_bias` with its own mask.
         if isinstance(step.attn_bias, SlicedPrefill) and not self.is_chunked_attention:
             call = SlicedCall(step.attn_bias, step.context_lens_tensor, self.window)
             blocks = step.block_list
@@ -78,7 +79,11 @@ class SlicedAttentionImpl(hpu_attn.HPUAttentionImpl):
         return arguments
 
     def describe(self, layer: Any, process: Callable[..., Any]) -> LayerFacts:
-        """`layer` is the vLLM module that owns this one; `process` completes a step's metadata."""
+        """Return what the start-up checks need to know about this layer.
+
+        `layer` is the vLLM module that owns this one. `process` adds the masks to a step's
+        metadata.
+        """
         module = self.fused_scaled_dot_product_attention
         shape = LayerShape(
             self.num_heads,
@@ -102,14 +107,14 @@ class SlicedAttentionImpl(hpu_attn.HPUAttentionImpl):
         )
 
     def _run_probe(self, layer: Any, probe: Probe) -> torch.Tensor:
-        twin = probes.twin(self, probe, window=probe.window, sink_logits=probe.sinks)
+        copy = probes.copy_layer(self, probe, window=probe.window, sink_logits=probe.sinks)
         query, key, value = (tensor.flatten(2) for tensor in (probe.query, probe.key, probe.value))
-        out = twin.forward(layer, query, key, value, None, probes.metadata_of(probe))
+        out = copy.forward(layer, query, key, value, None, probes.metadata_of(probe))
         return out.view(probe.query.shape)
 
 
-class _StandIn:
-    """A layer with a few things changed for one call, where vllm-gaudi offers no hook for them."""
+class _LayerProxy:
+    """A proxy overrides parts of a layer for one call, where vllm-gaudi has no hook."""
 
     def __init__(self, impl: Any) -> None:
         self._impl = impl
@@ -118,8 +123,11 @@ class _StandIn:
         return getattr(self._impl, name)
 
 
-class _Decode(_StandIn):
-    """One decode of a layer with a window or sinks. The step reads `bucket` blocks in all."""
+class _Decode(_LayerProxy):
+    """This proxy runs one decode for a layer that has a window or sinks.
+
+    `bucket` is the length of the step's full block list.
+    """
 
     def __init__(self, impl: SlicedAttentionImpl, step: Any, bucket: int) -> None:
         super().__init__(impl)
@@ -129,6 +137,7 @@ class _Decode(_StandIn):
         impl, step = self._impl, self._step
         arguments = impl.common_attention_args(*args, **kwargs)
         if impl.use_contiguous_pa and step.block_list.shape[0] < self._bucket:
+            # A window's shorter list does not follow the cache's order, so it must be gathered.
             hpu_attn._set_fetch_by_id(impl.k_cache, True)
             hpu_attn._set_fetch_by_id(impl.v_cache, True)
         if impl.sink_logits is not None:
@@ -171,25 +180,26 @@ class SlicedMLAImpl(hpu_attn.HPUMLAImpl):
         return LayerFacts(shape, calibrating=is_calibrating(self))
 
     def _run_probe(self, probe: Probe) -> torch.Tensor:
-        """The probe's keys and values stand in for the projection of a latent of zeros."""
+        """Run the probe with a latent of zeros, and its keys and values as the projection."""
         key, value = probe.key.flatten(0, 1), probe.value.flatten(0, 1)
         plain, rotary = key.split([self.qk_nope_head_dim, self.qk_rope_head_dim], dim=-1)
         projected = torch.cat([plain, value[..., : self.v_head_dim]], dim=-1).flatten(1)
         latent = torch.cat([key.new_zeros(len(key), self.kv_lora_rank), rotary[:, 0]], dim=-1)
-        twin = probes.twin(self, probe, kv_b_proj=lambda _: (projected, None))
-        out = twin.forward_mha(probe.query.flatten(0, 1), latent, None, probes.metadata_of(probe))
+        copy = probes.copy_layer(self, probe, kv_b_proj=lambda _: (projected, None))
+        out = copy.forward_mha(probe.query.flatten(0, 1), latent, None, probes.metadata_of(probe))
         return out.view(*probe.query.shape[:3], -1)
 
 
-class _WithSlicedOp(_StandIn):
-    """An MLA layer with `SlicedOp` as its module."""
+class _WithSlicedOp(_LayerProxy):
+    """This proxy gives an MLA layer `SlicedOp` as its FusedSDPA module."""
 
     def __init__(self, impl: SlicedMLAImpl) -> None:
         super().__init__(impl)
         self.fused_scaled_dot_product_attention = SlicedOp(impl.fused_scaled_dot_product_attention)
 
 
-# The runner tests a backend's `__name__` before it embeds multimodal input, so the names stay.
+# These classes keep vllm-gaudi's names, because its runner checks a backend's `__name__` before it
+# embeds multimodal input.
 class HPUAttentionBackendV1(hpu_attn_v1.HPUAttentionBackendV1):
     @staticmethod
     def get_impl_cls() -> type[SlicedAttentionImpl]:

@@ -1,4 +1,4 @@
-"""Checks a layer's window, sinks and cap against float64, on the card, before warm-up."""
+"""This self-test compares a layer's window, sinks and cap with float64 before warm-up."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,10 +12,11 @@ from vllm_kvslice.slicing.reference import BF16_LIMIT, reference_attention, wors
 
 BLOCK_SIZE = 128
 _LENGTH = 4 * BLOCK_SIZE
-# Each of these weighs enough that its loss shows, as does one key too many or too few.
+# With these values, a missing cap, a missing sink or a window that is off by one key each causes an
+# error above the limit.
 _PREFILL_WINDOW, _DECODE_WINDOW, _SOFTCAP, _SINKS = 24, 134, 1.0, (2.0, 5.0)
-# Where two sequences start, and their new tokens. The decodes' windows overlap three blocks, and
-# begin with a block's first slot.
+# Each step gives the first query position of two sequences, and the query length. In the decode,
+# one window overlaps three blocks and the other starts on a block boundary.
 _STEPS = {
     "a first prefill": ((0, 0), 256),
     "a prefill with a context": ((300, 131), 128),
@@ -24,24 +25,26 @@ _STEPS = {
 
 
 class StepProbe(NamedTuple):
-    """One step of a batch, with what replaces the layer's own settings in it."""
+    """A probe holds one step's inputs, and the settings that replace the layer's own."""
 
     query: torch.Tensor  # [B, Q, H, D]
-    key: torch.Tensor  # [B, S, Hkv, D]: whole sequences, to fill a cache that is the step's own
+    key: torch.Tensor  # [B, S, Hkv, D]: whole sequences, which fill a temporary cache
     value: torch.Tensor
     starts: tuple[int, ...]  # the position of each sequence's first query
     scale: float
     window: int | None
     sinks: torch.Tensor | None
     softcap: float | None
-    module: Callable[..., torch.Tensor] | None  # None asks for a new bfloat16 FusedSDPA module
+    # With None, the step uses a new bfloat16 FusedSDPA module.
+    module: Callable[..., torch.Tensor] | None
 
 
 def exactness_test(layer: LayerShape, device: torch.device, softmax_mode: str) -> str | None:
-    """What went wrong, or None if every kind of step is exact."""
+    """Describe the first kind of step that is wrong, or return None if all are exact."""
     for name, (starts, length) in _STEPS.items():
-        # The layer's fp8 modules were calibrated for other inputs, and INC may be measuring them.
-        # Only the fp8 prefill with sinks is ours, and that kernel is given inputs that suit it.
+        # Most steps run in bfloat16, because the layer's fp8 modules were calibrated for other
+        # inputs, and INC may be measuring them. The exception is an fp8 prefill with sinks, which
+        # the plugin computes itself. It is tested on inputs that suit the layer's scales.
         is_fp8 = length > 1 and layer.has_sinks and layer.is_fp8
         measure = partial(_error, layer, starts, length, device, softmax_mode if is_fp8 else None)
         if failure := failure_of(name, "float64", layer.limit if is_fp8 else BF16_LIMIT, measure):

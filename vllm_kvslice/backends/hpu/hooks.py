@@ -1,6 +1,6 @@
-"""Every place where vllm-gaudi is wrapped. `window_hooks` has the wraps that windows need.
+"""These hooks attach the plugin to vllm-gaudi. `window_hooks` has those for sliding windows.
 
-The platform is wrapped when the plugin loads. The model runner, which only workers import, is
+The platform is wrapped when the plugin loads. Only workers import the model runner, so it is
 wrapped when it first asks for an attention backend.
 """
 
@@ -30,13 +30,13 @@ _STOCK_BACKENDS = (
     "vllm_gaudi.attention.backends.hpu_attn.HPUMLAAttentionBackend",
 )
 _RUNNER_MODULE = "vllm_gaudi.v1.worker.hpu_model_runner"
-_DUMMY_REQUEST = ["-1"]  # the ids of a batch that only keeps data-parallel ranks in step
+_DUMMY_REQUEST = ["-1"]  # Such a batch only keeps data-parallel ranks in lockstep.
 _replace_fields: Callable[..., Any]
 
 
 @dataclass
 class _RunnerState:
-    """Kept on each model runner, since one worker may hold several models."""
+    """Each model runner has its own state, because one worker may hold several models."""
 
     slicing: startup.Decision
     may_prove_context: bool
@@ -47,7 +47,7 @@ class _RunnerState:
     has_sliced: bool = False
 
 
-def wrap_platform(chosen: Settings) -> None:
+def wrap_platform(settings: Settings) -> None:
     stock = HpuPlatform.get_attn_backend_cls.__func__
 
     @wraps(stock)
@@ -56,7 +56,7 @@ def wrap_platform(chosen: Settings) -> None:
         if path not in _STOCK_BACKENDS:
             log.info_once(f"inactive for the layers that use {path}")
             return path
-        if (missing := _wrap_runner(chosen)) is None:
+        if (missing := _wrap_runner(settings)) is None:
             return f"{_OUR_MODULE}.{path.rpartition('.')[2]}"
         model_config = import_module("vllm.config").get_current_vllm_config().model_config
         has_sinks = any(getattr(given, "has_sink", False) for given in (*args, *kwargs.values()))
@@ -67,12 +67,15 @@ def wrap_platform(chosen: Settings) -> None:
 
 
 def disable_stock_slicer() -> None:
-    """vllm-gaudi's own slicer obeys the same variables, and reads this as a layer is built."""
+    """Turn off vllm-gaudi's own slicer, which obeys the same variables as ours.
+
+    vllm-gaudi reads this setting when it builds a layer.
+    """
     get_config().enable_fsdpa_slicing = False
 
 
 def with_fields(metadata: Any, **fields: Any) -> Any:
-    """A step's trimmed metadata, changed. Dynamo cannot trace the tuple's own `_replace`."""
+    """Return a step's metadata with these fields replaced. Dynamo cannot trace `_replace`."""
     return _replace_fields(metadata, "TrimmedAttentionMetadata", **fields)
 
 
@@ -81,8 +84,11 @@ def runner_module() -> Any:
 
 
 @cache
-def _wrap_runner(chosen: Settings) -> str | None:
-    """Wrap the runner and its metadata processor, or else nothing: return what is missing."""
+def _wrap_runner(settings: Settings) -> str | None:
+    """Wrap the runner and its metadata processor.
+
+    If a method is missing, wrap nothing and return the error message.
+    """
     global _replace_fields
     if warning := known.release_warning():
         log.warning_once(warning)
@@ -92,9 +98,9 @@ def _wrap_runner(chosen: Settings) -> str | None:
         runner, processor = module.HPUModelRunner, module.HPUAttentionMetadataProcessor
         _replace_fields = module.custom_tuple_replace
         _wrap_all(
-            (runner, "warmup_model", partial(_deciding_first, chosen=chosen)),
-            (runner, "_form_prefill_batch", partial(_marking_sliced_steps, chosen=chosen)),
-            (processor, "_set_attn_bias_for_sliding_window", window_hooks.unless_ours),
+            (runner, "warmup_model", partial(_with_startup_checks, settings=settings)),
+            (runner, "_form_prefill_batch", partial(_with_sliced_steps, settings=settings)),
+            (processor, "_set_attn_bias_for_sliding_window", window_hooks.skipping_replaced_masks),
         )
     except (ImportError, AttributeError) as error:
         log.warning_once(
@@ -102,14 +108,14 @@ def _wrap_runner(chosen: Settings) -> str | None:
             "vllm-gaudi's own slicer is left as it is."
         )
         return str(error)
-    # Now, because the processor's method is compiled as soon as the model is loaded.
+    # This cannot wait for warm-up: the processor's method is compiled when the model loads.
     _wrap_for_corrections()
     return None
 
 
 @cache
 def _wrap_for_corrections() -> str | None:
-    """The same for the hooks that only a model with a window, sinks or capped logits needs."""
+    """Add the hooks for windows, sinks and caps, or return why one is missing."""
     module = runner_module()
     runner, processor = module.HPUModelRunner, module.HPUAttentionMetadataProcessor
     masks = partial(window_hooks.with_window_masks, replace_fields=with_fields)
@@ -117,7 +123,7 @@ def _wrap_for_corrections() -> str | None:
         _wrap_all(
             (runner, "_create_decode_input_data", window_hooks.with_exact_decodes),
             (processor, "process_metadata", masks),
-            (processor, "_set_block_mapping", window_hooks.unless_our_blocks),
+            (processor, "_set_block_mapping", window_hooks.skipping_replaced_blocks),
         )
     except AttributeError as error:
         return str(error)
@@ -131,8 +137,10 @@ def _wrap_all(*hooks: tuple[type, str, Callable[[Any], Any]]) -> None:
         setattr(owner, name, wrapper)
 
 
-def _deciding_first(warmup_model: Callable[..., Any], chosen: Settings) -> Callable[..., Any]:
-    """Decide at the start of warm-up, when INC's modules are in place.
+def _with_startup_checks(
+    warmup_model: Callable[..., Any], settings: Settings
+) -> Callable[..., Any]:
+    """Run the start-up checks before warm-up, when INC has already replaced its modules.
 
     vllm-gaudi calls `warmup_model` even if warm-up is skipped.
     """
@@ -140,12 +148,12 @@ def _deciding_first(warmup_model: Callable[..., Any], chosen: Settings) -> Calla
     @wraps(warmup_model)
     def wrapper(runner: Any, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(runner, "_kvslice"):
-            runner._kvslice = _decide(runner, chosen)
+            runner._kvslice = _run_startup_checks(runner, settings)
         runner._kvslice.warming_up = True
         result = warmup_model(runner, *args, **kwargs)
         runner._kvslice.warming_up = False
         if runner._kvslice.slicing.enabled:
-            # vllm-gaudi sized these limits for one graph a bucket, and a bucket has two plans.
+            # vllm-gaudi sizes these limits for one graph per bucket, but a bucket has two plans.
             torch._dynamo.config.cache_size_limit *= 2
             torch._dynamo.config.accumulated_cache_size_limit *= 2
         return result
@@ -153,7 +161,7 @@ def _deciding_first(warmup_model: Callable[..., Any], chosen: Settings) -> Calla
     return wrapper
 
 
-def _decide(runner: Any, chosen: Settings) -> _RunnerState:
+def _run_startup_checks(runner: Any, settings: Settings) -> _RunnerState:
     config, vllm_config = get_config(), runner.vllm_config
     mode = replace(
         gaudi_mode(),
@@ -162,14 +170,14 @@ def _decide(runner: Any, chosen: Settings) -> _RunnerState:
         merged_prefill=runner.use_merged_prefill,
         fused_sdpa=config.prompt_attn_impl == "fsdpa_impl",
     )
-    # This holds a draft model's layers too, which are given the same metadata.
+    # This includes a draft model's layers, which receive the same metadata.
     modules = [
         module
         for module in vllm_config.compilation_config.static_forward_context.values()
         if hasattr(module, "impl") and hasattr(module, "get_attn_backend")
     ]
 
-    def process(*step: Any) -> Any:  # The model's own processor is compiled.
+    def process(*step: Any) -> Any:  # Use a new processor, because the model's own is compiled.
         return runner_module().HPUAttentionMetadataProcessor(vllm_config).process_metadata(*step)
 
     layers = [
@@ -183,7 +191,7 @@ def _decide(runner: Any, chosen: Settings) -> _RunnerState:
     is_corrected = any(layer.features for layer in layers)
     if is_corrected:
         if runner.speculative_config and runner.use_contiguous_pa:
-            _leave_contiguous_pa(runner, modules)
+            _disable_contiguous_pa(runner, modules)
         corrections.verify(
             layers,
             prefill_impl=config.prompt_attn_impl,
@@ -197,7 +205,7 @@ def _decide(runner: Any, chosen: Settings) -> _RunnerState:
             drafter.prepare_attn_metadata = window_hooks.with_exact_drafts(prepare)
     tokens = vllm_config.scheduler_config.max_num_batched_tokens
     slicing = startup.decide(
-        chosen,
+        settings,
         mode,
         layers,
         max_num_batched_tokens=tokens,
@@ -207,29 +215,34 @@ def _decide(runner: Any, chosen: Settings) -> _RunnerState:
         own_mask=own_mask,
         max_model_len=runner.max_model_len,
     )
-    warmup.warn(chosen, mode, runner.block_size, tokens, runner.max_model_len)
+    warmup.warn(settings, mode, runner.block_size, tokens, runner.max_model_len)
     windows = corrections.window_sizes(layers)
     return _RunnerState(slicing, may_prove_context(mode), is_corrected, windows, bool(own_mask))
 
 
-def _leave_contiguous_pa(runner: Any, modules: list[Any]) -> None:
-    """Its block list gives a block to one row, and a request's draft tokens are several rows.
+def _disable_contiguous_pa(runner: Any, modules: list[Any]) -> None:
+    """Turn off contiguous paged attention, which cannot verify draft tokens.
 
-    No decode bucket has been made yet, and no defragmenter.
+    Its block list assigns each block to one batch row, but a request has a row for each draft
+    token. The change is safe here, because the decode buckets and the defragmenter do not exist
+    yet.
     """
     log.info_once("contiguous paged attention is off, because it cannot verify draft tokens")
     config = get_config()
     config.use_contiguous_pa = config.defrag = runner.use_contiguous_pa = False
     for module in modules:
         for part in module.modules():
-            # INC's cache hands each fetch to the module that it replaced.
+            # INC's cache module forwards each fetch to the module that it replaced.
             for owner in (part, getattr(part, "orig_mod", None)):
                 if hasattr(owner, "use_contiguous_pa"):
                     setattr(owner, "use_contiguous_pa", False)  # noqa: B010
 
 
-def _marking_sliced_steps(form_batch: Callable[..., Any], chosen: Settings) -> Callable[..., Any]:
-    """This is the one place where the host knows both the true lengths and the padded shapes."""
+def _with_sliced_steps(form_batch: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+    """Decide whether to slice as each batch is formed.
+
+    Only at that point does the host know both the true lengths and the padded shapes.
+    """
 
     @wraps(form_batch)
     def wrapper(runner: Any, contents: Any) -> Any:
@@ -239,7 +252,7 @@ def _marking_sliced_steps(form_batch: Callable[..., Any], chosen: Settings) -> C
         batch = form_batch(runner, contents)
         if hasattr(runner, "_kvslice"):
             for metadata in batch.attn_metadata:
-                label = _mark(runner, metadata, context_lens, chosen)
+                label = _mark_if_sliced(runner, metadata, context_lens, settings)
                 if contents.req_ids != _DUMMY_REQUEST:
                     metrics.count(metrics.STOCK if label else metrics.SLICE, tokens, label)
         return batch
@@ -247,8 +260,8 @@ def _marking_sliced_steps(form_batch: Callable[..., Any], chosen: Settings) -> C
     return wrapper
 
 
-def _mark(runner: Any, metadata: Any, context_lens: list[int], chosen: Settings) -> str:
-    """Mark a step as sliced, or else return the metrics' label for why it is not.
+def _mark_if_sliced(runner: Any, metadata: Any, context_lens: list[int], settings: Settings) -> str:
+    """Mark the step as sliced and return "", or return the metrics' label for why it is not.
 
     vllm-gaudi builds no full mask for a step whose `attn_bias` is already set.
     """
@@ -258,7 +271,7 @@ def _mark(runner: Any, metadata: Any, context_lens: list[int], chosen: Settings)
     padded = size, query_len, context_len
     buckets = runner.bucketing_manager.prompt_buckets if state.may_prove_context else ()
     prefill = choose_prefill(
-        chosen, state.slicing, padded, context_lens, buckets, runner.block_size
+        settings, state.slicing, padded, context_lens, buckets, runner.block_size
     )
     label, field = "", known.unknown_field(metadata)
     if state.windows:

@@ -1,7 +1,7 @@
-"""What is known of vllm-gaudi: the releases, models and metadata whose masks slicing reproduces.
+"""This module lists the vllm-gaudi releases, models and metadata that are safe to slice.
 
-A sliced step never builds vllm-gaudi's mask. It applies causality, padding and a window itself,
-so anything else that could shape that mask has to leave the step unsliced. Pure Python.
+A sliced step never builds vllm-gaudi's mask. It applies causality, padding and a window itself, so
+a step stays unsliced if anything else could affect its mask. The module does not import torch.
 """
 
 import re
@@ -13,8 +13,8 @@ from packaging.version import InvalidVersion, Version
 
 TESTED_RELEASE = Version("0.26.0")
 
-# The fields of a prefill's metadata that add nothing to the mask. `attn_bias` is not among them:
-# if it is set, vllm-gaudi has made a mask of its own.
+# These fields of a prefill's metadata do not affect the mask. `attn_bias` is not listed: if it is
+# set, vllm-gaudi has built a special mask.
 _PLAIN_FIELDS = frozenset(
     {
         "is_prompt",
@@ -39,12 +39,12 @@ _PLAIN_FIELDS = frozenset(
         "store_indices_tensor",
     }
 )
-# What vLLM's model config calls each mask of a model's own, and what that mask does.
+# Each of these attributes of vLLM's model config marks a model with a special mask.
 _OWN_MASKS = {
     "is_mm_prefix_lm": "an image's tokens attend to each other in both directions",
     "rswa_window": "it keeps the prompt visible beside a sliding window",
 }
-# Anything that is not listed in these two may have a mask of its own.
+# A layer type or a module that is not listed here may have a special mask.
 _PLAIN_LAYER_TYPES = frozenset(
     {"attention", "full_attention", "sliding_attention", "chunked_attention"}
     | {"hybrid", "hybrid_sliding"}
@@ -52,22 +52,23 @@ _PLAIN_LAYER_TYPES = frozenset(
 )
 _PLAIN_MODULES = frozenset(
     {"Attention", "ChunkedLocalAttention", "MLAAttention", "HPUMLAAttention"}
-    | {"EncoderOnlyAttention", "CrossAttention"}  # `startup` has its own words for these.
+    | {"EncoderOnlyAttention", "CrossAttention"}  # `startup` refuses these with a clearer reason.
 )
-# The settings of sparse attention, which are not those of sparse experts (`decoder_sparse_step`).
+# This matches the settings of sparse attention, and not those of sparse experts such as
+# `decoder_sparse_step`.
 _SPARSE_SETTING = re.compile(
     r"index_topk|indexer|sparse_?att|att\w*_sparse|blocksparse|sparse_config|dual_chunk_att"
 )
 
 
 def unknown_field(step: Any) -> str | None:
-    """The first field of a step's metadata that is set and might change its mask."""
+    """Return the first field of a step's metadata that is set and might change its mask."""
     fields = vars(step).items()
     return next((name for name, v in fields if v is not None and name not in _PLAIN_FIELDS), None)
 
 
 def own_mask(model_config: Any, modules: Iterable[Any] = ()) -> str | None:
-    """What this model's mask does, or may do, beyond causality and a window.
+    """Describe how the model's mask may differ from a causal or windowed one, if it may.
 
     `modules` are vLLM's attention layers.
     """
@@ -82,7 +83,7 @@ def own_mask(model_config: Any, modules: Iterable[Any] = ()) -> str | None:
 
 
 def release_warning() -> str | None:
-    """What to say if the installed vllm-gaudi is not the release that the plugin is tested on."""
+    """Return a warning if the installed vllm-gaudi is not the tested release."""
     try:
         found = Version(metadata.version("vllm-gaudi"))
     except (metadata.PackageNotFoundError, InvalidVersion):
@@ -92,6 +93,6 @@ def release_warning() -> str | None:
             return None
         name = f"vllm-gaudi {found} is"
     return (
-        f"{name} outside the tested range, which is {TESTED_RELEASE} alone. Prefill is sliced "
+        f"{name} outside the tested range, which is only {TESTED_RELEASE}. Prefill is sliced "
         "only if the self-test passes. Compare the answers with `kvslice eval`."
     )

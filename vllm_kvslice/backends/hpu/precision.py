@@ -1,6 +1,6 @@
-"""Reads from a layer's stock FusedSDPA module whether it runs in bfloat16 or fp8, and its scales.
+"""This module reads a layer's precision and fp8 scales from its stock FusedSDPA module.
 
-The module stays in place, because Intel Neural Compressor (INC) finds it by class and path.
+That module is never replaced, because Intel Neural Compressor (INC) finds it by class and path.
 """
 
 from typing import Any
@@ -20,13 +20,13 @@ _INC_SERVING_MODES = ("QUANTIZE", "LOAD")
 
 
 def is_calibrating(layer: torch.nn.Module) -> bool:
-    """Whether INC is measuring any part of the layer."""
+    """Return whether INC is measuring any part of the layer."""
     modes = (getattr(module, "quantization_mode", None) for module in layer.modules())
     return any(mode is not None and mode.name not in _INC_SERVING_MODES for mode in modes)
 
 
 def precision_of(module: Any) -> str | None:
-    """`bf16`, `fp8` or `fp8 (INC)`; None for a module whose arithmetic we cannot follow."""
+    """Return `bf16`, `fp8` or `fp8 (INC)`, or None if we cannot reproduce the module's result."""
     if all(hasattr(module, name) for name in _INC_SCALES):
         other = any(getattr(module, name, False) for name in _INC_OTHER_KERNELS)
         return None if other else "fp8 (INC)"
@@ -40,7 +40,7 @@ def is_fp8(module: Any) -> bool:
 def kernel_of(
     module: Any, device: torch.device, softmax_mode: str, **options: Any
 ) -> FusedSdpaKernel:
-    """The tile kernel that computes what `module` would. Scales are read anew for each call."""
+    """Return a tile kernel that matches `module`, with the module's current scales."""
     precision = precision_of(module)
     if precision is None:
         raise TypeError(f"cannot slice attention that runs through {type(module).__name__}")
@@ -68,9 +68,9 @@ def kernel_of(
 
 
 def unsliced_kernel(module: Any, device: torch.device, softmax_mode: str) -> FusedSdpaKernel:
-    """The kernel as `module` runs it when it is asked for `softmax_mode`, less any output scale.
+    """Return a kernel that matches an unsliced call of `module`, without its output scale.
 
-    INC's module takes every mode but `fp32` for the op's default one.
+    INC's module uses the op's default softmax for every requested mode except `fp32`.
     """
     kernel = kernel_of(module, device, softmax_mode)
     if precision_of(module) == "fp8 (INC)" and softmax_mode != "fp32":

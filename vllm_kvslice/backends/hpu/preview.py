@@ -1,15 +1,14 @@
-"""What a Gaudi server would do, worked out from its environment. Pure Python."""
+"""A preview predicts a Gaudi server's buckets and tiles from its environment, without torch."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from vllm_kvslice import settings
 from vllm_kvslice.backends.hpu import warmup
 from vllm_kvslice.backends.hpu.memory import input_bytes, peak_bytes
 from vllm_kvslice.backends.hpu.shapes import Layers
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.settings import GaudiMode, Settings, SettingsError
+from vllm_kvslice.settings import STRATEGY, GaudiMode, Settings, SettingsError
 from vllm_kvslice.slicing.buckets import Bucket, Ladder, ceil_div
 from vllm_kvslice.slicing.plan import Causal, Kind, Plan, Span, Tile, safe_rows, tile_side
 from vllm_kvslice.slicing.policy import (
@@ -26,35 +25,35 @@ from vllm_kvslice.slicing.strategies import server_ladder, server_strategy
 MAX_TILES = 100_000
 
 
-def shown_strategy(chosen: Settings, mode: GaudiMode) -> str:
-    """The server's strategy, or `pad` if the server does not slice only because that is unset."""
-    is_asked_to_slice = chosen.strategy == "pad" or chosen.slice_enabled
-    return server_strategy(chosen, mode) if is_asked_to_slice or mode.strategy_override else "pad"
+def shown_strategy(settings: Settings, mode: GaudiMode) -> str:
+    """Return the server's bucketing strategy, or `pad` if the user has not asked for slicing."""
+    is_asked_to_slice = settings.strategy == "pad" or settings.slice_enabled
+    return server_strategy(settings, mode) if is_asked_to_slice or mode.strategy_override else "pad"
 
 
 @dataclass(frozen=True)
 class BucketedPrefill:
     bucket: Bucket
-    plan: Plan  # the unsliced call is a plan of one tile
+    plan: Plan  # An unsliced call is a plan with one tile.
     unsliced_because: str | None
 
 
 class Preview:
     def __init__(
         self,
-        chosen: Settings,
+        settings: Settings,
         mode: GaudiMode,
         ladder: Ladder,
         window: int | None,
         model: Layers | None = None,
     ):
-        """Without `window`, it shows the model's global layers if it has any."""
+        """Without `window`, the preview shows the model's global layers if it has any."""
         if window is None and model and not model.has_global:
             window = model.window
-        self._chosen, self._mode, self._ladder, self._window = chosen, mode, ladder, window
+        self._chosen, self._mode, self._ladder, self._window = settings, mode, ladder, window
         self._heads = model.heads if model else None
         self._other_window = model.window if model and window is None else None
-        self._slicing, self._off_because = resolve(chosen, mode, ladder.max_num_batched_tokens)
+        self._slicing, self._off_because = resolve(settings, mode, ladder.max_num_batched_tokens)
 
     def step(self, query_len: int, context_len: int) -> BucketedPrefill:
         bucket = self._ladder.find(query_len, context_len)
@@ -93,11 +92,11 @@ class Preview:
         }
 
     def warm_up_report(self) -> dict[str, Any]:
-        """The buckets, and the tiles of the plans that warm-up meets: each context is full."""
+        """Report the buckets, and the tiles that warm-up compiles with every context full."""
         buckets = self._ladder.buckets if self._mode.bucketing else ()
         sliced, kinds = 0, set()
         for bucket in buckets:
-            if prefill := self._prefill(bucket, self._full(bucket)):
+            if prefill := self._prefill(bucket, self._full_contexts(bucket)):
                 sliced += 1
                 kinds.add((bucket.batch, distinct_calls(prefill, self._window)))
         calls = {(batch, *call) for batch, found in kinds for call in found}
@@ -114,14 +113,14 @@ class Preview:
             "notes": self._notes() + ([str(advice)] if advice else []),
             "strategy": self._ladder.query_range.strategy,
             "memory": self._memory(
-                [self._step_in(b, self._full(b)) for b in self._largest(buckets)]
+                [self._step_in(b, self._full_contexts(b)) for b in self._largest(buckets)]
             ),
         }
 
     def _padded(self, bucket: Bucket) -> list[int]:
         return [bucket.batch, bucket.query, bucket.blocks * self._ladder.block_size]
 
-    def _full(self, bucket: Bucket) -> list[int]:
+    def _full_contexts(self, bucket: Bucket) -> list[int]:
         return [bucket.blocks * self._ladder.block_size] * bucket.batch
 
     def _prefill(self, bucket: Bucket, context_lens: list[int]) -> SlicedPrefill | None:
@@ -135,7 +134,7 @@ class Preview:
         side = tile_side(self._slicing.chunk_size, Causal.NONE, None)
         if ceil_div(query_len, side) * ceil_div(context_len + query_len, side) > MAX_TILES:
             raise UserError(
-                f"the bucket {padded} holds more than {MAX_TILES:,} tiles of {side}, "
+                f"the bucket {padded} needs more than {MAX_TILES:,} tiles of {side}, "
                 "which is the limit"
             )
         if prefill := self._prefill(bucket, context_lens):
@@ -155,7 +154,7 @@ class Preview:
         return Plan(query_len, context_len, 0, self._window, tuple(tiles))
 
     def _largest(self, buckets: Sequence[Bucket]) -> list[Bucket]:
-        """Where memory can peak: the bucket with most query tokens, and that with most input."""
+        """Return the buckets where memory can peak: those with the most query and most input."""
         heads = self._heads
         if heads is None or not buckets:
             return []
@@ -181,7 +180,7 @@ class Preview:
         }
 
     def _notes(self) -> list[str]:
-        """Each way in which the server differs from this, or from what was asked for."""
+        """List each way in which the server would differ from this preview."""
         mode, shown = self._mode, self._ladder.query_range.strategy
         actual, notes = server_strategy(self._chosen, mode), []
         if self._other_window:
@@ -191,17 +190,17 @@ class Preview:
         if not mode.bucketing:
             return notes
         if mode.bucket_file:
-            file = f"These are the {shown} buckets; the server takes VLLM_BUCKETING_FROM_FILE's."
+            file = f"These are the {shown} buckets; the server reads VLLM_BUCKETING_FROM_FILE."
             return [*notes, file]
         if shown != actual:
             notes.append(
-                f"These are the {shown} buckets; the server needs {settings.STRATEGY}={shown} for "
+                f"These are the {shown} buckets; the server needs {STRATEGY}={shown} for "
                 f"them. {self._comparison(actual)}"
             )
         if mode.strategy_override:
             notes.append(
                 f"VLLM_EXPONENTIAL_BUCKETING is set, so the server makes the {actual} buckets "
-                f"whatever {settings.STRATEGY} says."
+                f"whatever {STRATEGY} says."
             )
         if mode.merged_prefill:
             notes.append("Under merged prefill the server makes other buckets than these.")
@@ -218,14 +217,14 @@ class Preview:
         try:
             count = len(server_ladder(self._chosen, strategy, *limits).buckets)
         except SettingsError as error:
-            return f"Under its present {strategy} strategy, {error}"
+            return f"Under its current {strategy} strategy, {error}"
         return (
             f"Warm-up would then compile {len(ladder.buckets)} buckets, not {strategy}'s {count}."
         )
 
 
 def _costs(plan: Plan) -> dict[str, int]:
-    """For one layer and one head."""
+    """Count the plan's calls, mask bytes and scores, for one layer and one head."""
     calls = plan.calls
     masked = [tile for tile in calls if tile.masked]
     return {

@@ -1,4 +1,4 @@
-"""Runs the self-tests' inputs through a layer's own code, on a copy that shares no cache."""
+"""These helpers run the self-tests' inputs through a copy of a layer, with a separate cache."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,8 +15,8 @@ Impl = TypeVar("Impl")
 _PRODUCTS = ("matmul_qk", "matmul_av", "batch2block_matmul", "block2batch_matmul")
 
 
-def twin(impl: Impl, probe: Probe | StepProbe, **changes: Any) -> Impl:
-    """A shallow copy with the probe's settings, so that the self-test alters no real layer."""
+def copy_layer(impl: Impl, probe: Probe | StepProbe, **changes: Any) -> Impl:
+    """Return a shallow copy with the probe's settings, so that no real layer changes."""
     copy = object.__new__(type(impl))
     settings = {"scale": probe.scale, "fused_scaled_dot_product_attention": probe.module}
     vars(copy).update(vars(impl) | settings | changes)
@@ -24,7 +24,7 @@ def twin(impl: Impl, probe: Probe | StepProbe, **changes: Any) -> Impl:
 
 
 def metadata_of(probe: Probe) -> Any:
-    """The metadata that a layer would be given for this prefill, had it no cache."""
+    """Return the metadata that a layer without a cache would get for this prefill."""
     metadata = _prefill_metadata(probe.context_lens, probe.query.shape[1], None, None)
     metadata.attn_bias = probe.mask
     if isinstance(probe.mask, torch.Tensor):
@@ -33,10 +33,10 @@ def metadata_of(probe: Probe) -> Any:
 
 
 def run_step(impl: Any, layer: Any, process: Callable[..., Any], step: StepProbe) -> torch.Tensor:
-    """The step as a request's would run: `process` is vllm-gaudi's metadata processor's."""
+    """Run the step like a real request's. `process` is vllm-gaudi's `process_metadata`."""
     (batch, length), device = step.query.shape[:2], step.query.device
     count = step.key.shape[1] // BLOCK_SIZE
-    # The cache holds the blocks in reverse, and then one block of padding.
+    # The blocks lie in reverse order, so that a wrong lookup shows. A padding block comes last.
     tables = torch.arange(batch * count, device="cpu").flip(0).view(batch, count)
     positions = torch.tensor(step.starts, device="cpu")[:, None] + torch.arange(length)
     slots = tables.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
@@ -47,7 +47,7 @@ def run_step(impl: Any, layer: Any, process: Callable[..., Any], step: StepProbe
         lens = torch.tensor(step.starts, dtype=torch.int32, device=device)
         blocks = context.to(device) if len(context) else None
         metadata = _prefill_metadata(lens, length, blocks, slots.to(device))
-        window_hooks.mark_prefill(metadata, _sizes(step), own_mask=False)
+        window_hooks.mark_prefill(metadata, _window_sizes(step), own_mask=False)
     metadata = hooks.runner_module().trim_attn_metadata(metadata)
     metadata = process(metadata, batch, length, device, step.query.dtype)
 
@@ -59,7 +59,7 @@ def run_step(impl: Any, layer: Any, process: Callable[..., Any], step: StepProbe
         rows = [tensor[i, start : start + length] for i, start in enumerate(step.starts)]
         return torch.stack(rows).flatten(2)
 
-    copy = twin(
+    copy = copy_layer(
         impl,
         step._replace(module=step.module or _bfloat16_module()),
         window=step.window,
@@ -76,8 +76,11 @@ def run_step(impl: Any, layer: Any, process: Callable[..., Any], step: StepProbe
     return copy.forward(layer, *inputs, cache, metadata).view(step.query.shape)
 
 
-def _sizes(step: StepProbe) -> tuple[int, ...]:
-    """A step with no window would have vllm-gaudi build the masks of the model's other layers."""
+def _window_sizes(step: StepProbe) -> tuple[int, ...]:
+    """Return the step's window, or the sequence length if it has none.
+
+    Without any window, vllm-gaudi would build the masks of the model's windowed layers.
+    """
     return (step.window or step.key.shape[1],)
 
 
@@ -121,5 +124,5 @@ def _decode_metadata(
         block_size=BLOCK_SIZE,
         **{f"{kind}_block_{part}": None for kind in ("window", "chunked") for part in parts},
     )
-    window_hooks.mark_decode(metadata, _sizes(step), rows, pad_block, contiguous)
+    window_hooks.mark_decode(metadata, _window_sizes(step), rows, pad_block, contiguous)
     return metadata

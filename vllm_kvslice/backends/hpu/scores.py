@@ -1,7 +1,7 @@
-"""Capped logits and sinks, added to vllm-gaudi's attention through its query-key product.
+"""These wrappers of the query-key product add capped logits and sinks to vllm-gaudi's attention.
 
-Its layer is told of neither, so it cannot apply one a second time. Its own modules still do
-every product, so fp8 and INC's calibration work as they did.
+vllm-gaudi's layer is built without either, so it cannot apply one twice. Its own modules still
+compute every product, so fp8 and INC's calibration are unaffected.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,13 @@ import torch
 from vllm_kvslice.slicing.kernels.matmul import capped
 
 Product = Callable[..., torch.Tensor]
-# Keys that outweigh a sink by e^60 leave it no share in float32, and their sum cannot overflow.
-_LARGEST_LEAD = 60.0
+# A key that scores 60 above the sink makes the sink negligible in float32. Clamping the difference
+# there keeps the sum of exponentials from overflowing.
+_MAX_SCORE_OVER_SINK = 60.0
 
 
 class CappedProduct:
-    """The product of a scaled query and the keys, with the cap applied before any mask."""
+    """This product caps the scaled scores before any mask is added."""
 
     def __init__(self, product: Product, softcap: float) -> None:
         self._product, self._softcap = product, softcap
@@ -28,10 +29,10 @@ class CappedProduct:
 
 
 class DecodeSinks:
-    """One decode's product. It weighs the keys against the sink, for `apply` to scale the output.
+    """This product records one decode's softmax sum, so that `apply` can add the sinks.
 
-    A sink has no value, so it only takes a share of the softmax. `block_bias` is [N, block size]
-    and `block_mapping` [N, B], for the N blocks that the B rows read.
+    A sink has no value vector, so it only enlarges the softmax denominator. `block_bias` is [N,
+    block size] and `block_mapping` is [N, B], for the N blocks that the B batch rows read.
     """
 
     def __init__(
@@ -46,13 +47,14 @@ class DecodeSinks:
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         scores = self._product(*args, **kwargs)
-        lead = scores.flatten(1, -2).float() - self._sinks.float().unsqueeze(1)
-        lead = lead.clamp(max=_LARGEST_LEAD) + self._bias.unsqueeze(1)
-        self._weight = self._mapping.float().t() @ lead.exp().sum(-1)  # [B, H]; the sink's is 1
+        over_sink = scores.flatten(1, -2).float() - self._sinks.float().unsqueeze(1)
+        over_sink = over_sink.clamp(max=_MAX_SCORE_OVER_SINK) + self._bias.unsqueeze(1)
+        # The sum is [B, H], on a scale where the sink's own weight is 1.
+        self._key_sum = self._mapping.float().t() @ over_sink.exp().sum(-1)
         return scores
 
     def apply(self, out: torch.Tensor) -> torch.Tensor:
-        """`out` is attention without the sink, in any shape that holds [B, H, D]."""
-        share = self._weight / (1 + self._weight)
+        """Rescale `out`, which was computed without sinks and can be reshaped to [B, H, D]."""
+        share = self._key_sum / (1 + self._key_sum)
         heads = out.reshape(*share.shape, -1) * share.unsqueeze(2)
         return heads.to(out.dtype).view(out.shape)

@@ -1,4 +1,8 @@
-"""Checks sliced attention on the card before warm-up: a small one, and grouped heads at size."""
+"""These self-tests check sliced attention on the card before warm-up.
+
+One compares a small prefill with the unsliced kernel. The other checks grouped heads in full-size
+tiles.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,21 +22,21 @@ from vllm_kvslice.slicing.reference import (
 )
 from vllm_kvslice.slicing.unsliced import full_mask, unsliced_attention
 
-# In a batch of two, these give an unmasked, a row-masked, an empty and a short tile, and a
-# diagonal one that is cut into pieces.
-_QUERY, _CONTEXT, _PROVEN, _CHUNK, _PIECE = 384, 768, 256, 256, 128
+# For a batch of two, these sizes produce an unmasked tile, a row-masked one, an empty one, a short
+# one, and a diagonal one that is cut into subtiles.
+_QUERY, _CONTEXT, _PROVEN, _CHUNK, _SUBTILE = 384, 768, 256, 256, 128
 _CONTEXT_LENS = (700, 260)
 _WINDOW = 400
-_SINK = 6.0  # about the weight of all the keys together
-_FP8_SPREAD = 16.0  # of the cast inputs: well inside e4m3's range, whatever the layer's scales
-_SAMPLED_ROWS = 24  # of a full-size prefill, for float64 to compute
+_SINK = 6.0  # Such a sink weighs about as much as all the keys together.
+_FP8_STD = 16.0  # This standard deviation keeps the quantised inputs well inside e4m3's range.
+_SAMPLED_ROWS = 24  # The float64 reference computes only this many rows of a full-size prefill.
 
 
 class Probe(NamedTuple):
-    """One prefill for a layer to run, with what replaces the layer's own settings in it."""
+    """A probe holds one prefill's inputs, and the settings that replace the layer's own."""
 
     query: torch.Tensor  # [B, Q, H, D]
-    key: torch.Tensor  # [B, C + Q, Hkv, D]: the context comes with it, so no cache is touched
+    key: torch.Tensor  # [B, C + Q, Hkv, D]: it includes the context, so no cache is read
     value: torch.Tensor
     context_lens: torch.Tensor
     mask: torch.Tensor | SlicedPrefill
@@ -44,7 +48,7 @@ class Probe(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerShape:
-    """Layers that are equal in these share one test."""
+    """Layers with equal shapes share one self-test."""
 
     heads: int
     kv_heads: int
@@ -53,15 +57,15 @@ class LayerShape:
     has_sinks: bool
     precision: str | None
     module: Any = field(compare=False)  # the layer's stock FusedSDPA module
-    # Runs a probe through the layer's own prefill code, and returns [B, Q, H, Dv].
+    # This runs a probe through the layer's own prefill code, and returns [B, Q, H, Dv].
     prefill: Callable[[Probe], torch.Tensor] = field(compare=False)
     capped: bool = False
-    # Runs an `exactness.StepProbe` through the metadata processor and the layer, likewise.
+    # This runs an `exactness.StepProbe` through the metadata processor and the layer.
     step: Callable[[Any], torch.Tensor] | None = field(default=None, compare=False)
 
     @property
     def is_fp8(self) -> bool:
-        """Whether its prefill is. Capped logits are always computed in float32."""
+        """Return whether the layer's prefill runs in fp8. A capped one always runs in float32."""
         return is_fp8(self.module) and not self.capped
 
     @property
@@ -91,7 +95,7 @@ def self_test(
 
     The test takes its options from `prefill`, and chooses its own sizes.
     """
-    options = prefill.causal_tiles, prefill.graph_breaks, _PIECE if prefill.smallest_piece else 0
+    options = prefill.causal_tiles, prefill.graph_breaks, _SUBTILE if prefill.min_subtile else 0
     small = SlicedPrefill(_QUERY, _CONTEXT, _PROVEN, _CHUNK, *options)
     window = _WINDOW if layer.windowed else None
 
@@ -135,9 +139,10 @@ def full_size_test(
 def draw_inputs(
     layer: LayerShape, kernel: FusedSdpaKernel | None, batch: int, query_len: int, key_len: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, float]:
-    """A query, key and value [B, S, H, D] on the CPU, and the scale that makes their scores normal.
+    """Return a random query, key and value [B, S, H, D] on the CPU, and a softmax scale.
 
-    For an fp8 kernel they suit its scales, and its casts lose nothing.
+    The scale gives the scores a variance of 1. For an fp8 kernel, the inputs are exactly
+    representable under its scales.
     """
     generator = torch.Generator().manual_seed(0)
     sizes = (query_len, layer.heads), (key_len, layer.kv_heads), (key_len, layer.kv_heads)
@@ -147,10 +152,10 @@ def draw_inputs(
     ]
     scale = layer.head_size**-0.5
     if isinstance(kernel, Fp8FusedSdpaKernel):
-        units = [float(factors.dequantize.max()) for factors in kernel.scales[:3]]
-        cast = [(x * _FP8_SPREAD).to(torch.float8_e4m3fn).float() for x in inputs]
-        inputs = [x * unit for x, unit in zip(cast, units, strict=True)]
-        scale /= _FP8_SPREAD**2 * units[0] * units[1]
+        scales = [float(factors.dequantize.max()) for factors in kernel.scales[:3]]
+        cast = [(x * _FP8_STD).to(torch.float8_e4m3fn).float() for x in inputs]
+        inputs = [x * factor for x, factor in zip(cast, scales, strict=True)]
+        scale /= _FP8_STD**2 * scales[0] * scales[1]
     query, key, value = (x.bfloat16() for x in inputs)
     return query, key, value, scale
 
@@ -163,7 +168,7 @@ def _probes(
     device: torch.device,
     softmax_mode: str,
 ) -> tuple[Probe, Callable[[], Probe]]:
-    """A sliced prefill, and what makes the same one under its full mask."""
+    """Return a sliced probe, and a function that builds the same probe with a full mask."""
     kernel = unsliced_kernel(layer.module, device, softmax_mode) if layer.is_fp8 else None
     key_len = prefill.context_len + prefill.query_len
     *inputs, scale = draw_inputs(layer, kernel, len(context_lens), prefill.query_len, key_len)
@@ -172,7 +177,7 @@ def _probes(
     if layer.has_sinks:
         sinks = torch.full((layer.heads,), _SINK, dtype=torch.bfloat16, device=device)
     elif kernel is not None:
-        # INC's module would round to fp8, on a scale that was calibrated for other outputs.
+        # INC's module would round the output to fp8, with a scale calibrated for other data.
         stock = partial(_one_call, kernel)
     lens = torch.tensor(context_lens, dtype=torch.int32, device=device)
     probe = Probe(query, key, value, lens, prefill, scale, window, sinks, layer.module)
@@ -185,6 +190,6 @@ def _probes(
 
 
 def _one_call(kernel: FusedSdpaKernel, *arguments: Any) -> torch.Tensor:
-    """`kernel`, called as a FusedSDPA module is."""
+    """Call `kernel` once, with the arguments of a FusedSDPA module."""
     query, key, value, mask, _dropout, _causal, scale = arguments[:7]
     return unsliced_attention(kernel, query, key, value, mask, scale=scale)

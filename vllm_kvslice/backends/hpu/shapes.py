@@ -1,4 +1,4 @@
-"""A model's attention layers as vLLM reads them from its config, for `kvslice plan`."""
+"""This module reads a model's attention sizes from its config, for `kvslice plan`."""
 
 import json
 import sys
@@ -17,11 +17,11 @@ _MAX_CONFIG_BYTES = 2**24
 class Layers(NamedTuple):
     heads: Heads  # on one rank
     window: int | None
-    has_global: bool  # whether some layers have no window
+    has_global: bool  # Some layers have no window.
 
 
 def read(model: str, ranks: int, trust_remote_code: bool = False) -> Layers:
-    """From a config.json, a folder that holds one, or a model on the Hugging Face hub."""
+    """Read the sizes from a config.json, a folder that holds one, or a Hugging Face model."""
     path = Path(model)
     if not path.exists() and (model.count("/") != 1 or model[0] in "./~" or path.suffix == ".json"):
         raise UserError(f"--model {model}: there is no such file or folder")
@@ -29,18 +29,18 @@ def read(model: str, ranks: int, trust_remote_code: bool = False) -> Layers:
         raise UserError("--model needs vLLM to read the config, and it is not installed")
     with tempfile.TemporaryDirectory(prefix="kvslice-") as folder, redirect_stdout(sys.stderr):
         is_copied = path.is_file() or (path.is_dir() and not trust_remote_code)
-        if is_copied:  # vLLM takes only a folder, and no byte order mark.
+        if is_copied:  # vLLM accepts only a folder, and rejects a byte order mark.
             config = _json_in(path / "config.json" if path.is_dir() else path)
             Path(folder, "config.json").write_text(json.dumps(config))
         try:
-            whole = _whole_layers(folder if is_copied else model, trust_remote_code)
-        except Exception as error:  # Each model's config class has checks of its own.
+            whole = _unsharded_layers(folder if is_copied else model, trust_remote_code)
+        except Exception as error:  # Each model's config class raises its own exceptions.
             cause = " ".join(str(error).replace(folder, model).split()) or type(error).__name__
             raise UserError(f"vLLM cannot read the config of {model}: {cause}") from None
     query, kv, size = whole.heads.query, whole.heads.kv, whole.heads.size
     if not all(type(each) is int and each > 0 for each in (query, kv, size, whole.window or 1)):
         raise UserError(
-            f"{model} has no sound attention layer: {whole.heads}, window {whole.window}"
+            f"{model} has no valid attention layer: {whole.heads}, window {whole.window}"
         )
     if query % ranks:
         raise UserError(f"--tensor-parallel-size {ranks} does not divide the model's {query} heads")
@@ -56,7 +56,7 @@ def _json_in(path: Path) -> Any:
         raise UserError(f"{path} is not a model's config.json: {error}") from None
 
 
-def _whole_layers(model: str, trust_remote_code: bool) -> Layers:
+def _unsharded_layers(model: str, trust_remote_code: bool) -> Layers:
     from vllm.config import model as readers
     from vllm.transformers_utils.config import get_config, get_hf_text_config
 

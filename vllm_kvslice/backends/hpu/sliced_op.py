@@ -1,4 +1,4 @@
-"""What a layer calls in place of its FusedSDPA module."""
+"""A layer calls `SlicedOp` in place of its FusedSDPA module."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_kvslice.backends.hpu.precision import is_fp8, kernel_of
-from vllm_kvslice.backends.hpu.windows import lens_in_frame
+from vllm_kvslice.backends.hpu.windows import lens_in_last_blocks
 from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.kernels.matmul import MatmulKernel
 from vllm_kvslice.slicing.plan import Causal, mask_overflows, plan_tiles, safe_rows
@@ -14,15 +14,18 @@ from vllm_kvslice.slicing.policy import MASK_ITEM_BYTES, SlicedPrefill
 from vllm_kvslice.slicing.runner import rows, run_plan, tensor_source
 from vllm_kvslice.slicing.unsliced import unsliced_attention
 
-_CAUSAL_CHUNK = 2048  # the tiles of a first prefill that the stock module cannot compute
-_BYTES_A_SCORE = 32  # Counted so, one KV head's float32 scores stay below 256 MiB a call.
+# This is the tile size for a first prefill that the stock module cannot compute.
+_CAUSAL_CHUNK = 2048
+# Budgeting this much for each score keeps one KV head's float32 scores below 256 MiB a call.
+_BYTES_PER_SCORE = 32
 
 
 class SlicedCall:
-    """One layer's share of a `SlicedPrefill`. It reaches `SlicedOp` as the attention mask.
+    """This carries a `SlicedPrefill` to one layer's `SlicedOp`, in place of the attention mask.
 
-    On the way vllm-gaudi may measure it, to cut the query where a mask is too large. It gives the
-    size of a one-row mask, which is never cut. Any other use of it raises, as the self-test shows.
+    On the way, vllm-gaudi may check the mask's size to decide whether to split the query. The
+    object reports the size of a one-row mask, which is never split. Any other use of it as a tensor
+    raises an exception, and so fails the self-test.
     """
 
     def __init__(
@@ -41,16 +44,17 @@ class SlicedCall:
         return MASK_ITEM_BYTES
 
     def on_last_blocks(self, blocks: int, block_size: int) -> "SlicedCall":
-        """The same call for a layer that is handed only each context's last `blocks` blocks."""
-        frame = blocks * block_size
+        """Return this call for a layer that gets only the last `blocks` blocks of each context."""
+        kept_len = blocks * block_size
         old = self.prefill
-        proven = min(old.min_context, frame - block_size)
-        prefill = SlicedPrefill(old.query_len, frame, proven, *old[3:])
-        return SlicedCall(prefill, lens_in_frame(self.context_lens, frame, block_size), self.window)
+        proven = min(old.min_context, kept_len - block_size)
+        prefill = SlicedPrefill(old.query_len, kept_len, proven, *old[3:])
+        lens = lens_in_last_blocks(self.context_lens, kept_len, block_size)
+        return SlicedCall(prefill, lens, self.window)
 
 
 class _Arguments(NamedTuple):
-    """Those of `ModuleFusedSDPA.forward`, which vllm-gaudi passes by position."""
+    """These are the arguments of `ModuleFusedSDPA.forward`. vllm-gaudi passes them by position."""
 
     query: torch.Tensor
     key: torch.Tensor
@@ -68,9 +72,10 @@ class _Arguments(NamedTuple):
 
 
 class SlicedOp:
-    """Slices a `SlicedCall`. A real mask goes to the stock module, by rows if it is too large.
+    """This op runs a `SlicedCall` in tiles, and passes a call with a real mask to the stock module.
 
-    FusedSDPA cannot cap logits, and its fp8 modules take no sinks. Those calls are never its.
+    A mask that is too large is split by rows. FusedSDPA cannot cap logits, and its fp8 modules take
+    no sinks, so the op computes those calls itself.
     """
 
     def __init__(self, stock: Callable[..., torch.Tensor], softcap: float | None = None) -> None:
@@ -78,32 +83,32 @@ class SlicedOp:
 
     def __call__(self, *given: Any) -> torch.Tensor:
         if isinstance(given[3], SlicedCall):
-            # An argument that a later vllm-gaudi adds raises here, and so fails the self-test.
+            # If a later vllm-gaudi adds an argument, this raises and the self-test fails.
             return self._sliced(_Arguments(*given))
         has_sinks = len(given) > 12 and given[12] is not None
         if self._softcap or (has_sinks and is_fp8(self._stock)):
             return self._unsliced(_Arguments(*given))
         query, key, value, mask = given[:4]
-        if mask is None or mask.dim() < 4 or not mask_overflows(*_plane(mask)):
+        if mask is None or mask.dim() < 4 or not mask_overflows(*_mask_sizes(mask)):
             return self._stock(*given)
-        # A row's softmax needs no other row, so this takes no statistics. The mask holds the
-        # causality, and the stock module drops `causal` and `valid_lens` when there is one.
+        # Rows are independent, so the parts need no merge. The mask already encodes causality, and
+        # the stock module ignores `causal` and `valid_lens` when it gets a mask.
         dropout, _causal, scale, softmax_mode, recompute, _valid_lens, *others = given[4:]
         rest = dropout, False, scale, softmax_mode, recompute, None, *others
         parts = [
-            self._stock(rows(query, run), key, value, rows(mask, run), *rest)
-            for run in safe_rows(*_plane(mask))
+            self._stock(rows(query, span), key, value, rows(mask, span), *rest)
+            for span in safe_rows(*_mask_sizes(mask))
         ]
         return torch.cat(parts, dim=2)
 
     def _sliced(self, arguments: _Arguments) -> torch.Tensor:
         query, key, value, call = arguments[:4]
         plan = call.prefill.plan(call.window)
-        # These also tell torch.compile the key's length, which vllm-gaudi hides from it for
+        # These checks also give torch.compile the key length, which vllm-gaudi marks as dynamic for
         # mixture-of-experts models.
-        torch._check(query.shape[2] == plan.query_len, lambda: "kvslice: unplanned query length")
+        torch._check(query.shape[2] == plan.query_len, lambda: "kvslice: wrong query length")
         key_len = plan.context_len + plan.query_len
-        torch._check(key.shape[2] == key_len, lambda: "kvslice: unplanned key length")
+        torch._check(key.shape[2] == key_len, lambda: "kvslice: wrong key length for the plan")
         return run_plan(
             plan,
             self._kernel(arguments, call.prefill.causal_tiles, call.prefill.graph_breaks),
@@ -123,18 +128,18 @@ class SlicedOp:
             plan = plan_tiles(key_len, 0, _CAUSAL_CHUNK, causal=Causal.NONE)
             source = tensor_source(key, value)
             return run_plan(plan, kernel, query, source, scale=scale, sinks=sinks)
-        at_once = query.shape[0] * query.shape[1] // key.shape[1]
-        itemsize = _BYTES_A_SCORE * at_once if self._softcap else mask.element_size()
-        runs = safe_rows(query.shape[2], key_len, itemsize)
+        heads_per_call = query.shape[0] * query.shape[1] // key.shape[1]
+        itemsize = _BYTES_PER_SCORE * heads_per_call if self._softcap else mask.element_size()
+        row_spans = safe_rows(query.shape[2], key_len, itemsize)
         return unsliced_attention(
-            kernel, query, key, value, mask, scale=scale, sinks=sinks, runs=runs
+            kernel, query, key, value, mask, scale=scale, sinks=sinks, row_spans=row_spans
         )
 
     def _kernel(
         self, arguments: _Arguments, causal_tiles: bool = False, graph_breaks: bool = False
     ) -> TileKernel:
         if arguments.dropout or arguments.side != "right" or arguments.window is not None:
-            raise ValueError("kvslice: a sliced prefill takes no dropout, left padding or window")
+            raise ValueError("kvslice: tiles do not support dropout, left padding or window_size")
         if self._softcap:
             return MatmulKernel(self._softcap)
         return kernel_of(
@@ -150,7 +155,7 @@ def _scale(arguments: _Arguments) -> float:
     return arguments.query.shape[-1] ** -0.5 if arguments.scale is None else arguments.scale
 
 
-def _plane(mask: torch.Tensor) -> tuple[int, int, int]:
+def _mask_sizes(mask: torch.Tensor) -> tuple[int, int, int]:
     return mask.shape[2], mask.shape[3], mask.element_size()
 
 

@@ -1,4 +1,4 @@
-"""Decides, once a model is loaded, whether its engine slices, and says so in the log."""
+"""Once a model is loaded, this module decides whether its engine slices, and logs the decision."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,22 +6,22 @@ from dataclasses import dataclass
 import torch
 
 from vllm_kvslice import log, metrics
-from vllm_kvslice.backends.hpu.corrections import LayerFacts, stop
+from vllm_kvslice.backends.hpu.corrections import LayerFacts, stop_startup
 from vllm_kvslice.backends.hpu.selftest import LayerShape, full_size_test, self_test
 from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
-from vllm_kvslice.slicing.plan import SMALLEST_PIECE, Causal, tile_side
+from vllm_kvslice.slicing.plan import MIN_SUBTILE, Causal, tile_side
 from vllm_kvslice.slicing.policy import SlicedPrefill, may_prove_context, resolve
 
 
 @dataclass(frozen=True)
 class Decision(SliceSettings):
-    """An engine's slice settings and, if they are off, the metrics' label for the reason."""
+    """These are an engine's slice settings, with the metrics' label for why they are off."""
 
     label: str = ""
 
 
 def decide(
-    chosen: Settings,
+    settings: Settings,
     mode: GaudiMode,
     layers: Sequence[LayerFacts],
     *,
@@ -32,8 +32,8 @@ def decide(
     own_mask: str | None = None,
     max_model_len: int = 2**31,
 ) -> Decision:
-    """The engine's slice settings. They are enabled only if every layer can do without the mask."""
-    slicing, reason = resolve(chosen, mode, max_num_batched_tokens)
+    """Return the engine's slice settings. Slicing is on only if no layer needs the full mask."""
+    slicing, reason = resolve(settings, mode, max_num_batched_tokens)
     sizes = slicing.threshold, slicing.chunk_size, slicing.graph_breaks
     sliced = [layer.shape for layer in layers if layer.shape and not layer.chunked]
     refusals = {
@@ -48,7 +48,7 @@ def decide(
             log.info_once(f"prefill stays unsliced on Gaudi: {refusal}")
             return Decision(False, *sizes, label)
 
-    full_size = _full_size(chosen, slicing, max_num_batched_tokens, max_model_len)
+    full_size = _full_size(settings, slicing, max_num_batched_tokens, max_model_len)
     for shape in dict.fromkeys(sliced):
         test = shape, full_size, device, softmax_mode
         if failure := self_test(*test) or _grouped_heads_failure(*test):
@@ -67,39 +67,45 @@ def decide(
         cause = cause if mode.bucketing else "bucketing is off"
         log.info_once(f"every context tile is masked, because {cause}")
     precisions = " and ".join(sorted({str(shape.precision) for shape in sliced}))
-    why = "it was switched on" if chosen.slice_enabled else "the bucketing strategy is pad"
+    why = "it was switched on" if settings.slice_enabled else "the bucketing strategy is pad"
     metrics.announce(
         "Gaudi",
         f"{len(sliced)} layers in {precisions} slice each prefill that has a context and reaches "
         f"{slicing.threshold} tokens, in chunks of {slicing.chunk_size}, because {why}; "
-        f"graph breaks {_on(slicing.graph_breaks)}, causal tiles {_on(chosen.causal_tiles)}, "
-        f"fine diagonal {_on(chosen.fine_diagonal)}, self-test passed",
+        f"graph breaks {_on_or_off(slicing.graph_breaks)}, "
+        f"causal tiles {_on_or_off(settings.causal_tiles)}, "
+        f"fine diagonal {_on_or_off(settings.fine_diagonal)}, self-test passed",
     )
     return Decision(True, *sizes)
 
 
 def _full_size(
-    chosen: Settings, slicing: SliceSettings, max_num_batched_tokens: int, max_model_len: int
+    settings: Settings, slicing: SliceSettings, max_num_batched_tokens: int, max_model_len: int
 ) -> SlicedPrefill:
-    """One row of this engine's largest tiles: an unmasked, a row-masked and a diagonal one."""
+    """Return a prefill with this engine's largest unmasked, row-masked and diagonal tiles."""
     side = min(tile_side(slicing.chunk_size, Causal.NONE, None), max_model_len)
-    piece = SMALLEST_PIECE if chosen.fine_diagonal else 0
+    subtile = MIN_SUBTILE if settings.fine_diagonal else 0
     query_len = min(side, max_num_batched_tokens)
     return SlicedPrefill(
-        query_len, 2 * side, side, side, chosen.causal_tiles, slicing.graph_breaks, piece
+        query_len, 2 * side, side, side, settings.causal_tiles, slicing.graph_breaks, subtile
     )
 
 
 def _grouped_heads_failure(
     shape: LayerShape, prefill: SlicedPrefill, device: torch.device, softmax_mode: str
 ) -> str | None:
-    """Staying unsliced is a way out only if the unsliced kernel is right at that size."""
+    """Test grouped heads in full-size tiles, and describe any failure.
+
+    If the unsliced kernel is wrong too, there is no correct fallback, so start-up stops.
+    """
     if shape.heads == shape.kv_heads or shape.capped:
         return None
     failure = full_size_test(shape, prefill, device, softmax_mode)
-    if failure and (worse := full_size_test(shape, prefill, device, softmax_mode, sliced=False)):
-        stop(
-            f"SELF-TEST FAILED: {worse}, and slicing is wrong too",
+    if failure and (
+        unsliced_failure := full_size_test(shape, prefill, device, softmax_mode, sliced=False)
+    ):
+        stop_startup(
+            f"SELF-TEST FAILED: {unsliced_failure}, and slicing is wrong too",
             "Use another release of the Gaudi software, or a --tensor-parallel-size "
             f"{shape.kv_heads} times as large, which leaves each card one KV head",
         )
@@ -122,5 +128,5 @@ def _refusal(layer: LayerFacts) -> str | None:
     return None
 
 
-def _on(flag: bool) -> str:
+def _on_or_off(flag: bool) -> str:
     return "on" if flag else "off"

@@ -1,7 +1,7 @@
-"""Tells the metrics where each step of real requests begins and ends on Gaudi.
+"""This hook tells the metrics where each step of real requests begins and ends on Gaudi.
 
-vllm-gaudi's `execute_model` only stores the scheduler's step and returns None. The model runs in
-the `sample_tokens` call that follows. Warm-up goes through neither of vLLM's wrappers.
+vllm-gaudi's `execute_model` only stores the scheduler's output and returns None. The model runs in
+the `sample_tokens` call that follows. Warm-up uses neither method of vLLM's worker wrapper.
 """
 
 from functools import wraps
@@ -11,7 +11,7 @@ from vllm_kvslice import metrics
 
 
 def count(other_reason: str) -> None:
-    """`other_reason` labels the tokens that no prefill has reported, which are the decodes'."""
+    """Count each step. Tokens that no prefill reports are decodes, and get `other_reason`."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     execute = WorkerWrapperBase.execute_model
@@ -25,7 +25,7 @@ def count(other_reason: str) -> None:
         result = execute(wrapper, scheduler_output, *args, **kwargs)
         if result is None:
             wrapper._kvslice_tokens = tokens
-        else:  # A pooling model has run by now.
+        else:  # A pooling model runs inside `execute_model`.
             with metrics.step(tokens, other_reason):
                 pass
         return result

@@ -1,4 +1,7 @@
-"""Says when warm-up has too many buckets, and finds variables that make fewer. Pure Python."""
+"""This module warns when warm-up has too many buckets, and suggests variables that make fewer.
+
+It does not import torch.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +21,7 @@ _QUERY_STEPS = 8
 @dataclass(frozen=True)
 class Advice:
     buckets: int
-    variables: dict[str, int]  # none, if no coarser step makes fewer
+    variables: dict[str, int]  # It is empty if no coarser step gives fewer buckets.
     fewer: int
 
     def __str__(self) -> str:
@@ -29,19 +32,24 @@ class Advice:
         if not self.variables:
             return f"{risk} Lower {bucket_variable('bs', 'max')} or --max-model-len."
         given = " ".join(f"{name}={value}" for name, value in self.variables.items())
-        return f"{risk} These variables make {self.fewer}, at the price of more padding: {given}"
+        return f"{risk} These variables reduce that to {self.fewer}, with more padding: {given}"
 
 
-def warn(chosen: Settings, mode: GaudiMode, block_size: int, tokens: int, length: int) -> None:
-    """vllm-gaudi makes its buckets and compiles them in one call, so they are worked out here."""
-    with suppress(SettingsError):  # vllm-gaudi has its own words for settings that it refuses.
-        ladder = server_ladder(chosen, server_strategy(chosen, mode), block_size, tokens, length)
-        if advice := advise(chosen, mode, ladder):
+def warn(settings: Settings, mode: GaudiMode, block_size: int, tokens: int, length: int) -> None:
+    """Log a warning if warm-up will compile too many buckets.
+
+    We compute the buckets ourselves, because vllm-gaudi makes and compiles them in a single call.
+    """
+    with suppress(SettingsError):  # vllm-gaudi reports invalid settings itself.
+        ladder = server_ladder(
+            settings, server_strategy(settings, mode), block_size, tokens, length
+        )
+        if advice := advise(settings, mode, ladder):
             log.warning_once(str(advice))
 
 
-def advise(chosen: Settings, mode: GaudiMode, ladder: Ladder) -> Advice | None:
-    """The finest steps that reach the target, or else those that come nearest."""
+def advise(settings: Settings, mode: GaudiMode, ladder: Ladder) -> Advice | None:
+    """Return the finest bucket steps that reach the target count, or those that come closest."""
     count, strategy = len(ladder.buckets), ladder.query_range.strategy
     if count < RISKY_BUCKETS or not mode.bucketing or mode.bucket_file or mode.merged_prefill:
         return None
@@ -49,9 +57,9 @@ def advise(chosen: Settings, mode: GaudiMode, ladder: Ladder) -> Advice | None:
     limits = ladder.block_size, ladder.max_num_batched_tokens, ladder.max_model_len
     for query, context in _coarser(ladder):
         changed = replace(
-            chosen,
-            query_buckets=replace(chosen.query_buckets, **query),
-            context_buckets=replace(chosen.context_buckets, **context),
+            settings,
+            query_buckets=replace(settings.query_buckets, **query),
+            context_buckets=replace(settings.context_buckets, **context),
         )
         fewer = len(server_ladder(changed, strategy, *limits).buckets)
         if fewer < best.fewer:
@@ -64,7 +72,10 @@ def advise(chosen: Settings, mode: GaudiMode, ladder: Ladder) -> Advice | None:
 
 
 def _coarser(ladder: Ladder) -> Iterator[tuple[dict[str, int], dict[str, int]]]:
-    """Ever longer steps for the context and then the query. None is finer than the present one."""
+    """Yield ever larger bucket steps, first for the context and then for the query.
+
+    No step is finer than the current one.
+    """
     queries, contexts, block = ladder.query_range, ladder.context_range, ladder.block_size
     longest = min(queries.max, ladder.max_model_len)
     query_step = min(ceil_div(longest, _QUERY_STEPS * block) * block, longest)

@@ -1,6 +1,6 @@
-"""The wraps that give each step of a model with sliding windows its `Windows`, and their masks.
+"""These hooks add the exact window masks and block lists to each step of a windowed model.
 
-`hooks` installs them. Any other model's step passes through them unchanged.
+`hooks` installs them. They leave the steps of any other model unchanged.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,18 +18,25 @@ Method = Callable[..., Any]
 
 
 def mark_prefill(metadata: Any, sizes: tuple[int, ...], own_mask: bool) -> None:
-    """Gemma 4's windowed layers get only a context's last blocks, unless those are too few."""
+    """Mark a prefill step as needing window masks.
+
+    Gemma 4's windowed layers get only the last blocks of a context. If those do not cover the
+    window, the layers get the whole context instead.
+    """
     metadata.window_attn_bias = Windows(sizes, own_mask)
     if metadata.window_block_list is not None:
         blocks = len(metadata.window_block_list) // len(metadata.slot_mapping)
-        if not windows.frame_holds(max(sizes), blocks, metadata.block_size):
+        if not windows.last_blocks_cover(max(sizes), blocks, metadata.block_size):
             metadata.window_block_list = None
 
 
 def mark_decode(
     metadata: Any, sizes: tuple[int, ...], rows: Sequence[Row], pad_block: int, contiguous: bool
 ) -> None:
-    """Both of the step's shapes are already padded for data parallelism, so no rank is asked."""
+    """Give a decode step the list of blocks that lie in its window.
+
+    The step's shapes are already padded for data parallelism, so the ranks need not communicate.
+    """
     found = windows.block_list(
         rows,
         max(sizes),
@@ -45,7 +52,7 @@ def mark_decode(
 
 
 def with_exact_decodes(create: Method) -> Method:
-    """Around `HPUModelRunner._create_decode_input_data`."""
+    """Wrap `HPUModelRunner._create_decode_input_data` to correct windows and draft tokens."""
 
     @wraps(create)
     def wrapper(
@@ -58,7 +65,7 @@ def with_exact_decodes(create: Method) -> Method:
         rows = _rows(runner, tables, starts[:count], scheduled[:count], width)
         changes = {"interleaved_sliding_window": False} if state.windows else {}
         drafts = _Drafts(runner, rows)
-        with _changed(runner, changes | (drafts.changes() if width > 1 else {})):
+        with _patched(runner, changes | (drafts.changes() if width > 1 else {})):
             step = create(runner, count, scheduled, starts, tables, *args, **kwargs)
         drafts.move_padding(step.attn_metadata)
         _mark(runner, step.attn_metadata, rows)
@@ -68,7 +75,7 @@ def with_exact_decodes(create: Method) -> Method:
 
 
 def with_exact_drafts(prepare: Method) -> Method:
-    """Around an EAGLE drafter's bound `prepare_attn_metadata`, which makes its own steps."""
+    """Wrap an EAGLE drafter's `prepare_attn_metadata`, which builds its own decode steps."""
 
     @wraps(prepare)
     def wrapper(tables: torch.Tensor, positions: torch.Tensor, runner: Any) -> Any:
@@ -81,7 +88,7 @@ def with_exact_drafts(prepare: Method) -> Method:
 
 
 def with_window_masks(process: Method, replace_fields: Method) -> Method:
-    """Around `HPUAttentionMetadataProcessor.process_metadata`, which runs once a step."""
+    """Wrap the processor's `process_metadata` to build the window masks once a step."""
 
     @wraps(process)
     def wrapper(
@@ -106,8 +113,8 @@ def with_window_masks(process: Method, replace_fields: Method) -> Method:
     return wrapper
 
 
-def unless_ours(build_mask: Method) -> Method:
-    """Around the processor's `_set_attn_bias_for_sliding_window`."""
+def skipping_replaced_masks(build_mask: Method) -> Method:
+    """Wrap `_set_attn_bias_for_sliding_window` to skip the masks that we build or do not need."""
 
     @wraps(build_mask)
     def wrapper(processor: Any, metadata: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,8 +128,8 @@ def unless_ours(build_mask: Method) -> Method:
     return wrapper
 
 
-def unless_our_blocks(set_mapping: Method) -> Method:
-    """Around the processor's `_set_block_mapping`."""
+def skipping_replaced_blocks(set_mapping: Method) -> Method:
+    """Wrap `_set_block_mapping` to skip the window block lists that we have replaced."""
 
     @wraps(set_mapping)
     def wrapper(processor: Any, metadata: Any, *args: Any, **kwargs: Any) -> Any:
@@ -135,10 +142,11 @@ def unless_our_blocks(set_mapping: Method) -> Method:
 
 
 class _Drafts:
-    """Corrects a step that verifies draft tokens, which has one row for each.
+    """This corrects a step that verifies draft tokens, where each token is one batch row.
 
-    vllm-gaudi gives all of a request's rows the blocks of its first, which are too few past the
-    end of a block. It also has a row that pads a shorter draft overwrite the request's first key.
+    vllm-gaudi gives every row of a request the blocks of its first row, so drafts that cross into a
+    new block miss it. It also lets the padding row of a short draft overwrite the request's first
+    key.
     """
 
     def __init__(self, runner: Any, rows: Sequence[Row]) -> None:
@@ -168,7 +176,7 @@ class _Drafts:
 def _rows(
     runner: Any, tables: torch.Tensor, starts: Sequence[int], counts: Sequence[int], width: int
 ) -> list[Row]:
-    """Each request has `width` rows, of which the first `counts[i]` are real."""
+    """Return `width` rows for each request. Those after the first `counts[i]` are padding."""
     size = runner.attn_block_size
     ends = [int(start) + count for start, count in zip(starts, counts, strict=True)]
     used = [tables[i, : -(-end // size)].tolist() for i, end in enumerate(ends)]
@@ -185,7 +193,8 @@ def _mark(runner: Any, metadata: Any, rows: Sequence[Row]) -> None:
 
 
 @contextmanager
-def _changed(runner: Any, changes: dict[str, Any]) -> Iterator[None]:
+def _patched(runner: Any, changes: dict[str, Any]) -> Iterator[None]:
+    """Override some attributes of the runner until the block ends."""
     before = {name: vars(runner)[name] for name in changes if name in vars(runner)}
     vars(runner).update(changes)
     try:

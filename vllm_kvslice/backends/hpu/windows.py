@@ -1,7 +1,7 @@
-"""Exact sliding windows: what a decode reads, and what each kind of step hides.
+"""This module builds the block lists and masks that make sliding windows exact.
 
-A token sees `window` tokens, itself included. Every shape here follows from the step's bucket,
-so warm-up meets them all, and no tensor is read back from the card.
+A token attends to `window` tokens, itself included. Every shape depends only on the step's bucket,
+so warm-up compiles them all, and no tensor is read back from the card.
 """
 
 from collections.abc import Sequence
@@ -15,32 +15,33 @@ from vllm_kvslice.slicing.unsliced import full_mask, key_positions
 
 
 class Windows(NamedTuple):
-    """Stands in a step's `window_attn_bias` until `step_fields` puts the masks there."""
+    """This placeholder stays in `window_attn_bias` until `step_fields` replaces it with masks."""
 
-    sizes: tuple[int, ...]  # those of the model's layers
-    # The step may have a mask of its own, as for images, so vllm-gaudi's is built and narrowed.
+    sizes: tuple[int, ...]  # the window sizes of the model's layers
+    # If the step may have a special mask, as for images, vllm-gaudi builds that mask and we add the
+    # window to it.
     own_mask: bool = False
 
 
 class Row(NamedTuple):
-    """One token of a decode step."""
+    """A row is one token of a decode step."""
 
-    table: Sequence[int]  # its sequence's cache blocks; none for a row that only pads
+    table: Sequence[int]  # The sequence's cache blocks. A padding row has none.
     position: int
 
 
 class BlockList(NamedTuple):
-    """The cache blocks that a decode step reads, in vllm-gaudi's form. Each is [N]."""
+    """This lists the cache blocks that a decode step reads, as vllm-gaudi does. Tensors are [N]."""
 
     blocks: torch.Tensor
     groups: torch.Tensor  # the row that reads the block, or -1
-    # How many tokens there are from the block's first to the row's own. It is not cut to the
-    # block's size, so that it tells where every window starts.
+    # This counts the tokens from the start of the block to the row's own token. It is not clamped
+    # to the block size, so the start of any window can be computed from it.
     usage: torch.Tensor
 
 
 def blocks_spanned(window: int, block_size: int) -> int:
-    """The most blocks that a window overlaps."""
+    """Return the largest number of blocks that a window can overlap."""
     return (window + block_size - 2) // block_size + 1
 
 
@@ -54,10 +55,11 @@ def block_list(
     pad_block: int,
     contiguous: bool,
 ) -> BlockList:
-    """The blocks that overlap each row's window, for a step that reads `bucket` blocks in all.
+    """List the blocks that overlap each row's window. The full list has `bucket` entries.
 
-    Contiguous paged attention reads the front of the cache in place, so block i is entry i. A
-    list as long as the bucket keeps that order. A shorter one has to be gathered.
+    Contiguous paged attention reads the front of the cache in place, so block i must be entry i. A
+    window's list keeps that order if it is as long as the full list. A shorter one must be
+    gathered.
     """
     blocks: list[int] = []
     groups: list[int] = []
@@ -87,9 +89,9 @@ def block_list(
 def step_fields(
     windows: Windows, given_mask: Any, step: Any, batch: int, query_len: int, dtype: torch.dtype
 ) -> dict[str, Any]:
-    """What a step's metadata gains once vllm-gaudi has processed it: a mask for each window.
+    """Return a mask for each window size, as fields for the processed metadata.
 
-    `given_mask` is its `attn_bias` from before that. Only merged prefill brings one.
+    `given_mask` is the step's `attn_bias` from before processing. Only merged prefill sets one.
     """
     sizes = [index(size) for size in windows.sizes]
     if not step.is_prompt:
@@ -111,33 +113,34 @@ def prefill_mask(
     window: int,
     dtype: torch.dtype,
     own: torch.Tensor | None = None,
-    both_ways: bool = False,
+    bidirectional: bool = False,
 ) -> torch.Tensor | None:
-    """The mask of an unsliced prefill; None if the plain causal call is exact.
+    """Return the window mask of an unsliced prefill, or None if a plain causal call is exact.
 
-    `own` is a mask that says more than causality. Keys outside the window are hidden in it, which
-    changes nothing if they were hidden before. `both_ways` is an encoder's window.
+    `own` is an existing mask that is more than causal, and the window is added to it. With
+    `bidirectional`, the window extends both ways, as in an encoder.
     """
     lens = step.context_lens_tensor
     if own is not None:
-        # Merged prefill has a length for each sequence, but merges only those with no context.
+        # Merged prefill has one mask but a length for each sequence. It merges only sequences with
+        # no context, so the first length serves for all.
         lens = lens[: own.shape[0]]
         queries, keys, padding = key_positions(query_len, own.shape[3] - query_len, lens)
         hidden = (keys <= queries - window) | padding
-        if both_ways:
+        if bidirectional:
             hidden |= keys >= queries + window
         return own.masked_fill(hidden, hidden_score(own.dtype))
     blocks = step.block_list if step.window_block_list is None else step.window_block_list
     if blocks is None and step.attn_bias is None and query_len <= window:
         return None
-    frame = 0 if blocks is None else blocks.shape[0] // lens.shape[0] * step.block_size
+    kept_len = 0 if blocks is None else blocks.shape[0] // lens.shape[0] * step.block_size
     if step.window_block_list is not None:
-        lens = lens_in_frame(lens, frame, step.block_size)
-    return full_mask(lens.new_empty(0, 0, query_len, 0, dtype=dtype), frame, lens, window)
+        lens = lens_in_last_blocks(lens, kept_len, step.block_size)
+    return full_mask(lens.new_empty(0, 0, query_len, 0, dtype=dtype), kept_len, lens, window)
 
 
 def layer_fields(step: Any, window: int, dtype: torch.dtype, is_encoder: bool) -> dict[str, Any]:
-    """The metadata under which a layer that knows of no window attends to exactly this one."""
+    """Return the metadata fields that restrict a layer without a window to this window."""
     masks = step.window_attn_bias
     if not step.is_prompt:
         if not isinstance(masks, dict):
@@ -154,30 +157,31 @@ def layer_fields(step: Any, window: int, dtype: torch.dtype, is_encoder: bool) -
         }
     if isinstance(masks, dict):
         mask = masks[window]
-    else:  # A pooling model's step, or the one that measures memory before start-up's decision.
+    else:  # Pooling models and the memory profiling run have no prebuilt masks.
         own = step.attn_bias if is_encoder else None
         mask = prefill_mask(step, step.slot_mapping.shape[-1], window, dtype, own, is_encoder)
     blocks = step.block_list if step.window_block_list is None else step.window_block_list
     return {"attn_bias": mask, "block_list": blocks}
 
 
-def frame_holds(window: int, blocks: int, block_size: int) -> bool:
-    """Whether a context's last `blocks` blocks always hold what a first query token sees."""
+def last_blocks_cover(window: int, blocks: int, block_size: int) -> bool:
+    """Return whether the last `blocks` blocks always cover the first query token's window."""
     return blocks >= blocks_spanned(window - 1, block_size)
 
 
-def lens_in_frame(context_lens: torch.Tensor, frame: int, block_size: int) -> torch.Tensor:
-    """How much of each context lies in its last blocks, which have `frame` slots."""
+def lens_in_last_blocks(context_lens: torch.Tensor, kept_len: int, block_size: int) -> torch.Tensor:
+    """Return how many tokens of each context lie in its last blocks, of `kept_len` slots in all."""
     whole_blocks = (context_lens + block_size - 1) // block_size * block_size
-    return context_lens - (whole_blocks - frame).clamp(min=0)
+    return context_lens - (whole_blocks - kept_len).clamp(min=0)
 
 
 def _decode_mask(
     usage: torch.Tensor, block_size: int, window: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """[N, block_size]. The list suits the longest window, so a shorter one may hide whole blocks.
+    """Return the additive mask [N, block_size] for one window size.
 
-    vllm-gaudi subtracts each block's maximum, which -inf would turn into NaN.
+    The block list is made for the longest window, so a shorter window may mask whole blocks. The
+    fill value is finite because vllm-gaudi subtracts each block's maximum, and -inf would give NaN.
     """
     slots = torch.arange(block_size, dtype=torch.int32, device=usage.device)
     distances = usage.unsqueeze(1) - 1 - slots

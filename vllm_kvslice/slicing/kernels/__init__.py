@@ -1,4 +1,4 @@
-"""What the runner needs from a device. There is one module beside this for each."""
+"""Each module in this package implements `TileKernel` for one kind of device."""
 
 from abc import ABC, abstractmethod
 
@@ -9,10 +9,10 @@ from vllm_kvslice.slicing.plan import Causal
 
 
 class TileKernel(ABC):
-    """Attention over one tile, with its softmax statistics. Only `attend` must be written."""
+    """A tile kernel attends over one tile and returns its log-sum-exp. It must define `attend`."""
 
     causal = Causal.TOP_LEFT
-    # Whether `merge` can write to some rows of a tensor, so that no results need joining.
+    # If true, `merge` can write into rows of the output, so no results need concatenating.
     merges_in_place = False
 
     @abstractmethod
@@ -29,22 +29,22 @@ class TileKernel(ABC):
     ) -> Partial:
         """Attend with a prepared query [B, H, Q, D], key [B, Hkv, KV, D] and value [.., Dv].
 
-        In a plan with pieces, the three may be views of some of the prepared tokens.
+        For a subtile, the three are views into the prepared tensors.
 
-        `mask` [B or 1, 1, Q or 1, KV] is additive, finite except in float16, and never comes with
-        `causal`. Rows that it hides wholly may return anything. `out` is given when the tile's
+        `mask` [B or 1, 1, Q or 1, KV] is additive, finite except in float16, and never given with
+        `causal`. A fully masked row may return anything. `out` is given when the tile's
         output is the final one; a kernel that can write there saves a copy. The result must stay
         valid across later calls.
         """
 
     def prepare_query(self, query: torch.Tensor) -> torch.Tensor:
-        """Called once for each query tile, a view with any strides."""
+        """Convert one query tile, which may have any strides. The runner calls this once a tile."""
         return query
 
     def prepare_kv(
         self, key: torch.Tensor, value: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Called once for each KV range, as the source returned it."""
+        """Convert the keys and values of one KV range. The runner calls this once a range."""
         return key, value
 
     def merge(self, total: Partial, part: Partial, out: torch.Tensor | None) -> Partial:
@@ -52,14 +52,14 @@ class TileKernel(ABC):
         return merge(total, part, out)
 
     def sink_logits(self, sinks: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
-        """The sinks [H] on the scale of `attend`'s statistics, should those carry an offset."""
+        """Return the sinks [H], shifted by any constant offset in this kernel's log-sum-exps."""
         return sinks
 
     def boundary(self) -> None:  # noqa: B027
-        """Called before and after each tile, for a device that cuts its graphs there."""
+        """Mark the start or the end of a tile. A device that runs graphs can break them here."""
 
 
-def widen(tensor: torch.Tensor, head_size: int) -> torch.Tensor:
+def pad_head(tensor: torch.Tensor, head_size: int) -> torch.Tensor:
     """Pad the last axis with zeros to `head_size`, which changes no score and no value."""
     missing = head_size - tensor.shape[-1]
     return torch.nn.functional.pad(tensor, (0, missing)) if missing > 0 else tensor

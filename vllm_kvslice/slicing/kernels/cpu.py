@@ -1,13 +1,13 @@
-"""Tiles on PyTorch's CPU flash attention."""
+"""This kernel runs tiles on PyTorch's CPU flash attention."""
 
 import torch
 
-from vllm_kvslice.slicing.kernels import TileKernel, widen
+from vllm_kvslice.slicing.kernels import TileKernel, pad_head
 from vllm_kvslice.slicing.merge import Partial
 
 
 class CpuKernel(TileKernel):
-    """Works in float32 or wider, which most CPUs also multiply faster than half precision."""
+    """This kernel computes in float32 or wider, which is faster than 16 bits on most CPUs."""
 
     def prepare_query(self, query: torch.Tensor) -> torch.Tensor:
         return _dense_rows(query)
@@ -28,12 +28,12 @@ class CpuKernel(TileKernel):
         causal: bool = False,
         out: torch.Tensor | None = None,
     ) -> Partial:
-        # The op takes one head size for all three.
+        # The op needs the same head size for the query, key and value.
         size = max(key.shape[-1], value.shape[-1])
         result, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            widen(query, size),
-            widen(key, size),
-            widen(value, size),
+            pad_head(query, size),
+            pad_head(key, size),
+            pad_head(value, size),
             is_causal=causal,
             attn_mask=None if mask is None else mask.to(query.dtype),
             scale=scale,
@@ -42,7 +42,10 @@ class CpuKernel(TileKernel):
 
 
 def _dense_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """The op hands rows to BLAS as they lie, and checks neither their stride nor their overlap."""
+    """Return float32 or wider rows that are dense and do not overlap.
+
+    The op passes rows to BLAS as they are, and checks neither condition.
+    """
     tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     if tensor.stride(-1) == 1 and min(tensor.stride()[:-1]) >= tensor.shape[-1]:
         return tensor

@@ -1,4 +1,4 @@
-"""What the CUDA tile kernels share: a merge in one pass over memory."""
+"""CUDA tile kernels merge their results with one fused op."""
 
 import torch
 

@@ -1,14 +1,14 @@
-"""Tiles on cuDNN's attention, which like FusedSDPA takes additive masks and returns statistics."""
+"""This kernel runs tiles on cuDNN, which takes additive masks and returns the log-sum-exp."""
 
 import torch
 
 from vllm_kvslice import log
-from vllm_kvslice.slicing.kernels import widen
+from vllm_kvslice.slicing.kernels import pad_head
 from vllm_kvslice.slicing.kernels.cuda import CudaKernel
 from vllm_kvslice.slicing.kernels.matmul import MatmulKernel
 from vllm_kvslice.slicing.merge import Partial
 
-_ALIGNMENT = 8  # elements: cuDNN reads 16 bytes at a time
+_ALIGNMENT = 8  # cuDNN reads 16 bytes at a time, which is 8 elements.
 
 
 class CudnnKernel(CudaKernel):
@@ -34,14 +34,16 @@ class CudnnKernel(CudaKernel):
         size = -(-max(key.shape[-1], value.shape[-1]) // _ALIGNMENT) * _ALIGNMENT
         refusal = _refusal(query, size)
         if refusal and not torch.compiler.is_compiling():
-            log.warning_once(f"tiles run as plain matrix products: cuDNN takes no {refusal}")
+            log.warning_once(
+                f"tiles run as plain matrix products: cuDNN does not support {refusal}"
+            )
         # cuDNN has no kernel for a single key, and such a thin tile costs next to nothing.
         if refusal or min(query.shape[2], key.shape[2]) == 1:
             return MatmulKernel().attend(query, key, value, scale=scale, mask=mask, causal=causal)
         result, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            widen(query, size),
-            widen(key, size),
-            widen(value, size),
+            pad_head(query, size),
+            pad_head(key, size),
+            pad_head(value, size),
             mask,
             compute_log_sumexp=True,
             is_causal=causal,
@@ -55,9 +57,9 @@ def _refusal(query: torch.Tensor, head_size: int) -> str | None:
         return f"{query.dtype} inputs"
     major, _ = torch.cuda.get_device_capability(query.device)
     if major < 8:
-        return "GPU older than Ampere"
+        return "a GPU older than Ampere"
     if head_size > (256 if major == 9 else 128):
-        return f"head size of {head_size} on this GPU"
+        return f"a head size of {head_size} on this GPU"
     return None
 
 
@@ -66,7 +68,7 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     if (
         last == 1
         and all(stride > 0 and stride % _ALIGNMENT == 0 for stride in strides)
-        and not torch.compiler.is_compiling()  # which cannot see an offset
+        and not torch.compiler.is_compiling()  # The compiler cannot trace `storage_offset`.
         and tensor.storage_offset() % _ALIGNMENT == 0
     ):
         return tensor

@@ -1,6 +1,7 @@
-"""Tiles on Gaudi's FusedSDPA, through the raw ops that return softmax statistics.
+"""These kernels run tiles on FusedSDPA's raw ops, which return the softmax statistics.
 
-The ops take positional arguments only, want contiguous tiles, and only broadcast over heads.
+The ops take only positional arguments, and need contiguous tiles. They have no grouped-query mode,
+so KV heads are broadcast over an extra axis.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm_kvslice.slicing.kernels import TileKernel, widen
+from vllm_kvslice.slicing.kernels import TileKernel, pad_head
 from vllm_kvslice.slicing.merge import Partial
 from vllm_kvslice.slicing.plan import Causal
 
@@ -19,7 +20,7 @@ _PROBE_TOKENS = 128
 
 
 class FusedSdpaKernel(TileKernel):
-    """`sdpa_recomp_fwd`. Its `lse` may be off by a constant, which cancels between tiles.
+    """This kernel calls `sdpa_recomp_fwd`. Its `lse` may have an offset, which merging cancels.
 
     `causal_tiles` is off by default because statistics from the op's causal mode have been seen
     not to merge with those of other tiles. `graph_break` is `mark_step` in lazy mode.
@@ -60,10 +61,10 @@ class FusedSdpaKernel(TileKernel):
         out: torch.Tensor | None = None,
     ) -> Partial:
         rows, groups, value_size = query.shape[:3], key.shape[1], value.shape[-1]
-        # vllm-gaudi pads MLA's values too, so the op may well need one head size for all three.
+        # vllm-gaudi pads MLA's values to the key's size, so the op probably requires equal sizes.
         size = max(key.shape[-1], value_size)
-        # Only the pieces of a diagonal tile are not contiguous yet.
-        query, key, value = (widen(x, size).contiguous() for x in (query, key, value))
+        # Only the subtiles of a diagonal tile are not already contiguous.
+        query, key, value = (pad_head(x, size).contiguous() for x in (query, key, value))
         if query.shape[1] != groups:
             query = query.unflatten(1, (groups, -1))
             key, value = key.unsqueeze(2), value.unsqueeze(2)
@@ -71,7 +72,7 @@ class FusedSdpaKernel(TileKernel):
         dropout, requires_backward = (
             0.0,
             True,
-        )  # The op returns statistics only for a backward pass.
+        )  # Without `requires_backward`, the op returns no statistics.
         options = dropout, scale, causal, requires_backward, self.softmax_mode
         result, maximum, reciprocal = self._call(query, key, value, mask, *options)[:3]
         lse = maximum.float() - reciprocal.float().log()
@@ -81,10 +82,10 @@ class FusedSdpaKernel(TileKernel):
         return sinks.float() + self.statistics_offset(query)
 
     def statistics_offset(self, like: torch.Tensor) -> torch.Tensor:
-        """How far `lse` lies above the truth, measured on scores of zero with no sync.
+        """Measure the constant offset of `lse` on scores of zero, without waiting for the device.
 
-        It is log(128) where `fast` mode scales its reciprocal. Measuring it is right whether or
-        not this release does so for this dtype.
+        The offset is log(128) if `fast` mode scales the reciprocal sum. Whether it does depends on
+        the release and the dtype, so it is measured.
         """
         zeros = like.new_zeros(1, 1, _PROBE_TOKENS, like.shape[-1])
         part = self.attend(self.prepare_query(zeros), *self.prepare_kv(zeros, zeros), scale=1.0)
@@ -101,7 +102,7 @@ class FusedSdpaKernel(TileKernel):
 
 
 class Fp8Scale(NamedTuple):
-    """Two float32 scalars. A cast multiplies by `quantize`, and the op by `dequantize`."""
+    """The cast to fp8 multiplies by `quantize`, and the op by `dequantize`. Both are float32."""
 
     quantize: torch.Tensor
     dequantize: torch.Tensor
@@ -115,14 +116,14 @@ class Fp8Scales(NamedTuple):
 
 
 class Fp8FusedSdpaKernel(FusedSdpaKernel):
-    """`fp8_sdpa_recomp_fwd` on bfloat16 inputs, each cast once. Tile outputs stay bfloat16."""
+    """This kernel casts each input to fp8 once, and keeps the tiles' outputs in bfloat16."""
 
     def __init__(self, scales: Fp8Scales, softmax_mode: str = "fast", **options: Any) -> None:
         super().__init__(softmax_mode, **options)
         self.scales = scales
 
     def in_default_mode(self) -> "Fp8FusedSdpaKernel":
-        """The same with the op's default softmax. Its statistics are not known to merge."""
+        """Return a copy that uses the op's default softmax, whose statistics may not merge."""
         kernel = copy(self)
         kernel.softmax_mode = "None"
         return kernel

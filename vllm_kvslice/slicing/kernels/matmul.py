@@ -1,4 +1,4 @@
-"""Tiles as two matrix products. Any device, dtype and size works, but the scores take memory."""
+"""This kernel uses two matrix products. It works anywhere, but keeps a tile's scores in memory."""
 
 import torch
 
@@ -7,7 +7,7 @@ from vllm_kvslice.slicing.merge import Partial
 
 
 def capped(scores: torch.Tensor, softcap: float) -> torch.Tensor:
-    """Scaled scores, squeezed to within `softcap` of zero as Gemma 2 has them."""
+    """Apply Gemma 2's soft cap, which keeps the scaled scores within `softcap` of zero."""
     return torch.tanh(scores / softcap) * softcap
 
 
