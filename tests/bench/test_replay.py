@@ -145,6 +145,12 @@ def test_the_turns_of_a_session_never_overtake_each_other(bench, tmp_path):
     assert [body["max_tokens"] for body in bench.servers[0].bodies[-4:]] == [1, 3, 2, 4]
 
 
+def test_a_turns_delay_reaches_the_client(tmp_path):
+    lines = [mooncake([1], session_id=1), mooncake([2], session_id=1, timestamp=None, delay=250)]
+    calls = replay(tmp_path, lines).calls(0)
+    assert [(call.arrival, call.delay) for call in calls] == [(0, 0), (0.25, 0.25)]
+
+
 @pytest.mark.parametrize(
     ("words", "sizes"),
     [
@@ -213,7 +219,7 @@ def test_a_request_that_the_server_refuses_is_named_by_its_line(tmp_path):
 
     workload = replay(tmp_path, b'\n{"prompt": [999999]}', concurrency=1)
     with scripted(refuse, tmp_path) as server, pytest.raises(UserError, match=r"jsonl, line 2\)"):
-        serve._measure(server, workload, workload.prompts(0), 0)
+        serve._measure(server, workload, workload.calls(0), 0)
 
 
 def test_the_default_workloads_include_a_shared_prefix(bench):

@@ -157,6 +157,6 @@ def test_warm_prefixes_are_sent_first_and_left_out_of_the_counts(tmp_path):
         tmp_path,
         lambda: f"requests {len(sent)}\n",
     ) as server:
-        run = serve._measure(server, workload, workload.prompts(3), 3)
+        run = serve._measure(server, workload, workload.calls(3), 3)
     assert sent == workload.prefixes(3) + workload.prompts(3)
     assert run.counters.total("requests") == len(sent) - 2

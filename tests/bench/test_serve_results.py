@@ -79,11 +79,11 @@ def test_a_run_that_measured_something_else_is_named(values, message):
 def test_a_small_cache_and_missing_statistics_are_named_before_the_first_run():
     def foreseen(capacity):
         info = {f'vllm:cache_config_info{{kv_cache_size_tokens="{capacity}"}}': 1}
-        return serve_results.foreseen(WORKLOAD, counters(HEALTHY | info))
+        return serve_results.doubts_at_start(WORKLOAD, counters(HEALTHY | info))
 
     assert not foreseen(303)
     assert "holds 302 tokens, but the workload needs about 303" in foreseen(302)[0]
-    assert "statistics are off" in serve_results.foreseen(WORKLOAD, counters({}))[0]
+    assert "statistics are off" in serve_results.doubts_at_start(WORKLOAD, counters({}))[0]
 
 
 def test_servers_that_accept_unequal_drafts_are_named():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from vllm_kvslice import ops
+from vllm_kvslice.bench.layer_steps import Batch
 from vllm_kvslice.cli import bench_layer, main
 
 
@@ -19,7 +20,7 @@ from vllm_kvslice.cli import bench_layer, main
     ],
 )
 def test_steps_are_read(text, fields):
-    assert bench_layer._step(text) == (text, fields)
+    assert bench_layer._step(text) == (text, Batch(*fields))
 
 
 @pytest.mark.parametrize("text", ["32", "0x5", "1+100", "4x", "4x0-9", "2x3+4", "2x3@", "2x3:0"])

@@ -9,11 +9,11 @@ from tests import tiny_model
 from tests.mock_server import scripted
 from vllm_kvslice.evaluation import verdict
 from vllm_kvslice.evaluation.compare import Outcome
-from vllm_kvslice.evaluation.logprobs import TOP, Parting, Token, drift, tokens_of
+from vllm_kvslice.evaluation.logprobs import TOP, Fork, Token, drift, tokens_of
 
 
 def outcome(tokens, right=()):
-    texts = {question: " ".join(t.chosen for t in each) for question, each in tokens.items()}
+    texts = {question: " ".join(t.name for t in each) for question, each in tokens.items()}
     correct = {"strict": {question: question in right for question in tokens}}
     return Outcome({}, texts, {question: {} for question in tokens}, correct, tokens)
 
@@ -98,7 +98,7 @@ def test_the_measured_noise_raises_the_limit_and_its_absence_does_not_lower_it()
     assert [result(0.1, 0.2), result(0.1, 0.4)] == ["rounding", "different"]
 
 
-def test_one_clear_parting_fails_though_the_mean_is_small():
+def test_one_clear_fork_fails_though_the_mean_is_small():
     plugin = steady()
     plugin.tokens[3] = [*plugin.tokens[3][:9], Token("b", {"b": -0.5, "a": -4})]
     judged = verdict.judge_task(steady(), steady(), plugin, "bfloat16")
@@ -127,12 +127,12 @@ def test_without_logprobs_there_is_no_pass():
     assert verdict.judge_task(bare, bare, bare, "float32")["result"] == "unknown"
 
 
-def test_nothing_after_a_parting_is_compared_and_an_unlisted_candidate_counts():
+def test_nothing_after_a_fork_is_compared_and_an_unlisted_candidate_counts():
     one = [Token("a", {"a": -1, "b": -3}), Token("x", {"x": -9})]
     other = [Token("c", {"c": -1, "b": -2}), Token("y", {"y": 0})]
     found = drift({0: one, 1: one}, {0: other})
     assert found.differences == [pytest.approx((1 + 1 + 2) / 3)]
-    assert found.partings == [Parting(question=0, token=0, gap=3)]
+    assert found.forks == [Fork(question=0, token=0, gap=3)]
 
 
 def test_a_logprob_that_is_not_a_number_fails():

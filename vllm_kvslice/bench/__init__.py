@@ -1,1 +1,1 @@
-"""Benchmarks. Each checks its output first, then times it beside its peers in the same run."""
+"""Holds the benchmarks. Each checks a result first, then times it beside its peers."""

@@ -1,4 +1,4 @@
-"""Timed completions. vLLM's own client would encode each prompt while the clock runs."""
+"""Times completions. vLLM's own client would encode each prompt while the clock runs."""
 
 import asyncio
 import json
@@ -10,10 +10,12 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from vllm_kvslice.servers.server import refusal, session
+from vllm_kvslice.bench.workloads import Call
+from vllm_kvslice.servers.server import Server, refusal, session
+from vllm_kvslice.traces.trace import sessions_of
 
 # An API server that is handed hundreds of long prompts parses them all before it passes the first
-# to the engine. So only this many are on their way at a time, which also keeps them in order.
+# to the engine. So only this many await its acceptance at a time, which also keeps them in order.
 _UNACCEPTED = 4
 
 
@@ -23,37 +25,22 @@ class RequestError(Exception):
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds: one value for each completion, and the whole from first send to last token."""
+    """These times are in seconds. The lists have one value for each completion."""
 
     to_first_token: list[float]
     to_last_token: list[float]
     total: float
 
 
-def time_requests(
-    url: str,
-    model: str,
-    prompts: Sequence[list[int]],
-    output_tokens: int | Sequence[int],
-    concurrency: int,
-    samples: int | Sequence[int] = 1,
-    arrivals: Sequence[float] | None = None,
-    *,
-    sessions: Sequence[Sequence[int]] | None = None,
-    salts: Sequence[str] | None = None,
-    sources: Sequence[str] | None = None,
-) -> Timing:
-    """With `arrivals`, a request is timed from when it was due, even if it had to wait for a slot.
+def time_requests(server: Server, calls: Sequence[Call], concurrency: int) -> Timing:
+    """Send the calls. One with an `arrival` is timed from then, even if it must wait for a slot.
 
     A session keeps one slot for all its turns, and no turn is due before the last has ended.
     """
-    count = len(prompts)
-    outputs = [output_tokens] * count if isinstance(output_tokens, int) else output_tokens
-    draws = [samples] * count if isinstance(samples, int) else samples
-    requests = zip(prompts, outputs, draws, salts or [""] * count, strict=True)
-    bodies = [_body(model, *each) for each in requests]
+    url, sessions = f"{server.url}/v1/completions", sessions_of(calls)
+    bodies = [_body(server.model_name, call) for call in calls]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(OSError, ValueError):  # each request holds a socket, and names any shortage
+    with suppress(OSError, ValueError):  # A request that gets no socket reports that itself.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def send_all() -> Timing:
@@ -61,37 +48,37 @@ def time_requests(
         timed: dict[int, list[tuple[float, float]]] = {}
 
         async def send(index: int, sent: float) -> None:
+            call = calls[index]
             try:
                 async with AsyncExitStack() as stack:
                     async with unaccepted:
-                        request = client.post(f"{url}/v1/completions", data=bodies[index])
+                        request = client.post(url, data=bodies[index])
                         response = await stack.enter_async_context(request)
-                    times = await _read(response, outputs[index] * draws[index])
+                    times = await _read(response, call.output_tokens * call.samples)
             except (RequestError, aiohttp.ClientError) as error:
-                size = f"{len(prompts[index])} + {outputs[index]} tokens"
-                source = f" ({sources[index]})" if sources else ""
-                raise RequestError(f"{error}, for {size}{source}") from None
+                size = f"{len(call.prompt)} + {call.output_tokens} tokens"
+                cause = f"{error}, for {size}" + (call.source and f" ({call.source})")
+                raise RequestError(cause) from None
             timed[index] = [(first - sent, last - sent) for first, last in times]
 
-        async def until_due(index: int, earliest: float) -> float | None:
-            if not arrivals:
+        async def until_due(call: Call, earliest: float) -> float | None:
+            if call.arrival is None:
                 return None
-            due = max(start + arrivals[index], earliest)
+            due = max(start + call.arrival, earliest + call.delay)
             await asyncio.sleep(due - time.perf_counter())
             return due
 
         async def send_turns(turns: Sequence[int]) -> None:
-            due = await until_due(turns[0], start)
+            due = await until_due(calls[turns[0]], start)
             async with slots:
                 await send(turns[0], due or time.perf_counter())
                 for index in turns[1:]:
-                    due = await until_due(index, time.perf_counter())
+                    due = await until_due(calls[index], time.perf_counter())
                     await send(index, due or time.perf_counter())
 
         async with session() as client:
             start = time.perf_counter()
-            every = sessions or [[index] for index in range(count)]
-            tasks = [asyncio.create_task(send_turns(turns)) for turns in every]
+            tasks = [asyncio.create_task(send_turns(turns)) for turns in sessions]
             try:
                 await asyncio.gather(*tasks)
                 total = time.perf_counter() - start
@@ -99,20 +86,20 @@ def time_requests(
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
-        times = [pair for index in range(count) for pair in timed[index]]
+        times = [pair for index in sorted(timed) for pair in timed[index]]
         return Timing([first for first, _ in times], [last for _, last in times], total)
 
     return asyncio.run(send_all())
 
 
-def _body(model: str, prompt: list[int], output_tokens: int, samples: int, salt: str) -> bytes:
+def _body(model: str, call: Call) -> bytes:
     body = {
         "model": model,
-        "prompt": prompt,
-        "max_tokens": output_tokens,
+        "prompt": call.prompt,
+        "max_tokens": call.output_tokens,
         "ignore_eos": True,
-        "n": samples,
-        "temperature": 0 if samples == 1 else 1,  # vLLM draws one greedy sample only
+        "n": call.samples,
+        "temperature": 0 if call.samples == 1 else 1,  # vLLM draws only one greedy sample.
         # These three override the model's generation_config.json.
         "top_p": 1,
         "top_k": 0,
@@ -120,13 +107,13 @@ def _body(model: str, prompt: list[int], output_tokens: int, samples: int, salt:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    if salt:
-        body["cache_salt"] = salt
+    if call.salt:
+        body["cache_salt"] = call.salt
     return json.dumps(body, separators=(",", ":")).encode()
 
 
 async def _read(response: aiohttp.ClientResponse, tokens: int) -> list[tuple[float, float]]:
-    """When the first and the last token of each sample came."""
+    """Return the times at which each sample's first and last token arrived."""
     if not response.ok:
         raise RequestError(refusal(await response.text()))
     first: dict[int, float] = {}

@@ -1,4 +1,4 @@
-"""The steps that `kvslice bench layer` times. Pure Python."""
+"""Describes the steps that `kvslice bench layer` times, without importing torch."""
 
 from dataclasses import dataclass
 
@@ -28,13 +28,12 @@ class Shape:
     block_size: int
     fp8: bool
     window: int | None = None
-    compact: str | None = None  # Our cache's format. FlashAttention then reads 16 bits.
+    compact: str | None = None  # With a compact format for us, FlashAttention reads 16 bits.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Requests of one query length. Each has one of the prefixes, and then keys of its own, whose
-    number is drawn evenly from a range."""
+    """Each request has one of the prefixes, and then `shortest` to `longest` keys of its own."""
 
     requests: int
     query_len: int
@@ -42,4 +41,4 @@ class Batch:
     longest: int
     prefixes: int = 1
     prefix_len: int = 0
-    is_decode: bool = True  # Decode attention takes it, and not the sliced prefill.
+    is_decode: bool = True  # Otherwise the sliced prefill serves it.

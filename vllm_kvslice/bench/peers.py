@@ -1,4 +1,4 @@
-"""What the benchmarks time beside our kernels: other cache writers, and vLLM's attention."""
+"""Calls the kernels that ours are compared with: other cache writers, and vLLM's attention."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ _LONGEST_DRAFT = 32  # Up to this query length, FlashAttention is timed as in a 
 
 
 def installed(paged: bool) -> dict[str, Callable[..., Callable[[], object]]]:
-    """By name: a function of the write's arguments that returns the call to time."""
+    """Return the other writers by name. Each takes the write's arguments and returns a call."""
     found: dict[str, Callable[..., Callable[[], object]]] = {}
     if find_spec("vllm"):
         from vllm import _custom_ops
@@ -35,7 +35,7 @@ def _flashinfer_append(
     kv_cache_dtype: str,
     *scales: Any,
 ) -> Callable[[], object]:
-    """To one sequence that owns every block in order, a slot is a position."""
+    """Describe the cache as one sequence with every block in order, so a slot is a position."""
     from flashinfer import append_paged_kv_cache
 
     if kv_cache_dtype != "auto":
@@ -56,7 +56,7 @@ def _flashinfer_append(
 
 
 def flash_attention_version(head_size: int, is_fp8: bool) -> int:
-    """The one that vLLM picks on this GPU. Before 0.36, the cache's type had no say."""
+    """Return the version that vLLM picks on this GPU. Before 0.36, it ignored the cache's type."""
     from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 
     asks = "fp8_kv_cache" in signature(get_flash_attn_version).parameters
@@ -73,13 +73,13 @@ def paged_attention(
     window: int | None = None,
     version: int = 3,
 ) -> Callable[[], object]:
-    """FlashAttention as vLLM calls it, for requests with queries of one length."""
+    """Return the FlashAttention call that vLLM makes for requests with queries of one length."""
     from vllm.config import AttentionConfig
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
     query_len, longest = len(query) // len(seq_lens), int(seq_lens.max())
     starts = torch.arange(0, len(query) + 1, query_len, dtype=torch.int32, device=query.device)
-    # vLLM runs decodes from CUDA graphs, where version 3's splits have a bound.
+    # vLLM runs decodes from CUDA graphs, where FlashAttention 3 has a limit on its splits.
     in_graph = query_len <= _LONGEST_DRAFT and version == 3
     splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph if in_graph else 0
     shared = {"cu_seqlens_q": starts, "max_seqlen_q": query_len, "max_seqlen_k": longest}

@@ -1,4 +1,4 @@
-"""A trace as a workload of `kvslice bench serve`."""
+"""Turns a trace into a workload of `kvslice bench serve`."""
 
 import hashlib
 import math
@@ -12,6 +12,7 @@ from vllm_kvslice.bench.workloads import (
     TOKEN_IDS,
     WARM_UP_OUTPUT_TOKENS,
     WARM_UP_PROMPT_TOKENS,
+    Call,
     Workload,
 )
 from vllm_kvslice.errors import UserError
@@ -20,7 +21,7 @@ from vllm_kvslice.traces.lines import Request
 from vllm_kvslice.traces.trace import Trace
 
 _BYTE_TO_TOKEN = bytes(TOKEN_IDS[byte % len(TOKEN_IDS)] for byte in range(256))
-_ID_DIGITS = 4  # enough to number every id that a file can hold
+_ID_DIGITS = 4  # This many tokens can number every block that a file can hold.
 _TIMED_WARM_UP_REQUESTS = 32
 
 
@@ -35,7 +36,7 @@ class Replay(Workload):
         return cls(
             name,
             _description(trace),
-            "total" if concurrency else "latency",  # timestamps fix the total time
+            "total" if concurrency else "latency",  # Timestamps fix the total time.
             tuple(each.prompt_tokens for each in requests),
             max(outputs),
             concurrency or len(requests),
@@ -45,7 +46,7 @@ class Replay(Workload):
 
     @property
     def has_text(self) -> bool:
-        """Until `tokenized`, the lengths of such prompts are unknown."""
+        """Tell whether some prompts are still text, whose lengths only `tokenized` finds."""
         return any(each.text for each in self.trace.requests)
 
     @property
@@ -60,19 +61,17 @@ class Replay(Workload):
     def cache_tokens(self) -> int:
         return self.trace.cache_tokens(self.concurrency)
 
-    def sessions(self) -> list[list[int]]:
-        return self.trace.sessions()
-
     def arrivals(self) -> list[float] | None:
         return self.trace.arrivals()
 
-    def sources(self) -> list[str]:
-        return [self.trace.where(each) for each in self.trace.requests]
-
-    def salts(self, round_number: int) -> list[str]:
-        """A logged prompt is the same in every round, so only a new salt makes the cache cold."""
-        seeds = (ascii((self.name, round_number, each.salt)) for each in self.trace.requests)
-        return [hashlib.sha256(seed.encode()).hexdigest() for seed in seeds]
+    def calls(self, round_number: int) -> list[Call]:
+        calls = []
+        for call, request in zip(super().calls(round_number), self.trace.requests, strict=True):
+            # A logged prompt is the same in every round, so only a new salt makes the cache cold.
+            seed = ascii((self.name, round_number, request.salt))
+            salt, source = hashlib.sha256(seed.encode()).hexdigest(), self.trace.where(request)
+            calls.append(Call(*call[:4], request.delay or 0, request.session, salt, source))
+        return calls
 
     def prompts(self, round_number: int) -> list[list[int]]:
         generator = random.Random(f"{self.name} {round_number}")
@@ -81,7 +80,7 @@ class Replay(Workload):
 
         def block(key: int, size: int) -> bytes:
             if key not in blocks:
-                # Its first tokens spell a number of its own, so no two ids share a cache block.
+                # A block starts with its serial number, so that no two ids share a cache block.
                 number, base = first_number + len(blocks), len(TOKEN_IDS)
                 digits = bytes(number // base**place % base for place in range(_ID_DIGITS))
                 blocks[key] = (digits + generator.randbytes(size))[:size].translate(_BYTE_TO_TOKEN)
@@ -94,14 +93,14 @@ class Replay(Workload):
         return [prompt(each) for each in self.trace.requests]
 
     def warm_up(self) -> Workload:
-        """Random prompts: one batch on a shared prefix, and then a long one that joins it."""
+        """Return one batch of random prompts on a shared prefix, and a long one that joins it."""
         count = self.trace.options.concurrency or _TIMED_WARM_UP_REQUESTS
         batch = self.trace.requests[:count]
         scale = min(1, WARM_UP_PROMPT_TOKENS / sum(each.prompt_tokens for each in batch))
         longest = max(self.trace.requests, key=lambda each: each.prompt_tokens)
         prompts = [math.ceil(each.prompt_tokens * scale) for each in batch]
         prompts.append(min(longest.prompt_tokens, WARM_UP_PROMPT_TOKENS))
-        # The batch ends a few requests at a time, so that the server meets several of its sizes.
+        # The batch ends a few requests at a time, so that the server sees several batch sizes.
         limits = [2 + index % WARM_UP_OUTPUT_TOKENS for index in range(len(batch))]
         outputs = [min(r.output_tokens, limit) for r, limit in zip(batch, limits, strict=True)]
         outputs.append(min(longest.output_tokens, WARM_UP_OUTPUT_TOKENS))
@@ -114,16 +113,16 @@ class Replay(Workload):
             len(batch),
             tuple(outputs),
             (min(prompts) * 3 // 4,),
-            samples=min(max(self.sample_counts), 2),  # several samples take another sampler
+            samples=min(max(self.sample_counts), 2),  # Several samples use another sampler.
         )
 
     def describe(self) -> dict[str, Any]:
-        """Counts and lengths only: a report never holds a prompt."""
+        """Return only counts and lengths, because a report must never hold a prompt."""
         trace = {
             "file": self.trace.path.name,
             "options": asdict(self.trace.options),
             "requests": len(self.trace.requests),
-            "sessions": len(self.sessions()),
+            "sessions": len(self.trace.sessions()),
             "too_long": self.trace.too_long,
             "ideal_hit_rate": self.hit_rate,
         }
@@ -143,13 +142,13 @@ class Replay(Workload):
             )
 
     def tokenized(self, server: Server, show: Callable[[str], object]) -> "Replay":
-        """Text becomes tokens once, so that all servers get the same, and the clock sees none."""
+        """Tokenize the text once and before any timing, so that all servers get the same tokens."""
         requests = list(self.trace.requests)
         for index, request in enumerate(requests):
             if request.text:
                 show(f"{self.name}: tokenizing request {index + 1:,} of {len(requests):,}")
                 try:
-                    tokens = server.ask("/tokenize", request.text)["tokens"]
+                    tokens = server.post("/tokenize", request.text, is_private=True)["tokens"]
                 except Refused as refusal:
                     raise self._untokenized(request, str(refusal)) from None
                 if not tokens:
@@ -158,7 +157,7 @@ class Replay(Workload):
         return self.of(self.name, self.trace.with_requests(requests))
 
     def _untokenized(self, request: Request, reason: str) -> UserError:
-        """The server's reason and its log may quote the prompt, so neither is passed on."""
+        """Build an error without the server's reason or log, since both may quote the prompt."""
         if "prompt" in (request.text or ()):
             what = "'prompt'. Text needs a model with a tokenizer"
         elif "provide a chat template" in reason:

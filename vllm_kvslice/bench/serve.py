@@ -1,4 +1,4 @@
-"""`vllm serve` with and without the plugin, in alternating runs."""
+"""Times `vllm serve` with and without the plugin, in alternating runs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -9,9 +9,10 @@ from typing import Any
 
 from vllm_kvslice import __version__
 from vllm_kvslice.bench import serve_results, serve_setup
+from vllm_kvslice.bench.client import RequestError, time_requests
 from vllm_kvslice.bench.replay import Replay
 from vllm_kvslice.bench.serve_results import Run
-from vllm_kvslice.bench.workloads import Workload
+from vllm_kvslice.bench.workloads import Call, Workload
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.servers.paths import Paths
 from vllm_kvslice.servers.server import Server, serve
@@ -25,28 +26,28 @@ _Servers = Sequence[tuple[Variant, Server]]
 
 @dataclass
 class Comparison:
-    """One run of the benchmark. The first variant is the baseline."""
+    """This runs the benchmark once. The first variant is the baseline."""
 
     model: str
     device: str
     variants: Sequence[Variant]
     workloads: Sequence[Workload]
     rounds: int
-    restart: bool  # one server at a time, started anew for each round
+    restart: bool  # If set, one server runs at a time, and starts anew for each round.
     vllm_arguments: Sequence[str]
-    show: Callable[[str], object]  # what is happening now
-    record: Callable[[str], object]  # a finished measurement, a warning or a failure
+    show: Callable[[str], object]  # takes a line of progress
+    record: Callable[[str], object]  # takes a finished measurement, a warning or a failure
     rounds_of: Mapping[str, int] = field(default_factory=dict)  # by workload, in place of `rounds`
     only: Mapping[str, Collection[str]] = field(default_factory=dict)  # a variant's workloads
 
     def __post_init__(self) -> None:
-        # By workload, then variant. A failure ends a variant's runs, so index i is round i.
+        # Runs are kept by workload and variant. A failure ends a list, so index i is round i.
         self._runs: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
         self._failures: dict[tuple[str, str], UserError] = {}
         self._paths: dict[str, Paths] = {}
         self._capacities: dict[str, int | None] = {}
         self._warnings: list[str] = []
-        # Fixed before any text is tokenized, so that servers that start later get the same.
+        # These are set before any text is tokenized, so that later servers get the same flags.
         self._workload_arguments = serve_setup.for_workloads(self.workloads)
         self._cache_arguments: list[str] = []
 
@@ -75,7 +76,7 @@ class Comparison:
         return any(map(self._comparable_runs, self.workloads))
 
     def report(self) -> dict[str, Any]:
-        """What has been measured so far, also after `run` has failed or was interrupted."""
+        """Return what has been measured so far, also after `run` has failed or was interrupted."""
         measured = [
             workload.describe() | {"results": serve_results.results(workload, runs)}
             for workload in self.workloads
@@ -107,7 +108,7 @@ class Comparison:
         return [each for each in self.workloads if isinstance(each, Replay)]
 
     def _fix_cache_size(self) -> None:
-        """Left to themselves, servers with other flags would find room for other caches."""
+        """Give all servers the same bytes of cache, which their flags would otherwise change."""
         flag = serve_setup.CACHE_BYTES
         if self.device == "hpu":
             self._warn("cache", ["on Gaudi each server sizes its own, so their bytes may differ"])
@@ -127,18 +128,18 @@ class Comparison:
                 starting = serve(self.model, [*shared, *variant.arguments], variant.environment)
                 servers.append((variant, stack.enter_context(starting)))
             for _, server in servers:
-                stack.callback(server.process.terminate)  # so that they also stop side by side
+                stack.callback(server.process.terminate)  # This lets them stop in parallel.
 
             def waiting(line: str) -> None:
                 self.show(line)
-                for _, each in servers:  # one that has failed is reported without delay
+                for _, each in servers:  # A failure of any of them is reported at once.
                     each.check_start()
 
             for variant, server in servers:
                 try:
                     server.wait_until_ready(waiting)
                 except UserError as error:
-                    raise serve_setup.explained(error, shared, self._traces()) from None
+                    raise serve_setup.blame_trace(error, shared, self._traces()) from None
                 variant.check(server.paths())
             yield servers
 
@@ -157,7 +158,7 @@ class Comparison:
             yield servers
 
     def _inspect(self, variant: Variant, server: Server) -> None:
-        """Say what is already known to be wrong, before a long run."""
+        """Report the problems that are known before the long run starts."""
         counters = server.counters()
         self._capacities[variant.name] = serve_results.cache_capacity(counters)
         for workload in self.workloads:
@@ -167,11 +168,11 @@ class Comparison:
                 if server.max_model_len:
                     workload.check_length(server.max_model_len)
                 self._warn(workload.name, workload.trace.doubts())
-            doubts = serve_results.foreseen(workload, counters)
+            doubts = serve_results.doubts_at_start(workload, counters)
             self._warn(f"{workload.name}, {variant.name}", doubts)
 
     def _arguments(self) -> list[str]:
-        """Ours come first, so that the user's override them."""
+        """Return the flags for all servers. The user's come last, so that they override ours."""
         ours = self._workload_arguments + self._cache_arguments
         if self.device == "cuda" and not self.restart:
             ours += serve_setup.for_one_gpu(len(self.variants))
@@ -197,10 +198,10 @@ class Comparison:
             # Gaudi compiles each shape when it first meets it, so it warms up at full size.
             if number == _WARM_UP and self.device != "hpu":
                 workload = workload.warm_up()
-            prompts = workload.prompts(number)
+            calls = workload.calls(number)
             for variant, server in rotated(due, max(number, 0)):
                 try:
-                    self._turn(workload, prompts, variant, server, number)
+                    self._turn(workload, calls, variant, server, number)
                 except UserError as error:
                     failure = UserError(f"{workload.name}, {variant.name}: {error}")
                     self._failures[workload.name, variant.name] = failure
@@ -209,7 +210,7 @@ class Comparison:
     def _turn(
         self,
         workload: Workload,
-        prompts: Sequence[list[int]],
+        calls: Sequence[Call],
         variant: Variant,
         server: Server,
         number: int,
@@ -217,7 +218,7 @@ class Comparison:
         label = "warm-up" if number == _WARM_UP else f"round {number + 1}/{self._rounds(workload)}"
         label += f": {workload.name}, {variant.name}"
         self.show(label)
-        run = _measure(server, workload, prompts, number)
+        run = _measure(server, workload, calls, number)
         self._paths[variant.name] = server.paths()
         if number != _WARM_UP:
             self._runs[workload.name][variant.name].append(run)
@@ -233,30 +234,18 @@ class Comparison:
 
 
 def rotated(items: Sequence[Any], number: int) -> list[Any]:
-    """Each round another variant goes first, so that drift favours none."""
+    """Let another variant go first in each round, so that a drift in speed favours none."""
     first = number % len(items)
     return [*items[first:], *items[:first]]
 
 
-def _measure(server: Server, workload: Workload, prompts: Sequence[list[int]], number: int) -> Run:
-    from vllm_kvslice.bench.client import RequestError, time_requests
-
-    target = server.url, server.model_name
+def _measure(server: Server, workload: Workload, calls: Sequence[Call], number: int) -> Run:
     try:
         if workload.warm and workload.prefix_lengths:
-            time_requests(*target, workload.prefixes(number), 1, workload.concurrency)
+            prefixes = [Call(prefix, 1) for prefix in workload.prefixes(number)]
+            time_requests(server, prefixes, workload.concurrency)
         before = server.counters()
-        timing = time_requests(
-            *target,
-            prompts,
-            workload.outputs,
-            workload.concurrency,
-            workload.sample_counts,
-            workload.arrivals(),
-            sessions=workload.sessions(),
-            salts=workload.salts(number),
-            sources=workload.sources(),
-        )
+        timing = time_requests(server, calls, workload.concurrency)
     except RequestError as error:
         raise server.failure("a request to vllm serve failed", str(error)) from None
     return Run.of(workload, timing, server.counters().since(before))

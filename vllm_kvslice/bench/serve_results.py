@@ -1,4 +1,4 @@
-"""From the timings and counters of `kvslice bench serve` to its figures and warnings."""
+"""Turns the timings and counters of `kvslice bench serve` into figures and warnings."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,34 +6,32 @@ from dataclasses import dataclass
 from itertools import takewhile
 from operator import mul
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm_kvslice import metrics
+from vllm_kvslice.bench.client import Timing
 from vllm_kvslice.bench.workloads import Workload
 from vllm_kvslice.servers.counters import Counters
 
-if TYPE_CHECKING:
-    from vllm_kvslice.bench.client import Timing
-
 _CONFIDENCE = 0.95
-_HIT_RATE_SLACK = 0.1  # the cache works in whole blocks
+_HIT_RATE_SLACK = 0.1  # The cache matches only whole blocks.
 _ACCEPTANCE_SLACK = 0.02
 _SATURATED = 0.9  # of one core
-_CPU_CLOCK_SECONDS = 0.5  # over a shorter run, a process's CPU time is too coarse to judge
+_CPU_CLOCK_SECONDS = 0.5  # Over a shorter run, a process's CPU time is too coarse to judge.
 _PREEMPTIONS = "vllm:num_preemptions_total"
 
 
 @dataclass(frozen=True)
 class Run:
-    """One workload on one server, once. Times are in seconds."""
+    """This holds one round of one workload on one server. Times are in seconds."""
 
-    seconds: float  # by the workload's metric
+    seconds: float  # the value of the workload's metric
     total: float
     latencies: Mapping[str, Sequence[float]]  # by kind, one for each completion
-    counters: Counters  # what the run added to them
+    counters: Counters  # the increase during the run
 
     @classmethod
-    def of(cls, workload: Workload, timing: "Timing", counters: Counters) -> "Run":
+    def of(cls, workload: Workload, timing: Timing, counters: Counters) -> "Run":
         partial, outputs = set(workload.partial), workload.outputs
         requests = (i for i, count in enumerate(workload.sample_counts) for _ in range(count))
         times = zip(requests, timing.to_first_token, timing.to_last_token, strict=True)
@@ -48,7 +46,7 @@ class Run:
 
 
 def results(workload: Workload, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
-    """By variant. The first is the baseline, and `speedup_over` has the other earlier ones."""
+    """Return each variant's figures. `speedup_over` compares it with earlier ones but the first."""
     seconds = {name: [run.seconds for run in each] for name, each in runs.items()}
     baseline, *others = runs
     return {
@@ -58,15 +56,15 @@ def results(workload: Workload, runs: Mapping[str, Sequence[Run]]) -> dict[str, 
                 other: summarise(seconds[name], seconds[other])["speedup"]
                 for other in others[: max(index - 1, 0)]
             },
-            **_service(workload, each),
-            "counters": _evidence(Counters.sum(run.counters for run in each)),
+            **_throughput_and_latency(workload, each),
+            "counters": _counts(Counters.sum(run.counters for run in each)),
         }
         for index, (name, each) in enumerate(runs.items())
     }
 
 
 def summarise(seconds: Sequence[float], baseline: Sequence[float]) -> dict[str, Any]:
-    """A speed-up compares two runs of one round, which met the machine in the same state."""
+    """Compare runs of the same round, because they found the machine in the same state."""
     ratios = [base / value for base, value in zip(baseline, seconds, strict=False)]
     return {
         "ms": _spread([value * 1e3 for value in seconds]),
@@ -75,7 +73,7 @@ def summarise(seconds: Sequence[float], baseline: Sequence[float]) -> dict[str, 
 
 
 def median_interval(values: Sequence[float]) -> dict[str, float]:
-    """The sign test's confidence interval, which assumes nothing about the noise's shape.
+    """Return the sign test's confidence interval, which assumes no distribution of the noise.
 
     Fewer than six values cannot reach 95%. They give their range, and the confidence that it has.
     """
@@ -95,23 +93,23 @@ def median_interval(values: Sequence[float]) -> dict[str, float]:
 def one_line(workload: Workload, run: Run) -> str:
     line = f"{run.seconds * 1e3:.3f} ms"
     if workload.metric in ("total", "latency"):
-        service = _service(workload, [run])
-        line += f", {service['tokens_per_second']:.0f} tokens/s; median and p99 in ms:"
+        figures = _throughput_and_latency(workload, [run])
+        line += f", {figures['tokens_per_second']:.0f} tokens/s; median and p99 in ms:"
         line += ",".join(
             f" {kind.replace('_', ' ')} {each['median']:.1f} {each['p99']:.1f}"
-            for kind, each in service["latency_ms"].items()
+            for kind, each in figures["latency_ms"].items()
         )
     return line
 
 
 def cache_capacity(counters: Counters) -> int | None:
-    """In tokens."""
-    capacity = (counters.info("vllm:cache_config_info") or {}).get("kv_cache_size_tokens", "")
+    """Return how many tokens the KV cache holds, if the server says so."""
+    capacity = counters.cache_config("kv_cache_size_tokens")
     return int(capacity) if capacity.isdigit() else None
 
 
-def foreseen(workload: Workload, counters: Counters) -> list[str]:
-    """What a server that has just started already shows to be wrong for this workload."""
+def doubts_at_start(workload: Workload, counters: Counters) -> list[str]:
+    """Return the reasons why a server that has just started does not suit this workload."""
     if counters.total(_PREEMPTIONS) is None:
         return ["vLLM's statistics are off, so preemptions and cache misses would go unnoticed"]
     capacity = cache_capacity(counters)
@@ -125,17 +123,17 @@ def foreseen(workload: Workload, counters: Counters) -> list[str]:
 
 
 def doubts(workload: Workload, run: Run) -> list[str]:
-    """Why this run may not have measured the intended workload."""
-    evidence, found = _evidence(run.counters), []
-    if evidence["preemptions"]:
+    """Return the reasons why this run may not have measured the intended workload."""
+    counts, found = _counts(run.counters), []
+    if counts["preemptions"]:
         found.append("vLLM preempted requests, because its KV cache is too small for this workload")
-    hit_rate = evidence["prefix_hit_rate"]
+    hit_rate = counts["prefix_hit_rate"]
     if hit_rate is not None and abs(hit_rate - workload.hit_rate) > _HIT_RATE_SLACK:
         found.append(
             f"the prefix cache supplied {hit_rate:.0%} of the prompt tokens, "
             f"where {workload.hit_rate:.0%} was expected"
         )
-    if evidence["draft_tokens"] == 0 and workload.output_tokens > 2:
+    if counts["draft_tokens"] == 0 and workload.output_tokens > 2:
         found.append("speculation is on, but no token was drafted")
     api_seconds = run.counters.total("process_cpu_seconds_total") or 0
     if api_seconds > _SATURATED * run.total and run.total > _CPU_CLOCK_SECONDS:
@@ -144,7 +142,7 @@ def doubts(workload: Workload, run: Run) -> list[str]:
 
 
 def uneven_speculation(workloads: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Servers whose outputs part accept other drafts, and so do different amounts of work."""
+    """Warn of servers that accept different shares of drafts, since they do unequal work."""
     found = []
     for workload in workloads:
         rates = {
@@ -162,8 +160,8 @@ def _spread(values: Sequence[float]) -> dict[str, Any]:
     return {"median": median(values), "min": min(values), "max": max(values), "rounds": values}
 
 
-def _service(workload: Workload, runs: Sequence[Run]) -> dict[str, Any]:
-    """Throughput in the median round, and latencies over the requests of all rounds."""
+def _throughput_and_latency(workload: Workload, runs: Sequence[Run]) -> dict[str, Any]:
+    """Return the median round's throughput, and the latencies over the requests of all rounds."""
     latencies = {}
     for kind in runs[0].latencies:
         if ms := sorted(value * 1e3 for run in runs for value in run.latencies[kind]):
@@ -176,8 +174,8 @@ def _service(workload: Workload, runs: Sequence[Run]) -> dict[str, Any]:
     }
 
 
-def _evidence(counters: Counters) -> dict[str, Any]:
-    """None stands for a count that the server does not keep."""
+def _counts(counters: Counters) -> dict[str, Any]:
+    """Return the report's counters. None stands for one that the server does not keep."""
     hits = counters.total("vllm:prefix_cache_hits_total")
     queries = counters.total("vllm:prefix_cache_queries_total")
     keys = counters.by(metrics.KV_TOKENS, "kind")

@@ -1,4 +1,4 @@
-"""The arguments that `kvslice bench serve` starts its servers with."""
+"""Chooses and checks the flags that `kvslice bench serve` starts its servers with."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from vllm_kvslice.servers.variants import Variant
 
 CACHE_BYTES = "--kv-cache-memory-bytes"
 
-_LENGTH = "--max-model-len"  # Ours, on the command line, wins over one in a --config file.
+_LENGTH = "--max-model-len"  # Our flag overrides a value in a --config file.
 _CACHE_BLOCKS = "--num-gpu-blocks-override"
 _CACHE_SIZES = (CACHE_BYTES, _CACHE_BLOCKS, "--gpu-memory-utilization")
 _TOO_LONG = re.compile(r"[Ee]rror.*(?:max_model_len|max seq len)")
@@ -50,7 +50,7 @@ def check(variants: Sequence[Variant], shared: Sequence[str], traces: Sequence[R
 
 
 def for_workloads(workloads: Sequence[Workload]) -> list[str]:
-    # Only a server can count a text's tokens, so it then takes all that the model and cache allow.
+    # Only a server can count a text's tokens, so for text it gets the longest length that fits.
     has_text = any(isinstance(each, Replay) and each.has_text for each in workloads)
     length = "auto" if has_text else str(max(each.longest for each in workloads))
     # Only a request's first and last token are timed, so the server need send no others.
@@ -59,15 +59,15 @@ def for_workloads(workloads: Sequence[Workload]) -> list[str]:
 
 
 def for_one_gpu(servers: int) -> list[str]:
-    """A cache of fixed size: vLLM's own sizing would count its neighbours' memory."""
+    """Fix the cache's size, because vLLM's own sizing would count the other servers' memory."""
     import torch
 
     share = torch.cuda.get_device_properties(0).total_memory // servers
     return ["--gpu-memory-utilization", f"{0.8 / servers:.3f}", CACHE_BYTES, str(share // 3)]
 
 
-def explained(error: UserError, arguments: Sequence[str], traces: Sequence[Replay]) -> UserError:
-    """vLLM blames the user for a --max-model-len that we took from a trace."""
+def blame_trace(error: UserError, arguments: Sequence[str], traces: Sequence[Replay]) -> UserError:
+    """Name the trace's line if vLLM refused a --max-model-len that we took from it."""
     ours, *users = values(arguments, _LENGTH, in_config=False)
     for trace in traces:
         if not users and str(trace.longest) == ours and _TOO_LONG.search(str(error)):
@@ -79,9 +79,9 @@ def explained(error: UserError, arguments: Sequence[str], traces: Sequence[Repla
 
 
 def cache_bytes(server: Server) -> int:
-    """What a server that sized its own cache took, on each device."""
-    config = server.counters().info("vllm:cache_config_info") or {}
-    if (size := config.get("kv_cache_memory_bytes", "")).isdigit():  # the CPU platform sets it
+    """Return the bytes on each device that a server chose for its cache."""
+    size = server.counters().cache_config("kv_cache_memory_bytes")
+    if size.isdigit():  # The CPU platform sets it.
         return int(size)
     found = [float(match[1]) for match in map(_AVAILABLE.search, server.log_lines()) if match]
     if not found:

@@ -1,4 +1,4 @@
-"""The heavier workloads of `kvslice bench serve`: a busy server, long contexts, shared prefixes."""
+"""Defines the heavier workloads of `kvslice bench serve`, such as those with shared prefixes."""
 
 import heapq
 import math
@@ -19,7 +19,7 @@ _FEWEST_REQUESTS = 16
 
 @dataclass(frozen=True)
 class Traffic:
-    """Lengths below are written for the default sizes, and scale with these three."""
+    """The workloads' lengths are written for the default sizes, and scale with these three."""
 
     long: int = LONG
     short: int = SHORT
@@ -48,7 +48,7 @@ class Traffic:
         arrival_rate: float | None = None,
         requests: int | None = None,
     ) -> Workload:
-        """Chat requests on cached prefixes: at a rate, or else each as soon as another ends."""
+        """Return chat requests on cached prefixes, sent at a rate or each as another ends."""
         generator = random.Random(0)
         outputs_range = self._output(100), self._output(200)
         partial: list[int] = []
@@ -69,7 +69,7 @@ class Traffic:
         return Workload(
             name,
             f"{pace}, " + (f"on {len(shared)} {noun} of {length:,}" if shared else "none shared"),
-            "latency" if arrival_rate else "total",  # a rate fixes the total time
+            "latency" if arrival_rate else "total",  # A rate fixes the total time.
             on_prefixes(shared, own),
             max(outputs),
             concurrency or MAX_CONCURRENCY,
@@ -140,7 +140,7 @@ def _at_once(
 
 
 def _spread(low: int, high: int, count: int) -> list[int]:
-    """Evenly spaced from `low` to `high`, in a fixed random order."""
+    """Return evenly spaced values from `low` to `high`, in a fixed random order."""
     values = [low + (high - low) * index // (count - 1) for index in range(count)]
     random.Random(f"{low} {high}").shuffle(values)
     return values
@@ -149,7 +149,7 @@ def _spread(low: int, high: int, count: int) -> list[int]:
 def _steady_outputs(
     generator: random.Random, lengths: tuple[int, int], concurrency: int, whole: int
 ) -> tuple[list[int], list[int]]:
-    """Output lengths that keep `concurrency` requests in flight, and which of them are cut short.
+    """Return output lengths that keep the batch full, and the indices of those that are cut short.
 
     The first requests are cut as if they had begun earlier, so that arrivals are even from the
     start. The last are cut to end together, so that the batch never drains.

@@ -1,14 +1,17 @@
-"""What `kvslice bench serve` sends to a server."""
+"""Defines the requests that `kvslice bench serve` sends to a server."""
 
-import heapq
 import math
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from itertools import accumulate
-from typing import Any, Literal
+from itertools import accumulate, repeat
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-# Ids that every vocabulary has. What the tokens say does not change a dense model's time.
+from vllm_kvslice.traces.lines import Request
+from vllm_kvslice.traces.trace import Options, Trace
+
+# Every vocabulary has these ids. The choice of tokens does not change a dense model's speed.
 TOKEN_IDS = range(10, 250)
 WARM_UP_PROMPT_TOKENS = 32768
 WARM_UP_OUTPUT_TOKENS = 16
@@ -16,17 +19,30 @@ WARM_UP_OUTPUT_TOKENS = 16
 LONG, SHORT, OUTPUT = 32768, 256, 128
 
 
+class Call(NamedTuple):
+    """The client sends one completion request for each of these."""
+
+    prompt: list[int]
+    output_tokens: int
+    samples: int = 1
+    arrival: float | None = None  # seconds from the start; None sends it as soon as a slot is free
+    delay: float = 0  # with an `arrival`, the least seconds after the session's previous turn
+    session: str | None = None
+    salt: str = ""
+    source: str = ""  # the file and line, for error messages
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
     description: str
     metric: Literal["first token", "per token", "total", "latency"]  # what a speed-up compares
-    prompt_lengths: tuple[int, ...]  # with the shared prefix
+    prompt_lengths: tuple[int, ...]  # including the shared prefix
     output_tokens: int  # the most that a request generates
     concurrency: int
     output_lengths: tuple[int, ...] = ()  # for each request, where they differ
-    prefix_lengths: tuple[int, ...] = ()  # the requests take these shared prefixes in turn
-    warm: bool = False  # the prefixes are in the cache before the clock starts
+    prefix_lengths: tuple[int, ...] = ()  # The requests use these shared prefixes in turn.
+    warm: bool = False  # If set, the prefixes are cached before the clock starts.
     samples: int = 1  # completions of each prompt
     arrival_rate: float | None = None  # requests a second; None sends each as soon as it may
     partial: tuple[int, ...] = ()  # requests that are cut short, and left out of the latencies
@@ -45,73 +61,56 @@ class Workload:
 
     @property
     def own_lengths(self) -> list[int]:
-        """Each prompt's tokens after its shared prefix."""
+        """Return each prompt's length without its shared prefix."""
         shared = self.prefix_lengths or (0,)
         return [length - shared[i % len(shared)] for i, length in enumerate(self.prompt_lengths)]
 
     @property
     def hit_rate(self) -> float:
-        """The share of the prompt tokens that the prefix cache should supply."""
+        """Return the share of the prompt tokens that the prefix cache should supply."""
         computed = sum(self.own_lengths) + (0 if self.warm else sum(self.prefix_lengths))
         return 1 - computed / (sum(self.prompt_lengths) * self.samples)
 
     @property
     def cache_tokens(self) -> int:
-        """About the most that the KV cache holds at once, if all requests decode at one pace."""
-        running: list[tuple[int, int, int]] = []  # last step, first step, own prompt tokens
-        held = peak = 0  # `held` is what they would hold at step 0
-
-        def finish() -> int:
-            nonlocal held, peak
-            peak = max(peak, held + running[0][0] * len(running) * self.samples)
-            last, first, own = heapq.heappop(running)
-            held -= own - first * self.samples
-            return last
-
-        for own, output in zip(self.own_lengths, self.outputs, strict=True):
-            step = finish() if len(running) == self.concurrency else 0
-            heapq.heappush(running, (step + output, step, own))
-            held += own - step * self.samples
-        while running:
-            finish()
+        """Estimate the KV cache's peak use: the prefixes, and what the requests add to them."""
+        own = [
+            Request(line, None, None, size, output, "recorded", self.samples, [line], size)
+            for line, (size, output) in enumerate(zip(self.own_lengths, self.outputs, strict=True))
+        ]
+        peak = Trace(Path(self.name), Options(), own).cache_tokens(self.concurrency)
         return sum(self.prefix_lengths) + peak
 
     def prefixes(self, round_number: int) -> list[list[int]]:
         return _random_tokens(f"{self.name} {round_number} shared", self.prefix_lengths)
 
     def prompts(self, round_number: int) -> list[list[int]]:
-        """The same for every variant, and new in each round, so no round gains from another."""
+        """Return prompts that are new in each round, so that no round finds them in the cache."""
         shared = self.prefixes(round_number) or [[]]
         own = _random_tokens(f"{self.name} {round_number}", self.own_lengths)
         return [shared[index % len(shared)] + tokens for index, tokens in enumerate(own)]
 
     def arrivals(self) -> list[float] | None:
-        """When each request is due, in seconds: a Poisson process, the same in every run."""
+        """Return each request's due time in seconds, from a Poisson process with a fixed seed."""
         if self.arrival_rate is None:
             return None
         generator = random.Random(self.name)
         gaps = (generator.expovariate(self.arrival_rate) for _ in self.prompt_lengths[1:])
         return list(accumulate(gaps, initial=0.0))
 
-    def sessions(self) -> list[list[int]] | None:
-        """The requests that wait for each other, if any do."""
-        return None
-
-    def salts(self, round_number: int) -> list[str] | None:
-        """Each request's `cache_salt`, if new tokens do not suffice to keep the rounds apart."""
-        return None
-
-    def sources(self) -> list[str] | None:
-        """Where each request comes from, if an error can point there."""
-        return None
+    def calls(self, round_number: int) -> list[Call]:
+        arrivals: Iterable[float | None] = self.arrivals() or repeat(None)
+        return list(
+            map(Call, self.prompts(round_number), self.outputs, self.sample_counts, arrivals)
+        )
 
     def describe(self) -> dict[str, Any]:
-        """Its entry in a report."""
+        """Return the workload's entry in a report."""
         entry = {field.name: getattr(self, field.name) for field in fields(Workload)}
         return entry | {"cache_tokens": self.cache_tokens}
 
     def warm_up(self) -> "Workload":
-        """A short version that takes the same paths: one full batch, with fewer tokens."""
+        """Return one full batch with fewer tokens, which still takes the same code paths."""
         own = self.own_lengths[: self.concurrency]
         scale = min(1, WARM_UP_PROMPT_TOKENS / (sum(own) + sum(self.prefix_lengths)))
         prefixes = tuple(math.ceil(length * scale) for length in self.prefix_lengths)
@@ -127,7 +126,7 @@ class Workload:
 
 
 def workloads(long: int = LONG, short: int = SHORT, output: int = OUTPUT) -> dict[str, Workload]:
-    """The light workloads by name, for the given prompt and output lengths in tokens."""
+    """Return the light workloads by name, for the given prompt and output lengths in tokens."""
     brief = max(output // 8, 1)
     # Two long prompts and two of a middle length arrive while short ones are decoding.
     half, eighth = max(long // 2, 1), max(long // 8, 1)
@@ -148,6 +147,6 @@ def _random_tokens(seed: str, lengths: Iterable[int]) -> list[list[int]]:
 
 
 def on_prefixes(prefixes: tuple[int, ...], own: Iterable[int]) -> tuple[int, ...]:
-    """The lengths of prompts that take these prefixes in turn, and go on with their own tokens."""
+    """Return the lengths of prompts that use these prefixes in turn, then their own tokens."""
     shared = prefixes or (0,)
     return tuple(shared[index % len(shared)] + length for index, length in enumerate(own))

@@ -16,11 +16,11 @@ from vllm_kvslice.ops import compact, reference
 OURS, COPY = "kvslice", "copy"
 _SENTINEL = 0xA5
 _MAX_CALLS = 64
-_SOURCE_BYTES = 2**30  # Many times any L2 cache, so that every call reads from memory.
+_SOURCE_BYTES = 2**30  # This is far more than any L2 cache, so every call reads from memory.
 _REPLAYS = 7
 _HOST_REPLAYS = 20
 
-# Takes the arguments of `ops.reshape_and_cache_flash`, and returns the call to time. A writer
+# A writer takes the arguments of `ops.reshape_and_cache_flash`, and returns the call to time. One
 # that needs its inputs in another form prepares them here, outside the timing.
 Writer = Callable[..., Callable[[], object]]
 
@@ -36,7 +36,7 @@ def plain(op: Callable[..., object]) -> Writer:
 
 
 class _Workload:
-    """A cache, and distinct inputs for as many calls as one graph holds."""
+    """This holds a cache, and distinct inputs for each of the calls in one CUDA graph."""
 
     def __init__(self, case: Case) -> None:
         self.case, self.dtype = case, getattr(torch, case.dtype)
@@ -87,7 +87,7 @@ class _Workload:
         return key, value, *caches, slot_mapping, case.kv_cache_dtype, self.scale, self.scale
 
     def copies(self) -> list[Callable[[], object]]:
-        """Contiguous copies that read and write as many bytes in all as a write does."""
+        """Return contiguous copies that read and write as many bytes in all as a write does."""
         size = self.inputs[0][0].nbytes + self.case.tokens * self.token_bytes // 2
         pairs = torch.randint(256, (self.calls, 2, size), dtype=torch.uint8, device="cuda")
         return [partial(target.copy_, source) for target, source in pairs]
@@ -128,7 +128,7 @@ def _verdicts(work: _Workload, writers: Mapping[str, Writer]) -> dict[str, str]:
 
 
 def measure(case: Case, peers: Mapping[str, Writer]) -> dict[str, Timing]:
-    """Microseconds a call: the median over replays of a CUDA graph, the writers taking turns."""
+    """Time each writer as the median over replays of a CUDA graph. The writers take turns."""
     torch.manual_seed(0)
     work = _Workload(case)
     ours = ops.reshape_and_cache if case.layout == "paged" else ops.reshape_and_cache_flash

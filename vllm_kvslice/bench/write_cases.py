@@ -1,4 +1,4 @@
-"""The shapes that `kvslice bench write` measures. Pure Python."""
+"""Lists the shapes that `kvslice bench write` measures, without importing torch."""
 
 import random
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ class Case:
     block_size: int = 16
     dtype: str = "bfloat16"
     kv_cache_dtype: str = "auto"
-    blocks: int | None = None  # By default, as many as fill CACHE_BYTES.
-    host_timed: bool = False  # One graph replay and a sync by the host's clock.
+    blocks: int | None = None  # None means as many as fill CACHE_BYTES.
+    host_timed: bool = False  # If set, the host's clock times one graph replay and a sync.
 
 
 def _targets() -> list[Case]:
-    """The shapes that the documented figures are for, most of them off a power of two."""
+    """Return the shapes of the documented figures. Most lengths are not a power of two."""
     return [
         *(Case("flash", tokens, "scatter") for tokens in (1, 7, 32, 100, 256)),
         *(Case("flash", tokens, "run") for tokens in (2048, 3001, 8192, 9037, 32771)),
@@ -34,15 +34,15 @@ def _targets() -> list[Case]:
 
 
 def _models() -> list[Case]:
-    """Decode and prefill for the KV heads of Qwen3-4B, Llama-3.2-1B, Qwen2.5-7B, Gemma-3-27B,
-    Llama-2-13B, and Llama-3-70B on eight GPUs."""
+    """Return decodes and prefills for the KV heads of Qwen3-4B, Llama-3.2-1B, Qwen2.5-7B,
+    Gemma-3-27B, Llama-2-13B, and Llama-3-70B on eight GPUs."""
     heads = ((8, 128), (8, 64), (4, 128), (16, 128), (40, 128), (1, 128))
     steps = ((1, "scatter"), (64, "scatter"), (8192, "run"))
     return [Case("flash", tokens, slots, *shape) for shape in heads for tokens, slots in steps]
 
 
 def _pr25955() -> list[Case]:
-    """The table of vLLM's pull request 25955, by its method."""
+    """Return the cases of vLLM's pull request 25955, which are timed by its method."""
     return [
         Case("paged", 2**power, "scatter", heads=128, blocks=16384, host_timed=True)
         for power in range(1, 17)
@@ -50,7 +50,7 @@ def _pr25955() -> list[Case]:
 
 
 def _sweep() -> list[Case]:
-    """A fixed sample of heads, sizes, blocks and dtypes, each from one token to a prefill."""
+    """Return a fixed sample of shapes and dtypes, each from one token to a prefill."""
     pick = random.Random(0).choice
     cases = []
     for layout in ("flash", "paged", "flash-split", "paged") * 8:

@@ -1,9 +1,10 @@
-"""Options that several subcommands share."""
+"""Defines and checks the options that several subcommands share."""
 
 import argparse
 import math
 from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 from vllm_kvslice import settings
 from vllm_kvslice.errors import UserError
@@ -13,7 +14,7 @@ ENGINE_LIMITS = {"--block-size": 128, "--max-num-batched-tokens": 8192, "--max-m
 
 
 def whole_number(low: int, high: int | None = None) -> Callable[[str], int]:
-    """An argparse type that reads numbers as the environment variables are read."""
+    """Return an argparse type that reads numbers as the environment variables are read."""
 
     def parse(text: str) -> int:
         value = settings.parse_number(text.strip())
@@ -41,19 +42,45 @@ def number(low: float, high: float) -> Callable[[str], float]:
     return parse
 
 
+def add_count(
+    parser: Any,
+    flag: str,
+    low: int,
+    high: int | None,
+    meaning: str = "",
+    default: int | None = None,
+) -> None:
+    """Add a whole-number option. Its help shows the default, if there is one."""
+    if default is not None:
+        meaning = f"{meaning} (default: {default})".lstrip()
+    kind = whole_number(low, high)
+    parser.add_argument(flag, type=kind, default=default, metavar="N", help=meaning)
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=_DEVICES, help="default: the accelerator, if any")
 
 
 def add_engine_limits(parser: argparse.ArgumentParser) -> None:
     for option, default in ENGINE_LIMITS.items():
-        note = f"as given to vllm serve (default: {default})"
-        parser.add_argument(option, type=whole_number(1), default=default, metavar="N", help=note)
+        add_count(parser, option, 1, None, "as given to vllm serve", default)
 
 
 def require_torch() -> None:
     if not find_spec("torch"):
         raise UserError("this command needs torch, which is not installed")
+
+
+def require_kernels() -> str:
+    """Return the GPU's name, and refuse a machine on which our CUDA kernels cannot run."""
+    require_torch()
+    from vllm_kvslice import ops
+    from vllm_kvslice.tools import device
+
+    name, status = device.name(device.pick("cuda")), ops.extension_status()
+    if not status.loaded:
+        raise UserError(status.reason)
+    return name
 
 
 def check_heads(heads: int, kv_heads: int) -> None:

@@ -1,19 +1,21 @@
-"""The text report of `kvslice bench serve`, made from its JSON report."""
+"""Makes the tables and the plot of `kvslice bench serve` from its JSON report."""
 
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.table import Table
+from vllm_kvslice.cli._output import plain_console, table
+from vllm_kvslice.cli._plot import save_bars
+from vllm_kvslice.cli._serving import describe
 
-from vllm_kvslice.cli._serving import describe, plain_console
+_LABELS = "Workload", "Variant"
 
 
 def print_report(report: dict[str, Any]) -> None:
-    speed = _table("Rounds", "ms", "Speed-up", "Interval")
-    service = _table("Tokens/s", "First token", "Per token", "Request")
-    cache = _table("Cache, tokens", "Hit rate", "Attended / read")
+    speed = table(_LABELS, ["Rounds", "ms", "Speed-up", "Interval"])
+    latency = table(_LABELS, ["Tokens/s", "First token", "Per token", "Request"])
+    cache = table(_LABELS, ["Cache, tokens", "Hit rate", "Attended / read"])
     capacities = {variant["name"]: variant["cache_tokens"] for variant in report["variants"]}
     notes = []
     for workload in report["workloads"]:
@@ -23,7 +25,7 @@ def print_report(report: dict[str, Any]) -> None:
             cells = [str(len(result["ms"]["rounds"])), _ms(result["ms"]["median"])]
             cells += _speedup(result["speedup"]) if index else []
             speed.add_row(labels[index] if index < len(labels) else "", name, *cells)
-            service.add_row("" if index else workload["name"], name, *_service(result))
+            latency.add_row("" if index else workload["name"], name, *_latency(result))
             reuse = _reuse(capacities[name], result["counters"])
             cache.add_row("" if index else workload["name"], name, *reuse)
             notes += (f"  {name}: {note}" for note in _notes(result))
@@ -33,23 +35,27 @@ def print_report(report: dict[str, Any]) -> None:
     notes += (f"Failed: {failure}" for failure in report["failures"])
 
     console = plain_console()
-    title = f"{report['model']} on {report['device']}, vLLM {report['versions']['vllm']}"
-    console.print(f"{title}: medians, and the speed-up's confidence interval", soft_wrap=True)
+    title = f"{_title(report)}: medians, and the speed-up's confidence interval"
+    console.print(title, soft_wrap=True)
     console.print(speed)
     console.print("Output tokens a second, and latencies in ms as median / p99")
-    console.print(service)
+    console.print(latency)
     console.print("The prefix cache's hit rate, and keys attended over keys read in our decodes")
     console.print(cache)
     console.print("\n".join(notes), soft_wrap=True)
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("Workload", "Variant", *headings):
-        table.add_column(
-            heading, justify="right" if heading in headings else "left", overflow="fold"
-        )
-    return table
+def save_plot(report: dict[str, Any], path: Path) -> None:
+    baseline, rows = report["variants"][0]["name"], []
+    for workload in report["workloads"]:
+        speeds = {name: each["speedup"]["median"] for name, each in workload["results"].items()}
+        del speeds[baseline]
+        rows.append((workload["description"], speeds))
+    save_bars(path, _title(report), "Speed-up", baseline, rows)
+
+
+def _title(report: dict[str, Any]) -> str:
+    return f"{report['model']} on {report['device']}, vLLM {report['versions']['vllm']}"
 
 
 def _ms(value: float) -> str:
@@ -62,7 +68,7 @@ def _speedup(speedup: Mapping[str, Any]) -> list[str]:
     return [f"{speedup['median']:.3f}x", interval]
 
 
-def _service(result: Mapping[str, Any]) -> Iterator[str]:
+def _latency(result: Mapping[str, Any]) -> Iterator[str]:
     yield f"{result['tokens_per_second']:.0f}"
     for kind, digits in (("first_token", 0), ("per_token", 1), ("request", 0)):
         ms = result["latency_ms"].get(kind)

@@ -1,8 +1,7 @@
-"""The options that name traces and say what to take from them."""
+"""Defines the options that name traces and say what to take from them."""
 
 import argparse
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,20 +35,9 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "max-output": (_TOKENS, "N", "cut each output at N tokens"),
     "max-length": (_TOKENS, "N", "leave out requests of more than N tokens, with their output"),
     "speed": (number(0.001, 10**6), "X", "follow the timestamps X times as fast"),
-    "time-unit": (_time_unit, "s|ms", "of timestamps that could be in either"),
+    "time-unit": (_time_unit, "s|ms", "the unit of timestamps that could be in either"),
     "block-tokens": (_TOKENS, "N", "tokens for each of hash_ids (default: 512; 16 for Bailian)"),
 }
-_OF_ONE_TRACE: dict[str, Callable[[str], Any]] = {
-    "name": str,
-    "rounds": whole_number(1, MAX_ROUNDS),
-}
-
-
-@dataclass(frozen=True)
-class Chosen:
-    name: str
-    rounds: int | None
-    trace: trace.Trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments_for_one(parser: argparse.ArgumentParser) -> None:
-    """One trace, at a fixed concurrency."""
+    """Add the options for a single trace at a fixed concurrency."""
     group = parser.add_argument_group("an estimate of the gain on recorded traffic")
     group.add_argument(
         "--trace", type=Path, metavar="FILE", help="JSON Lines, as for kvslice bench serve"
@@ -99,19 +87,21 @@ def _given(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in fields if (value := getattr(args, name, None)) is not None}
 
 
-def chosen(args: argparse.Namespace) -> Iterator[Chosen]:
+def load_all(args: argparse.Namespace) -> Iterator[tuple[str, int | None, trace.Trace]]:
+    """Yield each trace with its name, and its own number of rounds if it has one."""
     shared = _given(args)
     for name in shared:
-        if not args.trace and name not in ("concurrency", "requests"):  # which custom has too
+        if not args.trace and name not in ("concurrency", "requests"):  # `custom` has these too.
             raise UserError(f"--{name.replace('_', '-')} needs --trace")
     for file, *words in args.trace:
         path, options = Path(file), shared | dict(_own_options(file, words))
         name, rounds = options.pop("name", "") or path.stem, options.pop("rounds", None)
-        yield Chosen(name, rounds, trace.load(path, trace.Options(**options)))
+        yield name, rounds, trace.load(path, trace.Options(**options))
 
 
 def _own_options(file: str, words: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    parsers = {name: parse for name, (parse, _, _) in _OPTIONS.items()} | _OF_ONE_TRACE
+    parsers = {name: parse for name, (parse, _, _) in _OPTIONS.items()}
+    parsers |= {"name": str, "rounds": whole_number(1, MAX_ROUNDS)}
     for word in words:
         name, equals, value = word.partition("=")
         parse = parsers.get(name.replace("_", "-"))

@@ -5,7 +5,6 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from vllm_kvslice.cli._figures import as_json
 from vllm_kvslice.cli._options import (
     add_device,
     check_heads,
@@ -13,6 +12,7 @@ from vllm_kvslice.cli._options import (
     require_torch,
     whole_number,
 )
+from vllm_kvslice.cli._output import as_json
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.settings import Settings, load
 

@@ -1,17 +1,16 @@
-"""`kvslice bench layer`: decode attention and sliced prefill beside vLLM's FlashAttention."""
+"""`kvslice bench layer` times decode attention and sliced prefill beside FlashAttention."""
 
 import argparse
-import json
 import re
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from vllm_kvslice import formats, limits
 from vllm_kvslice.bench.layer_steps import SURVEY, Batch, Shape
-from vllm_kvslice.cli._figures import as_json
-from vllm_kvslice.cli._options import check_heads, require_torch, whole_number
+from vllm_kvslice.cli._options import add_count, check_heads, require_kernels, whole_number
+from vllm_kvslice.cli._output import as_json, plain_console, print_result, table
 from vllm_kvslice.errors import UserError
 
 _SHAPE = {"--heads": 32, "--kv-heads": 8, "--head-size": 128, "--block-size": 64}
@@ -28,22 +27,18 @@ _DECODES = re.compile(
 _Case = tuple[str, Shape, Batch]
 
 
-def _step(text: str) -> tuple[str, tuple[Any, ...]]:
-    """The text, and the fields of a `Batch`."""
+def _step(text: str) -> tuple[str, Batch]:
     positive = whole_number(1, _MAX_KEYS)
     if match := re.fullmatch(rf"{_NUMBER}\+{_NUMBER}", text):
         query = whole_number(2, _MAX_KEYS)(match[1])
         length = query + whole_number(0, _MAX_KEYS)(match[2])
-        return text, (1, query, length, length, 1, 0, False)
+        return text, Batch(1, query, length, length, is_decode=False)
     if match := _DECODES.fullmatch(text):
         requests, low, high, prefixes, prefix_len, tokens = match.groups()
-        fields = (
-            positive(requests),
-            positive(tokens or "1"),
-            *sorted(map(positive, (low, high or low))),
-        )
-        return text, fields + (
-            (positive(prefixes or "1"), positive(prefix_len)) if prefix_len else ()
+        lengths = sorted(map(positive, (low, high or low)))
+        shared = positive(prefixes or "1"), positive(prefix_len) if prefix_len else 0
+        return text, Batch(
+            positive(requests), positive(tokens or "1"), lengths[0], lengths[1], *shared
         )
     examples = "8K+24K, 32x320, 32x1-8K:4 or 128x1-512@8K"
     raise argparse.ArgumentTypeError(f"{text!r} is not a step such as {examples}")
@@ -60,14 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"(default: {_STEPS})",
     )
     for option, default in _SHAPE.items():
-        note, size = f"default: {default}", whole_number(1, _MAX_SIZE)
-        parser.add_argument(option, type=size, default=default, metavar="N", help=note)
-    parser.add_argument(
-        "--window",
-        type=whole_number(1, _MAX_KEYS),
-        metavar="N",
-        help="a sliding window, for decodes",
-    )
+        add_count(parser, option, 1, _MAX_SIZE, default=default)
+    add_count(parser, "--window", 1, _MAX_KEYS, "a sliding window, for decodes")
     cache = parser.add_mutually_exclusive_group()
     cache.add_argument("--fp8", action="store_true", help="an fp8 cache, not bfloat16")
     cache.add_argument(
@@ -89,16 +78,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require_torch()
     args.cases = _cases(args)
     for case in args.cases:
         _check(*case)
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout.
         report = _measure(args)
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        _print(report)
+    print_result(args, report, _print)
     ours = [each for result in report["results"] for each in [*result["figures"].values()][1:]]
     return 0 if all(figure["microseconds"] is not None for figure in ours) else 1
 
@@ -110,10 +95,10 @@ def _shape(args: argparse.Namespace) -> Shape:
 
 def _cases(args: argparse.Namespace) -> list[_Case]:
     steps = dict(args.steps or map(_step, () if args.survey else _STEPS.split()))
-    cases = [(name, _shape(args), Batch(*fields)) for name, fields in steps.items()]
+    cases = [(name, _shape(args), step) for name, step in steps.items()]
     for heads, kv_heads, size, window, names in SURVEY if args.survey else ():
-        shape = Shape(heads, kv_heads, size, args.block_size, args.fp8, window, args.kv_cache_dtype)
-        cases += [(name, shape, Batch(*fields)) for name, fields in map(_step, names.split())]
+        shape = replace(_shape(args), heads=heads, kv_heads=kv_heads, head_size=size, window=window)
+        cases += [(name, shape, step) for name, step in map(_step, names.split())]
     return cases
 
 
@@ -147,16 +132,13 @@ def _check(name: str, shape: Shape, step: Batch) -> None:
 
 
 def _measure(args: argparse.Namespace) -> dict[str, Any]:
+    gpu = require_kernels()
     import torch
 
-    from vllm_kvslice import ops
     from vllm_kvslice.bench import layer
-    from vllm_kvslice.tools import device as devices
+    from vllm_kvslice.tools.device import has_flash_attention_3
 
-    device, status = devices.pick("cuda"), ops.extension_status()
-    if not status.loaded:
-        raise UserError(status.reason)
-    if not devices.has_flash_attention_3():
+    if not has_flash_attention_3():
         raise UserError("FlashAttention 3 needs vLLM and a Hopper GPU")
 
     @torch.inference_mode()
@@ -175,7 +157,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         }
 
     return {
-        "device": devices.name(device),
+        "device": gpu,
         "torch": torch.__version__,
         "shape": asdict(_shape(args)),
         "copy_bytes_per_second": layer.copy_rate(),
@@ -184,18 +166,12 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _print(report: dict[str, Any]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    console, shape = Console(markup=False, highlight=False), report["shape"]
+    console, shape = plain_console(), report["shape"]
     console.print(
         f"{report['device']}, torch {report['torch']}; blocks of {shape['block_size']}, "
         f"{shape['compact'] or ('fp8' if shape['fp8'] else 'bfloat16')}"
     )
-    table = Table("Step", "Kernel", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("us", "Speed", "Of limit", "Error", "Plan, us"):
-        table.add_column(heading, justify="right")
+    rows = table(["Step", "Kernel"], ["us", "Speed", "Of limit", "Error", "Plan, us"])
     for result in report["results"]:
         heads = "{heads}/{kv_heads} x {head_size}".format(**result["shape"])
         window = f", window {result['shape']['window']}" if result["shape"]["window"] else ""
@@ -203,7 +179,7 @@ def _print(report: dict[str, Any]) -> None:
         stock = next(iter(result["figures"].values()))["microseconds"]
         for index, (name, figure) in enumerate(result["figures"].items()):
             time, error = figure["microseconds"], figure["error"]
-            table.add_row(
+            rows.add_row(
                 next(labels, ""),
                 name,
                 "wrong" if time is None else f"{time:.1f}",
@@ -212,8 +188,8 @@ def _print(report: dict[str, Any]) -> None:
                 "NaN" if error is None else f"{error:.4f}",
                 f"{planner:.1f}" if index and planner else "",
             )
-        table.add_section()
-    console.print(table)
+        rows.add_section()
+    console.print(rows)
     console.print(
         "The limit is the time to read the step's distinct bytes at a copy's rate, or the tensor "
         "cores' time if that is longer. The plan is made once a step, for all layers."

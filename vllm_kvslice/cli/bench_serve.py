@@ -1,18 +1,17 @@
-"""`kvslice bench serve MODEL`."""
+"""`kvslice bench serve` times a server with and without the plugin."""
 
 import argparse
-import json
 from dataclasses import replace
 
 from vllm_kvslice.bench.replay import Replay
 from vllm_kvslice.bench.serve import Comparison
-from vllm_kvslice.bench.serve_plot import save_plot
 from vllm_kvslice.bench.traffic import MAX_REQUESTS, Traffic
 from vllm_kvslice.bench.workloads import LONG, OUTPUT, SHORT, Workload, workloads
 from vllm_kvslice.cli import _plot, _traces
-from vllm_kvslice.cli._options import number, whole_number
-from vllm_kvslice.cli._serve_report import print_report
-from vllm_kvslice.cli._serving import Status, add_vllm_arguments
+from vllm_kvslice.cli._options import add_count, number, whole_number
+from vllm_kvslice.cli._output import Status, print_result
+from vllm_kvslice.cli._serve_report import print_report, save_plot
+from vllm_kvslice.cli._serving import add_vllm_arguments
 from vllm_kvslice.cli._traces import MAX_ROUNDS
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.servers import variants
@@ -23,7 +22,7 @@ _CUSTOM_OPTIONS = ("concurrency", "requests", *_CUSTOM_ONLY)
 _DEFAULT = (*workloads(), "system-prompt")
 _NAMES = (*workloads(), *Traffic().workloads(), _CUSTOM)
 _MAX_TOKENS = 2**20
-_MAX_ROUND_TOKENS = 2**27  # all of a round's prompts are in memory before it starts
+_MAX_ROUND_TOKENS = 2**27  # All of a round's prompts are in memory before it starts.
 _MIN_RATE = 0.01
 
 
@@ -36,16 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME[:ROUNDS]",
         help=f"of {', '.join(_NAMES)} (default without --trace: {', '.join(_DEFAULT)})",
     )
-    for flag, default, low, high, meaning in (
-        ("--rounds", 5, 1, MAX_ROUNDS, "timed runs of each workload on each server"),
-        ("--long-tokens", LONG, 16, _MAX_TOKENS, "scales the long prompts and the prefixes"),
-        ("--short-tokens", SHORT, 16, _MAX_TOKENS, "scales the short prompts"),
-        ("--output-tokens", OUTPUT, 2, _MAX_TOKENS, "scales the outputs"),
-    ):
-        meaning += " (default: %(default)s)"
-        parser.add_argument(
-            flag, type=whole_number(low, high), default=default, metavar="N", help=meaning
-        )
+    add_count(parser, "--rounds", 1, MAX_ROUNDS, "timed runs of each workload on each server", 5)
+    add_count(parser, "--long-tokens", 16, _MAX_TOKENS, "scales long prompts and prefixes", LONG)
+    add_count(parser, "--short-tokens", 16, _MAX_TOKENS, "scales the short prompts", SHORT)
+    add_count(parser, "--output-tokens", 2, _MAX_TOKENS, "scales the outputs", OUTPUT)
     parser.add_argument(
         "--warm-prefixes",
         action="store_true",
@@ -78,11 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"made-up traffic, as the workload '{_CUSTOM}'",
         "It takes --concurrency and --requests too.",
     )
-    for flag, low, high, meaning in (
-        ("--prefix-tokens", 0, _MAX_TOKENS, "length of each shared prefix (default: 6K)"),
-        ("--prefixes", 0, MAX_REQUESTS, "number of shared prefixes (default: 4)"),
-    ):
-        custom.add_argument(flag, type=whole_number(low, high), metavar="N", help=meaning)
+    add_count(custom, "--prefix-tokens", 0, _MAX_TOKENS, "length of each prefix (default: 6K)")
+    add_count(custom, "--prefixes", 0, MAX_REQUESTS, "number of shared prefixes (default: 4)")
     custom.add_argument(
         "--arrival-rate",
         type=number(_MIN_RATE, MAX_REQUESTS),
@@ -100,16 +90,16 @@ def _workload(text: str) -> tuple[str, int | None]:
 
 
 def run(args: argparse.Namespace) -> int:
-    traces = list(_traces.chosen(args))
-    replays = [Replay.of(each.name, each.trace) for each in traces]
-    work = [*replays, *_chosen_workloads(args)]
+    traces = list(_traces.load_all(args))
+    replays = [Replay.of(name, trace) for name, _, trace in traces]
+    work = [*replays, *_generated_workloads(args)]
     _check(work)
-    rounds = [*(args.workloads or []), *((each.name, each.rounds) for each in traces)]
+    rounds = [*(args.workloads or []), *((name, count) for name, count, _ in traces)]
     _plot.check(args.plot)
     device = variants.best_device()
-    chosen = [variants.parse(device, words) for words in args.variant or [["plugin"]]]
-    chosen.insert(0, variants.baseline(device))
-    names = [variant.name for variant in chosen]
+    compared = [variants.parse(device, words) for words in args.variant or [["plugin"]]]
+    compared.insert(0, variants.baseline(device))
+    names = [variant.name for variant in compared]
     if len(set(names)) < len(names):
         raise UserError(f"each variant needs a name of its own, but they are {', '.join(names)}")
 
@@ -117,10 +107,10 @@ def run(args: argparse.Namespace) -> int:
     comparison = Comparison(
         model=args.model,
         device=device,
-        variants=chosen,
+        variants=compared,
         workloads=work,
         rounds=args.rounds,
-        restart=args.restart or device == "hpu",  # a Gaudi card takes one process
+        restart=args.restart or device == "hpu",  # A Gaudi card takes only one process.
         vllm_arguments=args.vllm,
         show=status.show,
         record=status.say,
@@ -130,21 +120,18 @@ def run(args: argparse.Namespace) -> int:
     try:
         with status:
             status.say(f"Serving {args.model} on {device} as: {', '.join(names)}")
-            for replay in replays:  # by its timestamps, a trace may take days
+            for replay in replays:  # A trace that follows its timestamps may take days.
                 status.say(f"{replay.name}: {replay.description}")
             comparison.run()
-    finally:  # what was measured outlives a failure, Ctrl-C and `timeout`
+    finally:  # Print what was measured, also after a failure, Ctrl-C or `timeout`.
         if comparison.has_results:
-            report = comparison.report()
-            if args.json:
-                print(json.dumps(report, indent=2))
-            else:
-                print_report(report)
-            _plot.save(save_plot, report, args.plot)
+            print_result(args, report := comparison.report(), print_report)
+            if args.plot:
+                save_plot(report, args.plot)
     return 0
 
 
-def _chosen_workloads(args: argparse.Namespace) -> list[Workload]:
+def _generated_workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = args.long_tokens, args.short_tokens, args.output_tokens
     given = {name: value for name in _CUSTOM_OPTIONS if (value := getattr(args, name)) is not None}
     names = [name for name, _ in args.workloads or []]

@@ -1,20 +1,20 @@
-"""`kvslice bench write`: the KV-cache write beside its peers and a plain copy."""
+"""`kvslice bench write` times the KV-cache write beside its peers and a plain copy."""
 
 import argparse
-import json
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from dataclasses import asdict, replace
-from importlib.metadata import PackageNotFoundError, version
-from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from vllm_kvslice import __version__, formats
 from vllm_kvslice.bench.write_cases import PRESETS, Case
 from vllm_kvslice.cli import _plot
-from vllm_kvslice.cli._options import whole_number
+from vllm_kvslice.cli._options import require_kernels, whole_number
+from vllm_kvslice.cli._output import plain_console, print_result, table, with_progress
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_HEAD_SIZES
+from vllm_kvslice.tools.attachment import version
 
 _DEFAULT = Case("flash", 0, "run")
 _SHAPE = {
@@ -65,39 +65,25 @@ def _cases(args: argparse.Namespace) -> list[Case]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from vllm_kvslice.bench import write_report
-
     cases = _cases(args)
     _plot.check(args.plot)
-    if not find_spec("torch"):
-        raise UserError("this benchmark needs torch, which is not installed")
     with redirect_stdout(sys.stderr):  # vLLM logs to stdout.
         report = _measure(cases)
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        write_report.print_table(report)
-    _plot.save(write_report.save_plot, report, args.plot)
+    print_result(args, report, _print)
+    if args.plot:
+        _save_plot(report, args.plot)
     return int(any(row["writers"]["kvslice"]["status"] != "ok" for row in report["results"]))
 
 
 def _measure(cases: list[Case]) -> dict[str, Any]:
+    system = {"GPU": require_kernels(), "kvslice": __version__}
+    system |= {name: v for name in ("torch", "vllm", "flashinfer-python") if (v := version(name))}
     import torch
-    from rich.console import Console
-    from rich.progress import track
 
-    from vllm_kvslice import ops
     from vllm_kvslice.bench import peers, write
-    from vllm_kvslice.tools import device
 
-    system = {"GPU": device.name(device.pick("cuda")), "kvslice": __version__}
-    if not ops.extension_status().loaded:
-        raise UserError(ops.extension_status().reason)
-    for package in ("torch", "vllm", "flashinfer-python"):
-        with suppress(PackageNotFoundError):
-            system[package] = version(package)
     results, too_large = [], []
-    for case in track(cases, "Measuring", console=Console(stderr=True), transient=True):
+    for case in with_progress(cases):
         try:
             timings = write.measure(case, peers.installed(case.layout == "paged"))
         except torch.OutOfMemoryError:
@@ -108,3 +94,46 @@ def _measure(cases: list[Case]) -> dict[str, Any]:
     if not results:
         raise UserError("no case fits in this GPU's free memory")
     return {"system": system, "results": results, "out_of_memory": too_large}
+
+
+def _label(case: dict[str, Any]) -> str:
+    stored = "" if case["kv_cache_dtype"] == "auto" else f" to {case['kv_cache_dtype']}"
+    form = "{layout} {heads}x{head_size} block {block_size} {dtype}{stored}, {tokens} {slots}"
+    return form.format(**case, stored=stored)
+
+
+def _cell(timing: dict[str, Any], ours: dict[str, Any]) -> str:
+    if (time := timing["microseconds"]) is None:
+        return timing["status"].partition(":")[0]
+    if timing is ours or ours["microseconds"] is None:
+        return f"{time:.2f}"
+    return f"{time:.2f} ({time / ours['microseconds']:.2f}x)"
+
+
+def _print(report: dict[str, Any]) -> None:
+    names = list(dict.fromkeys(name for row in report["results"] for name in row["writers"]))
+    rows, notes = table(["Case"], names), ["Times are microseconds a call, and ratios to ours."]
+    for row in report["results"]:
+        timings = row["writers"]
+        cells = {name: _cell(timing, timings["kvslice"]) for name, timing in timings.items()}
+        rows.add_row(_label(row["case"]), *(cells.get(name, "") for name in names))
+        notes += (f"{name}, {t['status']}" for name, t in timings.items() if ":" in t["status"])
+    notes += (f"Skipped for lack of GPU memory: {_label(case)}" for case in report["out_of_memory"])
+    console = plain_console()
+    if not console.is_terminal:
+        console.width = 160
+    console.print(", ".join(f"{name} {value}" for name, value in report["system"].items()))
+    console.print(rows, *dict.fromkeys(notes), sep="\n")
+
+
+def _save_plot(report: dict[str, Any], path: Path) -> None:
+    rows = []
+    for row in report["results"]:
+        copy = row["writers"]["copy"]["microseconds"]
+        bars = {
+            name: copy / each["microseconds"] if each["microseconds"] else f"{name}: wrong bytes"
+            for name, each in row["writers"].items()
+            if name != "copy" and each["status"] in ("ok", "wrong")
+        }
+        rows.append((_label(row["case"]), bars))
+    _plot.save_bars(path, report["system"]["GPU"], "Speed relative to a plain copy", "copy", rows)

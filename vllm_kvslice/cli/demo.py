@@ -1,4 +1,4 @@
-"""`kvslice demo`."""
+"""`kvslice demo` serves a small model and asks it about a long document."""
 
 import argparse
 import json
@@ -6,7 +6,8 @@ import time
 from dataclasses import asdict
 
 from vllm_kvslice import settings
-from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
+from vllm_kvslice.cli._output import Status, plain_console
+from vllm_kvslice.cli._serving import add_vllm_arguments
 from vllm_kvslice.evaluation import logbook
 from vllm_kvslice.servers import variants
 from vllm_kvslice.servers.server import serve
@@ -16,7 +17,7 @@ _DOCUMENT_TOKENS = 2600
 # The document takes three steps of this budget, and the later two have a context to slice.
 _ARGUMENTS = "--max-model-len 4096 --max-num-batched-tokens 1024 --max-num-seqs 4 --enforce-eager"
 _DEVICE_ARGUMENTS = {
-    "cpu": "--dtype float32",  # faster than bfloat16 on most CPUs
+    "cpu": "--dtype float32",  # This is faster than bfloat16 on most CPUs.
     "cuda": "--gpu-memory-utilization 0.2 --kv-cache-memory-bytes 512M",
     "hpu": "",
 }

@@ -1,7 +1,6 @@
-"""`kvslice eval MODEL`."""
+"""`kvslice eval` scores stock vLLM and the plugin with lm-eval, and gives a verdict."""
 
 import argparse
-import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
@@ -10,22 +9,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.table import Table
-
 from vllm_kvslice import backends, formats, metrics, settings
-from vllm_kvslice.cli._options import whole_number
-from vllm_kvslice.cli._serving import Status, add_vllm_arguments, describe, plain_console
+from vllm_kvslice.cli._options import add_count
+from vllm_kvslice.cli._output import Status, plain_console, print_result, table
+from vllm_kvslice.cli._serving import add_vllm_arguments, describe
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.evaluation import compare, problems, verdict
 from vllm_kvslice.servers import server_arguments, variants
 from vllm_kvslice.servers.server import Server, serve
 
-# The task files aim past a threshold of 8,192 tokens. The CPU platform's is 2,048.
+# Prompts must exceed the slicing threshold, which is 8,192 tokens, or 2,048 on the CPU platform.
 _CPU_SHOTS = 16
 _CONTEXT_TOKENS, _CPU_CONTEXT_TOKENS = 12000, 3000
 _DOCUMENTS = 50
-_MAX_RETRIEVAL_TOKENS = 2**25  # all the documents are written before the first is sent
+_MAX_RETRIEVAL_TOKENS = 2**25  # All the documents are in memory before the first is sent.
 _CONCURRENCY = 16
 _CACHE_TYPE = "--kv-cache-dtype"
 _NOISE_QUESTIONS = 64
@@ -39,13 +36,8 @@ _SENTENCES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a name on the hub, or a folder")
-    parser.add_argument(
-        "--tasks",
-        nargs="+",
-        choices=list(compare.TASKS),
-        default=list(compare.TASKS),
-        help="default: all",
-    )
+    tasks = list(compare.TASKS)
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks, help="default: all")
     parser.add_argument(
         "--data",
         type=Path,
@@ -53,15 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="holds test.jsonl and train.jsonl in GSM8K's format (default: the hub's GSM8K)",
     )
     context = f"for retrieval (default: {_CONTEXT_TOKENS}; {_CPU_CONTEXT_TOKENS} on a CPU)"
-    for flag, default, high, meaning in (
-        ("--limit", None, 100_000, "questions of each task (default: all)"),
-        ("--shots", None, 1024, f"in manyshot and shared (default: 64; {_CPU_SHOTS} on a CPU)"),
-        ("--context-tokens", None, 2**20, context),
-        ("--concurrency", _CONCURRENCY, 1024, "requests at once (default: %(default)s)"),
-    ):
-        parser.add_argument(
-            flag, type=whole_number(1, high), default=default, metavar="N", help=meaning
-        )
+    shots = f"worked examples in manyshot and shared (default: 64; {_CPU_SHOTS} on a CPU)"
+    add_count(parser, "--limit", 1, 100_000, "questions of each task (default: all)")
+    add_count(parser, "--shots", 1, 1024, shots)
+    add_count(parser, "--context-tokens", 1, 2**20, context)
+    add_count(parser, "--concurrency", 1, 1024, "requests at once", _CONCURRENCY)
     parser.add_argument(
         _CACHE_TYPE,
         metavar="NAME",
@@ -79,14 +67,11 @@ def run(args: argparse.Namespace) -> int:
     if not find_spec("lm_eval"):
         raise UserError("lm-eval is not installed: pip install lm-eval")
     if args.data:
-        problems.read_splits(args.data)  # before the slow imports
+        problems.read_splits(args.data)  # Report a bad file before the slow imports.
     server_arguments.check(args.model, args.vllm)
-    with redirect_stdout(sys.stderr), Status() as status:  # stdout is for the result
+    with redirect_stdout(sys.stderr), Status() as status:  # stdout is only for the result.
         report = _evaluate(args, status)
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        print_report(report)
+    print_result(args, report, print_report)
     judged = report["verdict"]
     is_proven = judged["passed"] and not judged["never_ran"]
     return int(judged["result"] == verdict.DIFFERENT or (args.strict and not is_proven))
@@ -115,7 +100,7 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
         outcomes = {}
         for name, task in tasks.items():
             status.say(f"{label}: {name}, {concurrency} at once")
-            salt = f"{concurrency} at once"  # so that the second run computes its prompts anew
+            salt = f"{concurrency} at once"  # The second run must not reuse the first's cache.
             outcomes[name] = compare.score(server, task, limit, concurrency, salt, status.show)
         return outcomes
 
@@ -124,14 +109,14 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
         few = min(args.limit or _NOISE_QUESTIONS, _NOISE_QUESTIONS)
         again = score(server, baseline.name, few, other_concurrency)
         precision, baseline_paths = verdict.precision_of(server), server.paths()
-    # Another cache type is as good if it costs no more than 16 bits do.
-    held_to = "bfloat16" if args.kv_cache_dtype else precision
+    # Another cache type passes if it stays within the tolerance for bfloat16.
+    tolerance = "bfloat16" if args.kv_cache_dtype else precision
     with running(plugin) as server:
         after = score(server, plugin.name, args.limit, args.concurrency)
         paths = server.paths()
     judged = {
         name: compare.side_by_side({baseline.name: before[name], plugin.name: after[name]})
-        | verdict.judge_task(before[name], again[name], after[name], held_to)
+        | verdict.judge_task(before[name], again[name], after[name], tolerance)
         for name in tasks
     }
     return {
@@ -146,7 +131,7 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
 
 
 def _check_cache_type(name: str, device: str, flags: list[str]) -> None:
-    """The plugin's server starts last, and would refuse it only after the baseline's long run."""
+    """Refuse a bad type now, since the plugin's server starts only after the baseline's run."""
     if server_arguments.values(flags, _CACHE_TYPE):
         raise UserError(f"give {_CACHE_TYPE} before --vllm for the plugin, or after it for both")
     if name.startswith("kvslice") and name not in formats.COMPACT:
@@ -185,11 +170,11 @@ def print_report(report: dict[str, Any]) -> None:
         error = score["stderr"]
         return f"{score['score']:.4f}" + ("" if error is None else f" ± {error:.4f}")
 
-    table = Table("Task", "Variant", "Strict", "Flexible", box=box.SIMPLE_HEAD, pad_edge=False)
+    rows = table(["Task", "Variant", "Strict", "Flexible"], [])
     lines: list[str] = []
     for name, task in report["tasks"].items():
         for index, (variant, scores) in enumerate(task["scores"].items()):
-            table.add_row("" if index else name, variant, *map(cell, scores.values()))
+            rows.add_row("" if index else name, variant, *map(cell, scores.values()))
         lines += _task_lines(name, task, report["variants"][0]["name"])
     for variant in report["variants"]:
         lines += describe(variant)
@@ -206,7 +191,7 @@ def print_report(report: dict[str, Any]) -> None:
         lines.append(f"Switched on but never ran, so not covered: {', '.join(judged['never_ran'])}")
     console = plain_console()
     console.print(f"{report['model']} on {report['device']}, {report['precision']}", soft_wrap=True)
-    console.print(table)
+    console.print(rows)
     console.print("\n".join(lines), soft_wrap=True)
 
 
@@ -223,9 +208,9 @@ def _task_lines(name: str, task: Mapping[str, Any], baseline: str) -> Iterator[s
         f"  Logprobs: they differ by {logprobs['mean_difference']:.2g} on average over "
         f"{logprobs['tokens']:,} tokens, and the limit is {logprobs['limit']:.2g}"
     )
-    if partings := logprobs["partings"]:
-        ties = sum(parting["near_tie"] for parting in partings)
-        yield f"  Diverged: {ties} of {len(partings)} at a near tie"
+    if forks := logprobs["partings"]:
+        ties = sum(fork["near_tie"] for fork in forks)
+        yield f"  Diverged: {ties} of {len(forks)} at a near tie"
     yield "  Scores:   " + "; ".join(
         f"{kind} lost {test['lost']} and won {test['won']} (p = {test['p']:.2g})"
         for kind, test in task["paired"].items()

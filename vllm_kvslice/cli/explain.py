@@ -11,7 +11,8 @@ from rich.text import Text
 
 from vllm_kvslice.cli import _traces
 from vllm_kvslice.cli._options import require_torch
-from vllm_kvslice.cli._serving import Status, add_vllm_arguments, plain_console
+from vllm_kvslice.cli._output import Status, plain_console
+from vllm_kvslice.cli._serving import add_vllm_arguments
 from vllm_kvslice.explain.gpus import GPUS
 from vllm_kvslice.servers import server_arguments
 from vllm_kvslice.tools import secrets

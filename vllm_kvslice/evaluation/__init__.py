@@ -1,1 +1,1 @@
-"""Accuracy with and without the plugin, through lm-eval. `tasks/` is for its --include_path."""
+"""Scores accuracy with and without the plugin. `tasks/` is for lm-eval's --include_path."""

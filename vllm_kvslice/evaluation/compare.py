@@ -1,10 +1,10 @@
-"""Runs lm-eval against a server, and sets two such runs side by side."""
+"""Runs lm-eval against a server, and compares two such runs."""
 
 import io
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, redirect_stderr
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ _FEWSHOT_SEED = 1234  # lm-eval's default
 
 @dataclass(frozen=True)
 class Outcome:
-    """One task on one server."""
+    """This holds the results of one task on one server."""
 
     scores: dict[str, dict[str, float | None]]  # by filter: "score" and "stderr"
     texts: dict[int, str]  # by question: what the model wrote
@@ -36,7 +36,7 @@ class Outcome:
 
 
 def load_task(name: str, options: Mapping[str, Any], shots: int | None = None) -> Any:
-    """One of `TASKS` with its data, so that a bad file is found before a server starts."""
+    """Load one of `TASKS` with its data, so that a bad file is found before a server starts."""
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_path=TASKS_FOLDER, include_defaults=False, metadata=dict(options))
@@ -45,7 +45,7 @@ def load_task(name: str, options: Mapping[str, Any], shots: int | None = None) -
             task = manager.load(TASKS[name])["tasks"][TASKS[name]]
     except UserError:
         raise
-    except Exception as error:  # the hub's clients share no base class
+    except Exception as error:  # The hub's clients share no base class for errors.
         reason = " ".join(str(error).split())
         raise UserError(f"cannot load {name} ({reason}); --data reads local files") from error
     if shots is not None:
@@ -64,7 +64,7 @@ def score(
     salt: str | None = None,
     show: Callable[[str], object] = lambda line: None,
 ) -> Outcome:
-    """With a new `salt`, the server takes nothing from what earlier runs left in its cache."""
+    """Run a task. A new `salt` keeps the server from reusing what earlier runs have cached."""
     from lm_eval.evaluator import evaluate
 
     from vllm_kvslice.evaluation.model import ServedModel
@@ -73,12 +73,8 @@ def score(
     task.set_fewshot_seed(_FEWSHOT_SEED)
     with _quiet():
         run = evaluate(lm=model, task_dict={"tasks": {task.task_name: task}}, limit=limit)
-    scored = outcome(run["results"][task.task_name], run["samples"][task.task_name])
-    return replace(scored, tokens=model.tokens)
-
-
-def outcome(results: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> Outcome:
-    """From lm-eval's results for a task, and its samples: one for each question and filter."""
+    # There is one sample for each question and filter.
+    results, samples = run["results"][task.task_name], run["samples"][task.task_name]
     scores = {}
     for short, name in FILTERS.items():
         error = results[f"exact_match_stderr,{name}"]  # "N/A" for a single question
@@ -94,11 +90,11 @@ def outcome(results: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) ->
         short: {s["doc_id"]: bool(s.get("exact_match")) for s in samples if s["filter"] == name}
         for short, name in FILTERS.items()
     }
-    return Outcome(scores, texts, answers, correct)
+    return Outcome(scores, texts, answers, correct, model.tokens)
 
 
 def side_by_side(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
-    """Both scores, and the questions, counted from 0, on which the two runs part."""
+    """Return both scores, and the questions on which the runs differ, counted from 0."""
     one, other = outcomes.values()
     questions = sorted(one.texts.keys() & other.texts.keys())
     return {
@@ -109,15 +105,7 @@ def side_by_side(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet() -> AbstractContextManager[object]:
     """Hide lm-eval's progress bars, and its warnings, which advise on flags that we lack."""
-    logger, handler = logging.getLogger("lm_eval"), logging.NullHandler()
-    logger.addHandler(handler)
-    logger.propagate = False
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logger.removeHandler(handler)
-        logger.propagate = True
+    logging.getLogger("lm_eval").setLevel(logging.CRITICAL)
+    return redirect_stderr(io.StringIO())

@@ -1,4 +1,4 @@
-"""A generated document of any length that holds one fact to retrieve."""
+"""Generates a document of any length that holds one fact to retrieve."""
 
 import random
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ _CHORES = ("painted", "inspected", "cleaned", "repaired", "measured", "photograp
 _THINGS = ("the north pier", "the fog bell", "the old crane", "the sea wall", "the pilot boat")
 _WEATHER = ("in light rain", "before sunrise", "at low tide", "in thick fog", "after lunch")
 _ROOMS = ("boathouse", "chart room", "lamp store", "radio hut", "sail loft", "tool shed")
-_TOKENS_PER_ENTRY = 11  # about, in common vocabularies
+_TOKENS_PER_ENTRY = 11  # an estimate for common tokenizers
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Logbook:
 
 
 def write(tokens: int, depth: float, seed: int) -> Logbook:
-    """About `tokens` tokens, with the fact at `depth`: 0 is the start and 1 the end."""
+    """Write about `tokens` tokens, with the fact at `depth`: 0 is the start and 1 the end."""
     pick = random.Random(seed)
     entries = [
         " ".join(pick.choice(words) for words in (_CREWS, _CHORES, _THINGS, _WEATHER)) + "."

@@ -1,4 +1,4 @@
-"""Our server as a model for lm-eval. Unlike lm-eval's own client, it keeps the logprobs."""
+"""Presents our server to lm-eval as a model. lm-eval's own client would drop the logprobs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -13,7 +13,7 @@ _MAX_TOKENS = 256  # lm-eval's default
 
 
 class ServedModel(LM):
-    """Greedy completions. Prompts go as text, so one that is too long is refused, not cut short."""
+    """This decodes greedily. It sends text, so a prompt that is too long is refused, not cut."""
 
     def __init__(
         self, server: Server, concurrency: int, salt: str | None, show: Callable[[str], object]
@@ -27,7 +27,7 @@ class ServedModel(LM):
         try:
             replies = [pool.submit(self._complete, each.doc_id, *each.args) for each in requests]
             for count, reply in enumerate(as_completed(replies), 1):
-                reply.result()  # the first failure ends the run
+                reply.result()  # The first failure ends the run.
                 self._show(f"{count} of {len(replies)} answers")
             return [reply.result() for reply in replies]
         finally:

@@ -1,4 +1,4 @@
-"""What the files in `tasks/` call. Their options arrive as lm-eval's `--metadata`."""
+"""Holds the code that the files in `tasks/` call. Its options arrive as lm-eval's `--metadata`."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -14,7 +14,7 @@ _DEPTHS = (0.0, 0.5, 0.25, 0.75, 1.0)
 
 
 class Gsm8k(ConfigurableTask):
-    """lm-eval's own gsm8k with our file's values on top, on local files if `data` names some."""
+    """This is lm-eval's gsm8k with our file's overrides. It reads local files if `data` is set."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         stock = yaml.safe_load(files("lm_eval").joinpath("tasks/gsm8k/gsm8k.yaml").read_text())

@@ -15,22 +15,21 @@ from vllm_kvslice.servers.server import Server
 IDENTICAL, ROUNDING, UNKNOWN, DIFFERENT = "identical", "rounding", "unknown", "different"
 PASSING = (IDENTICAL, ROUNDING)
 
-# A change of rounding anywhere spreads through the layers, until it is as large as the number
-# format allows. So another kernel moves the logprobs about as far as another batch does.
+# Any change of rounding spreads through the layers, until it reaches the number format's own
+# error. So a different kernel moves the logprobs about as far as different batching does.
 _NOISE_FACTOR = 3
 # The limit is never lower than this, because other batching may move little or nothing. Each is
 # about three times the mean difference that rounding in that format makes.
 _LEAST_LIMITS = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.15, "fp8": 0.5}
 _TIE_FACTOR = 5  # a near tie's gap, as a multiple of the limit on the mean
-_CLEAR_PARTINGS = 0.01  # of the questions: rounding has rare large effects, most of all in fp8
-_SIGNIFICANCE = 0.005  # for one score; a run tests up to eight
+_CLEAR_FORKS = 0.01  # This share of texts may diverge without a near tie, as happens in fp8.
+_SIGNIFICANCE = 0.005  # This is for each score, and a run tests up to eight.
 _DTYPE = re.compile(r"Initializing .*? dtype=torch\.(float32|float16|bfloat16)\b")
 
 
 def precision_of(server: Server) -> str:
-    """The coarsest number format that the server's attention works in."""
-    cache = server.counters().info("vllm:cache_config_info") or {}
-    if cache.get("cache_dtype", "").startswith("fp8"):
+    """Return the coarsest number format that the server's attention works in."""
+    if server.counters().cache_config("cache_dtype").startswith("fp8"):
         return "fp8"
     dtype = _DTYPE.search("\n".join(server.log_lines()))
     return dtype[1] if dtype else "bfloat16"
@@ -39,14 +38,14 @@ def precision_of(server: Server) -> str:
 def judge_task(
     baseline: Outcome, again: Outcome, plugin: Outcome, precision: str
 ) -> dict[str, Any]:
-    """`again` is the baseline under other batching, on some of the questions."""
+    """Judge one task. `again` is the baseline with different batching, on some questions."""
     noise, change = drift(baseline.tokens, again.tokens), drift(baseline.tokens, plugin.tokens)
-    # Other batching may reach only some tokens, where another kernel reaches them all.
+    # Different batching may affect only some tokens, while a different kernel affects them all.
     moved = [difference for difference in noise.differences if difference]
     noise_mean = fmean(moved or [0.0])
     limit = max(_NOISE_FACTOR * noise_mean, _LEAST_LIMITS[precision])
-    tie_limit = max(2 * noise.largest, _TIE_FACTOR * limit)  # a gap is the move of two candidates
-    clear = [parting for parting in change.partings if parting.gap > tie_limit]
+    tie_limit = max(2 * noise.largest, _TIE_FACTOR * limit)  # A gap adds two differences.
+    clear = [fork for fork in change.forks if fork.gap > tie_limit]
     paired = {
         name: paired_test(right, plugin.correct[name]) for name, right in baseline.correct.items()
     }
@@ -54,7 +53,7 @@ def judge_task(
     faults = []
     if change.mean > limit:
         faults.append(f"logprobs differ by {change.mean:.2g}, where the limit is {limit:.2g}")
-    if len(clear) > _CLEAR_PARTINGS * len(baseline.texts):
+    if len(clear) > _CLEAR_FORKS * len(baseline.texts):
         faults.append(
             f"{len(clear)} of {len(baseline.texts)} texts diverge where there is no near tie"
         )
@@ -86,7 +85,7 @@ def judge_task(
             "precision": precision,
             "near_tie_limit": tie_limit,
             "partings": [
-                {**asdict(each), "near_tie": each.gap <= tie_limit} for each in change.partings
+                {**asdict(each), "near_tie": each.gap <= tie_limit} for each in change.forks
             ],
         },
         "paired": paired,
@@ -96,7 +95,7 @@ def judge_task(
 
 
 def paired_test(baseline: Mapping[int, bool], plugin: Mapping[int, bool]) -> dict[str, float]:
-    """McNemar's exact test, one-sided: the chance of losing so many, were both equally good."""
+    """Run McNemar's one-sided exact test: how likely are these losses if both are as good?"""
     lost = sum(right and not plugin[question] for question, right in baseline.items())
     won = sum(plugin[question] and not right for question, right in baseline.items())
     p = sum(math.comb(lost + won, wins) for wins in range(won + 1)) / 2 ** (lost + won)
@@ -104,7 +103,7 @@ def paired_test(baseline: Mapping[int, bool], plugin: Mapping[int, bool]) -> dic
 
 
 def overall(tasks: Mapping[str, Mapping[str, Any]], paths: Paths) -> dict[str, Any]:
-    """The worst task's result, and the paths that it speaks for."""
+    """Return the worst task's result, and the paths that the verdict covers."""
     order: Sequence[str] = (IDENTICAL, ROUNDING, UNKNOWN, DIFFERENT)
     result = max((task["result"] for task in tasks.values()), key=order.index)
     logprobs = [task["logprobs"] for task in tasks.values()]

@@ -1,4 +1,4 @@
-"""What a server says on `/metrics`."""
+"""Parses and sums the counters that a server publishes at `/metrics`."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -25,22 +25,21 @@ class Counters:
 
     @classmethod
     def sum(cls, parts: Iterable["Counters"]) -> "Counters":
-        values: dict[_Series, float] = {}
+        values: Counter[_Series] = Counter()
         for part in parts:
-            for series, value in part.values.items():
-                values[series] = values.get(series, 0) + value
-        return cls(values)
+            values.update(part.values)
+        return cls(dict(values))
 
     def since(self, earlier: "Counters") -> "Counters":
         return Counters({s: value - earlier.values.get(s, 0) for s, value in self.values.items()})
 
     def total(self, name: str) -> float | None:
-        """Summed over all labels. None if the server does not have the metric."""
+        """Return the sum over all labels, or None if the server does not have the metric."""
         values = [value for (each, _), value in self.values.items() if each == name]
         return sum(values) if values else None
 
     def by(self, name: str, label: str, **where: str) -> dict[str, int]:
-        """The counts above zero for each value of `label`, among the series that match `where`."""
+        """Sum the series that match `where` by the value of `label`, and leave out zeros."""
         counts: Counter[str] = Counter()
         for (each, labels), value in self.values.items():
             if each == name and labels >= where.items():
@@ -48,5 +47,8 @@ class Counters:
         return dict((+counts).most_common())
 
     def info(self, name: str) -> dict[str, str] | None:
-        """The labels of a metric that exists only to carry them."""
+        """Return the labels of an info metric."""
         return next((dict(labels) for each, labels in self.values if each == name), None)
+
+    def cache_config(self, name: str) -> str:
+        return (self.info("vllm:cache_config_info") or {}).get(name, "")

@@ -1,4 +1,4 @@
-"""Which of the plugin's paths a server ran. Its metrics decide, and its log is only quoted."""
+"""Finds from a server's metrics which of the plugin's paths ran. Its log is only quoted."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,15 +15,15 @@ class Paths:
     options: Sequence[str] = ()  # the paths that are switched on, besides the write
     ran: Sequence[str] = ()  # the paths that served requests
     tokens: Mapping[str, int] = field(default_factory=dict)  # query tokens, by attention path
-    stock_reasons: Mapping[str, int] = field(default_factory=dict)  # why vLLM's attention had some
+    stock_reasons: Mapping[str, int] = field(default_factory=dict)  # vLLM's tokens, by reason
     kv_tokens: Mapping[str, int] = field(default_factory=dict)  # keys attended to, and keys read
 
     @classmethod
     def from_counters(cls, counters: Counters, log_text: str = "") -> "Paths":
         info, announced = counters.info(metrics.INFO), counters.info(metrics.ACTIVE)
         active = None if announced is None else "{device}: {setup}".format(**announced)
-        said = dict.fromkeys(re.findall(re.escape(log.PREFIX) + r"([^\n\x1b]*)", log_text))
-        notes = tuple(line for line in said if line != f"active on {active}")
+        logged = dict.fromkeys(re.findall(re.escape(log.PREFIX) + r"([^\n\x1b]*)", log_text))
+        notes = tuple(line for line in logged if line != f"active on {active}")
         if info is None:
             return cls(None, notes)
         tokens = counters.by(metrics.ATTENTION_TOKENS, "path")
@@ -49,7 +49,7 @@ class Paths:
 
     @property
     def idle(self) -> list[str]:
-        """The options that are on, and yet served no request."""
+        """Return the options that are on but served no request."""
         return [name for name in self.options if name not in self.ran]
 
     def lines(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""A `vllm serve` process of our own: start it, wait for it, ask it, and say why it failed."""
+"""Starts a `vllm serve` process, sends it requests, and reports why it failed."""
 
 import asyncio
 import json
@@ -29,16 +29,16 @@ _STARTED = "Application startup complete"
 _REQUEST_FAILED = "a request to vllm serve failed"
 _POLLS_AFTER_START = 40
 _ENVIRONMENT = {
-    "VLLM_API_KEY": "",  # the server is ours alone
+    "VLLM_API_KEY": "",  # Only this command uses the server.
     "VLLM_CONFIGURE_LOGGING": "1",
-    "VLLM_LOGGING_LEVEL": "INFO",  # reports quote the plugin's lines
+    "VLLM_LOGGING_LEVEL": "INFO",  # Reports quote the plugin's log lines.
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_USE_RUST_FRONTEND": "0",  # that front end does not serve the plugin's metrics
-    "PYTHONFAULTHANDLER": "1",  # a process that crashes names the signal in the log
+    "VLLM_USE_RUST_FRONTEND": "0",  # That front end does not serve the plugin's metrics.
+    "PYTHONFAULTHANDLER": "1",  # A process that crashes then names the signal in the log.
     "PYTHONUNBUFFERED": "1",
 }
 _UNREACHABLE = (aiohttp.ClientError, asyncio.TimeoutError)
-_ports_in_use: set[int] = set()  # a server that is still starting has not yet taken its own
+_ports_in_use: set[int] = set()  # A server that is still starting has not yet bound its port.
 
 
 class Refused(Exception):
@@ -46,7 +46,7 @@ class Refused(Exception):
 
 
 class Server:
-    """A running process. `serve` makes one. No text from it shows a value in `hidden`."""
+    """`serve` starts this process. Its log and errors never show the secrets in `hidden`."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Server:
 
     def wait_until_ready(self, show: Callable[[str], object] = lambda line: None) -> None:
         """Block until it answers, passing the newest line of its log to `show` meanwhile."""
-        patience = _POLLS_AFTER_START
+        polls_left = _POLLS_AFTER_START
         while True:
             self.check_start()
             lines = self.log_lines()
@@ -79,8 +79,8 @@ class Server:
                 seen = f"status {status}"
             except _UNREACHABLE as error:
                 seen = str(error) or "no answer"
-            patience -= any(_STARTED in line for line in lines)
-            if not patience:  # as with an API key or TLS in a --config file
+            polls_left -= any(_STARTED in line for line in lines)
+            if not polls_left:  # This happens with an API key or TLS, for example.
                 raise self._error(f"vllm serve does not answer at {self.url}", seen)
             show(lines[-1] if lines else "importing vLLM")
             time.sleep(_POLL_SECONDS)
@@ -89,18 +89,13 @@ class Server:
         if self.process.poll() is not None:
             raise self.failure("vllm serve did not start")
 
-    def post(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
-        with self._reporting_refusals():
-            return self.ask(path, body)
-
-    def ask(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
-        """As `post`, but raises `Refused`, for a body that no message may quote."""
+    def post(self, path: str, body: Mapping[str, Any], is_private: bool = False) -> dict[str, Any]:
+        """Send a request. If it is private, a refusal raises `Refused` and is not reported."""
         data = json.dumps({"model": self.model_name, **body}).encode()
-        return json.loads(self._request(path, data))
+        return json.loads(self._request(path, data, is_private))
 
     def counters(self) -> Counters:
-        with self._reporting_refusals():
-            return Counters.parse(self._request("/metrics").decode())
+        return Counters.parse(self._request("/metrics").decode())
 
     def paths(self) -> Paths:
         return Paths.from_counters(self.counters(), "\n".join(self.log_lines()))
@@ -110,11 +105,11 @@ class Server:
         return server_log.lines_of(secrets.scrub(text, self._hidden))
 
     def failure(self, what: str, seen: str = "") -> UserError:
-        """With the end of the log, if the server is down. `seen` is what the client saw."""
-        if seen and self._is_healthy():  # so it refused one request, and has said why
+        """Return an error with what the client has `seen`, and the log's end if it is down."""
+        if seen and self._is_healthy():  # It refused one request, and has said why.
             return self._error(what, seen)
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_ANSWER_SECONDS)  # its log is whole only when it has ended
+            self.process.wait(_ANSWER_SECONDS)  # Its log is complete only when it has ended.
         cause, status = seen, self.process.returncode
         if status is not None:
             cause = f"it ended with status {status}" if status >= 0 else str(strsignal(-status))
@@ -130,33 +125,27 @@ class Server:
             status, _ = _fetch(f"{self.url}/health", seconds=_ANSWER_SECONDS)
         except _UNREACHABLE:
             return False
-        return status != HTTPStatus.SERVICE_UNAVAILABLE  # its engine has died
+        return status != HTTPStatus.SERVICE_UNAVAILABLE  # That status means that its engine died.
 
-    def _request(self, path: str, data: bytes | None = None) -> bytes:
+    def _request(self, path: str, data: bytes | None = None, is_private: bool = False) -> bytes:
         try:
             status, body = _fetch(self.url + path, data)
         except _UNREACHABLE as error:
             raise self.failure(_REQUEST_FAILED, str(error) or "no answer") from None
         if status != HTTPStatus.OK:
-            raise Refused(refusal(body.decode(errors="replace")) or f"status {status}")
+            reason = refusal(body.decode(errors="replace")) or f"status {status}"
+            raise Refused(reason) if is_private else self.failure(_REQUEST_FAILED, reason)
         return body
-
-    @contextmanager
-    def _reporting_refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except Refused as reason:
-            raise self.failure(_REQUEST_FAILED, str(reason)) from None
 
 
 def session(seconds: float | None = None) -> aiohttp.ClientSession:
-    """The client for our servers. It ignores the environment's proxies."""
+    """Return an HTTP client for our servers, which ignores the environment's proxies."""
     return aiohttp.ClientSession(
         # The server may close an idle connection just as it is used again.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers={"Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(seconds),
-        read_bufsize=2**24,  # an event is one line, and may hold a whole completion
+        read_bufsize=2**24,  # An event is one line, and may hold a whole completion.
     )
 
 
@@ -170,7 +159,7 @@ def _fetch(url: str, data: bytes | None = None, seconds: float | None = None) ->
 
 
 def refusal(body: str) -> str:
-    """The reason in the body of an error response."""
+    """Return the reason in the body of an error response."""
     try:
         return json.loads(body)["error"]["message"]
     except (ValueError, LookupError, TypeError):
@@ -179,7 +168,7 @@ def refusal(body: str) -> str:
 
 @contextmanager
 def serve(model: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator[Server]:
-    """Start a server on the loopback interface, without waiting. Its log outlives a failure."""
+    """Start a server on the loopback interface, without waiting. A failure keeps its log."""
     hidden = secrets.among(settings.child_environment(environment), [model, *arguments])
     with _port(server_arguments.check(model, arguments)) as port:
         command = [*VLLM_SERVE, model, *arguments, "--host", HOST, "--port", str(port)]
@@ -189,7 +178,7 @@ def serve(model: str, arguments: Sequence[str], environment: Mapping[str, str]) 
 
 @contextmanager
 def _port(wanted: int | None) -> Iterator[int]:
-    """A free one. Were another program on it, that program would get our requests."""
+    """Reserve a port that is free, so that no other program receives our requests."""
     if wanted in _ports_in_use:
         raise UserError("--vllm --port fits only one server: leave it out, or use --restart")
     port = None

@@ -14,7 +14,7 @@ HOST = "127.0.0.1"
 VLLM_SERVE = sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"
 
 _LOOPBACK = (HOST, "localhost")
-_OUT_OF_REACH = ("--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile", "--headless", "--grpc")
+_NOT_PLAIN_HTTP = ("--uds", "--api-key", "--ssl-keyfile", "--ssl-certfile", "--headless", "--grpc")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?")
 _MAX_PORT = 65535
 
@@ -29,8 +29,8 @@ def check(model: str, arguments: Sequence[str]) -> int | None:
 
 
 def check_flags(arguments: Sequence[str], source: str) -> int | None:
-    """As `check`, without the model. A message starts with `source`."""
-    for flag in _OUT_OF_REACH:
+    """Check only the flags, and return the port. An error message starts with `source`."""
+    for flag in _NOT_PLAIN_HTTP:
         if values(arguments, flag):
             raise UserError(
                 f"{source} {flag} is refused: kvslice talks plain HTTP to its own server"
@@ -56,13 +56,13 @@ def check_flags(arguments: Sequence[str], source: str) -> int | None:
 
 
 def values(arguments: Sequence[str], flag: str, *, in_config: bool = True) -> list[str]:
-    """What follows each use of `flag`, as vLLM reads it. Those in a --config file come first."""
+    """Return each value of `flag` as vLLM reads it. Those in a --config file come first."""
     if not arguments:
         return []
     from vllm.utils import argparse_utils
 
     class OneFlag(argparse_utils.FlexibleArgumentParser):
-        """vLLM's whole parser would settle on a platform, and fail where there is none."""
+        """This parses one flag, since vLLM's full parser fails on a machine with no platform."""
 
         def parse_known_args(self, *given: Any) -> tuple[Any, list[str]]:
             return super().parse_known_args(*given)[0], []

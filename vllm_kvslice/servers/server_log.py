@@ -1,4 +1,4 @@
-"""A server's log as a person would want to read it."""
+"""Strips colours, prefixes and stack frames from a server's log."""
 
 import re
 from collections.abc import Sequence

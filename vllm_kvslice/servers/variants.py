@@ -1,4 +1,4 @@
-"""The variables and flags that a comparison serves a model under."""
+"""Defines the variants that a comparison runs, each with its own variables and flags."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Variant:
             raise UserError(f"the plugin is not active in '{self.name}': {reason}")
 
     def describe(self, paths: Paths) -> dict[str, Any]:
-        """Its entry in a report."""
+        """Return the variant's entry in a report."""
         return {
             "name": self.name,
             "environment": secrets.public(self.environment),
@@ -38,7 +38,7 @@ class Variant:
 
 
 def best_device() -> str:
-    """Where a server in this environment would run: `hpu`, `cuda` or `cpu`."""
+    """Return the device on which a server here would run: `hpu`, `cuda` or `cpu`."""
     if settings.read(settings.CPU):
         return "cpu"
     if find_spec("torch") is None:
@@ -49,7 +49,7 @@ def best_device() -> str:
 
 
 def baseline(device: str) -> Variant:
-    """Stock vLLM. Its wheel cannot serve on a CPU, so there it is our platform, unsliced."""
+    """Return stock vLLM. Its wheel cannot serve on a CPU, so there use our platform, unsliced."""
     if device == "cpu":
         return plugin(device, "unsliced", {settings.SLICE_ENABLED: "0"})
     return Variant("stock", {settings.ENABLED: "0"})
@@ -58,19 +58,19 @@ def baseline(device: str) -> Variant:
 def plugin(
     device: str, name: str = "plugin", variables: Mapping[str, str] | None = None
 ) -> Variant:
-    """The plugin as the user has set it up, with `variables` on top. Bad values fail here."""
+    """Return the plugin with the user's settings and then `variables`. Bad values fail here."""
     environment = {settings.ENABLED: "1", **(variables or {})}
-    chosen = settings.load(settings.child_environment(environment))
+    current = settings.load(settings.child_environment(environment))
     if device == "cpu":
         environment[settings.CPU] = "1"
         # Slicing is all that there is to compare on a CPU.
-        if chosen.strategy is None and chosen.slice_enabled is None:
+        if current.strategy is None and current.slice_enabled is None:
             environment[settings.STRATEGY] = "pad"
     return Variant(name, environment)
 
 
 def parse(device: str, words: Sequence[str]) -> Variant:
-    """A variant from the command line: `NAME VARIABLE=VALUE ... vllm=FLAGS`."""
+    """Read a variant from the words `NAME VARIABLE=VALUE ... vllm=FLAGS`."""
     name, *assignments = words
     if "=" in name or not name.strip():
         raise UserError("a variant starts with its name, and its variables follow")
@@ -91,7 +91,7 @@ def parse(device: str, words: Sequence[str]) -> Variant:
 
 
 def _flags(name: str, text: str) -> list[str]:
-    """Split as a shell would, though none runs."""
+    """Split the flags as a shell would, without running one."""
     try:
         words = shlex.split(text)
     except ValueError as error:

@@ -1,1 +1,1 @@
-"""Small utilities that several commands share."""
+"""Holds small utilities that several commands share."""

@@ -17,7 +17,7 @@ _HOPPER = 9
 
 
 def pick(wanted: str | None, *, for_server: bool = False) -> str:
-    """`wanted` if it is present; by default the accelerator, or else the CPU.
+    """Return `wanted` if it is present. The default is the accelerator, or else the CPU.
 
     A Gaudi card takes one process, so this one leaves the card alone if a server is to use it.
     """
@@ -41,7 +41,7 @@ def _open_gaudi() -> bool:
 
 
 def has_flash_attention_3() -> bool:
-    """Whether vLLM is installed, and the CUDA device is one that its FlashAttention 3 serves."""
+    """Tell whether vLLM is installed and its FlashAttention 3 supports the CUDA device."""
     return find_spec("vllm") is not None and torch.cuda.get_device_capability()[0] == _HOPPER
 
 
@@ -59,9 +59,9 @@ def synchronize(device: str) -> None:
 def time_in_turns(
     works: Mapping[Label, Callable[[], object]], device: str, repeats: int
 ) -> dict[Label, float]:
-    """Median milliseconds of each, from an idle device to an idle device.
+    """Return the median milliseconds of each function, with a device sync before and after it.
 
-    They take turns, so that a clock that drifts with heat treats all alike.
+    The functions take turns, so that thermal throttling affects them all alike.
     """
     samples: dict[Label, list[float]] = {label: [] for label in works}
     for _ in range(1 + repeats):
@@ -76,7 +76,7 @@ def time_in_turns(
 
 
 def peak_bytes(work: Callable[[], object], device: str) -> int | None:
-    """The most that `work` holds at once, its result included. The CPU keeps no such count."""
+    """Return the peak memory of `work` and its result, or None on a CPU, which has no counter."""
     if device == "cpu":
         return None
     module = getattr(torch, device)

@@ -1,4 +1,4 @@
-"""vLLM's config for a model and flags, as `vllm serve` would make it."""
+"""Builds vLLM's config for a model and flags, as `vllm serve` would make it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,12 +23,12 @@ def _parser() -> Any:
 
 
 def configure(model: str, flags: Sequence[str]) -> Any:
-    """The VllmConfig of `vllm serve MODEL FLAGS`."""
+    """Return the VllmConfig of `vllm serve MODEL FLAGS`."""
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.model_executor.models import registry
     from vllm.usage.usage_lib import UsageContext
 
-    registry._run_in_subprocess = lambda work: work()  # A child would not have our platform.
+    registry._run_in_subprocess = lambda work: work()  # A subprocess would lack our platform.
     _do_without_a_tokenizer()
     arguments = _parser().parse_args(["serve", model, *flags])
     arguments.model = model
@@ -37,16 +37,16 @@ def configure(model: str, flags: Sequence[str]) -> Any:
 
 
 def _do_without_a_tokenizer() -> None:
-    """vLLM takes a multimodal model whose tokenizer does not load for a text-only one.
+    """Keep vLLM from treating a multimodal model as text-only because its tokenizer is missing.
 
-    A server has the tokenizer. Which modalities are on depends only on the config and the flags, so
-    vLLM may go on without one, as under `--skip-tokenizer-init`.
+    A real server has the tokenizer. The modalities depend only on the config and the flags, so vLLM
+    can continue without one, as it does under `--skip-tokenizer-init`.
     """
     from vllm.multimodal import registry
     from vllm.tokenizers import cached_tokenizer_from_config
 
     def if_there_is_one(model_config: Any) -> Any:
-        with suppress(Exception):  # Each kind of tokenizer misses its files in its own way.
+        with suppress(Exception):  # Each tokenizer raises its own error for missing files.
             return cached_tokenizer_from_config(model_config)
 
     registry.cached_tokenizer_from_config = if_there_is_one

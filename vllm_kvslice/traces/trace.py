@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.tools import jsonl
@@ -78,8 +79,7 @@ class Trace:
         return replace(self, requests=kept, too_long=self.too_long + len(requests) - len(kept))
 
     def sessions(self) -> list[list[int]]:
-        """Return each session's turns as indices. A request without a session stands alone."""
-        return _sessions(self.requests)
+        return sessions_of(self.requests)
 
     def arrivals(self) -> list[float] | None:
         """Return each request's seconds after the first, or None at a fixed concurrency."""
@@ -102,7 +102,7 @@ class Trace:
         waiting = (iter(turns) for turns in self.sessions())
         running: list[tuple[int, int, Iterator[int]]] = []  # last step, request, its later turns
         users: Counter[tuple[int, int]] = Counter()
-        held = samples = peak = 0  # `held` is what they would hold at step 0
+        held = samples = peak = 0  # At any step, the cache holds `held + step * samples` tokens.
 
         def account(request: Request, first_step: int, sign: int) -> None:
             nonlocal held, samples
@@ -137,7 +137,7 @@ def load(path: Path, options: Options) -> Trace:
     requests = list(linked(_in_order(list(_read(path, options)))))
     if not requests:
         raise UserError(f"{path} holds no requests")
-    sessions = [[requests[index] for index in turns] for turns in _sessions(requests)]
+    sessions = [[requests[index] for index in turns] for turns in sessions_of(requests)]
     sessions.sort(key=lambda turns: min(each.line for each in turns))
     requests = [each for turns in sessions[: options.sessions] for each in turns[: options.turns]]
     requests = sorted(requests, key=lambda each: each.line)[: options.requests]
@@ -197,7 +197,8 @@ def _in_order(requests: Sequence[Request]) -> Sequence[Request]:
     return sorted(requests, key=lambda each: each.time or 0.0)
 
 
-def _sessions(requests: Iterable[Request]) -> list[list[int]]:
+def sessions_of(requests: Iterable[Any]) -> list[list[int]]:
+    """Return each session's turns as indices. A request whose `session` is None stands alone."""
     turns: dict[str | int, list[int]] = {}
     for index, request in enumerate(requests):
         turns.setdefault(index if request.session is None else request.session, []).append(index)
