@@ -37,6 +37,7 @@ def test_reads_files_as_people_save_them(data, tmp_path):
         (TEXT.replace("\u2028", "").encode("cp1252"), "save it as UTF-8"),
         (GOOD + b"\n{", "line 2: it is not valid JSON"),
         (b"[" + GOOD + b"]", "line 1: it is not a JSON object"),
+        (b"[\n" + GOOD + b"\n]", "is a JSON array"),
         (b"question,answer\n", "looks like CSV"),
         (b'{"question": "q", "answer": 2}', 'text under "answer"'),
         (b'{"question": "q", "answer": "2"}', 'must end with "#### "'),

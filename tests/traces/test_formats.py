@@ -67,7 +67,7 @@ def test_bailian_counts_seconds_links_turns_and_hashes_each_block_alone(options)
 
 def test_a_chain_of_parents_is_one_session_in_any_order_of_lines(read):
     line = mooncake([1], input_length=9)
-    links = [(4, 3), (2, 1), (3, 2), (5, -1), (6, -1)]
+    links = [(4, 3), (2, 1), (3.0, 2.0), (5, -1.0), (6, -1.0)]
     loaded = read(*(line | {"chat_id": n, "parent_chat_id": p, "timestamp": n} for n, p in links))
     assert loaded.sessions() == [[0, 1, 2], [3], [4]]
 
@@ -106,7 +106,7 @@ def test_litellms_own_fields(read):
     ("line", "message"),
     [
         (CHAT | {"usage": {"input_tokens": 3, "cache_read_input_tokens": 900}}, "had 903 tokens"),
-        ({"prompt": [1, 2], "prompt_tokens": 900}, "had 900 tokens"),
+        ({"prompt": [1, 2], "prompt_tokens": "900"}, "had 900 tokens"),
         ({"messages": [{"role": "user", "content": "redacted-by-litellm"}]}, "has redacted"),
         ({"prompt": "a-template", "request": '{"messages": [{"ro'}, "'request' holds a string"),
         (turn("a", [1], delay=-1), "'delay' must be"),

@@ -50,6 +50,7 @@ def test_the_last_id_is_a_partial_block(read):
         lambda a, b: f"{a}\r{b}",
         lambda a, b: f"\n \t\n  {a} \n\n\ufeff{b}\n\n",
         lambda a, b: f"{b}\n{a}",
+        lambda a, b: f"{a}\n{b}".replace("612", '"612"').replace("1500", '"1500.0"'),
         lambda a, b: f"{a}\n{b}".replace("612", "612.0").replace("1500", "1.5e3"),
         lambda a, b: f"{a}\n{b}".replace("[1,", '["1",').replace("{", '{"note": "\u2028", '),
     ],

@@ -30,6 +30,8 @@ def objects(path: Path, data: bytes, needs: str) -> Iterator[tuple[int, dict[str
         except json.JSONDecodeError as error:
             if is_first and _CSV_ROW.match(text):
                 raise UserError(f"{path} looks like CSV, not JSON Lines. {needs}") from None
+            if is_first and text == "[":
+                raise UserError(f"{path} is a JSON array. Convert it with jq -c '.[]'") from None
             cause = (
                 f"it is not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')}). "
                 "Each line must hold one whole object"

@@ -1,12 +1,15 @@
 """Checks the fields of a trace's line. An error names a field but never quotes its value."""
 
 import json
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 MAX_TOKENS = 2**24
 
 _KINDS = {list: "a list", dict: "an object", str: "a string", bool: "true or false"}
+_DIGITS = re.compile(r"[0-9]{1,20}(\.[0-9]+)?")
 
 
 class LineError(Exception):
@@ -35,10 +38,17 @@ def optional(body: Mapping[str, Any], name: str, kind: type, prefix: str) -> Any
     return value
 
 
+def numeric(value: Any) -> float:
+    """Return a number, which some exports write as a string. Anything else is NaN."""
+    if isinstance(value, str) and _DIGITS.fullmatch(value):
+        return float(value)
+    return value if type(value) in (int, float) else math.nan
+
+
 def count(value: Any, name: str, low: int, high: int = MAX_TOKENS) -> int:
-    if type(value) not in (int, float) or not low <= value <= high or value % 1:
+    if not low <= (number := numeric(value)) <= high or number % 1:
         raise must_be(value, name, f"a whole number from {low} to {high:,}")
-    return int(value)
+    return int(number)
 
 
 def must_be(value: Any, name: str, kind: str) -> LineError:

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any, Literal
 
 from vllm_kvslice.traces import prompts
-from vllm_kvslice.traces.fields import LineError, count, lookup, must_be, optional
+from vllm_kvslice.traces.fields import LineError, count, lookup, must_be, numeric, optional
 
 ASSUMED_OUTPUT_TOKENS = 256
 SECONDS = {"s": 1.0, "ms": 1e-3}
@@ -79,9 +79,9 @@ def parse(
     """Return the line's requests. A logged completion request may hold several prompts."""
     request = Request(number, None, _id(record, "session_id"), 0, 0)
     if record.get("delay") is not None and request.session is not None:
-        if type(record["delay"]) not in (int, float) or not 0 <= record["delay"] < _MAX_TIME:
+        if not 0 <= (delay := numeric(record["delay"])) < _MAX_TIME:
             raise LineError("'delay' must be a number of milliseconds, 0 or more")
-        request = replace(request, delay=record["delay"] * SECONDS["ms"])
+        request = replace(request, delay=delay * SECONDS["ms"])
     if record.get("hash_ids") is None and (place := _body_place(record)) is not None:
         return _logged(replace(request, time=_time(record, unit, counts_ms=False)), record, place)
     if not record.keys() & {"hash_ids", "input_length", "output_length"}:
@@ -89,10 +89,10 @@ def parse(
             "it has no 'hash_ids' (Mooncake's format), and no 'messages' or 'prompt' "
             "(a logged request, bare or under 'body' or 'request')"
         )
-    if "parent_chat_id" in record:  # Bailian counts seconds, and links each turn to the last.
+    if "parent_chat_id" in record:  # Bailian counts seconds, and a turn names the one before it.
         if request.session is None:
-            parent = None if record["parent_chat_id"] == -1 else _id(record, "parent_chat_id")
-            request = replace(request, session=_id(record, "chat_id"), parent=parent)
+            session, parent = _id(record, "chat_id"), _id(record, "parent_chat_id")
+            request = replace(request, session=session, parent=None if parent == "-1" else parent)
         block_tokens, unit = block_tokens or _BAILIAN_BLOCK_TOKENS, unit or "s"
     block_tokens = block_tokens or _MOONCAKE_BLOCK_TOKENS
     prompt = count(record.get("input_length"), "input_length", 1)
@@ -112,6 +112,8 @@ def parse(
 
 def _id(record: Mapping[str, Any], name: str) -> str | None:
     value = record.get(name)
+    if type(value) is float and value.is_integer():  # pandas writes 7.0 in a column with gaps.
+        value = int(value)
     if value is not None and type(value) not in (int, str):
         raise LineError(f"'{name}' must be a string or a whole number")
     return None if value in (None, "") else str(value)
@@ -169,8 +171,8 @@ def _logged_prompt_tokens(record: Mapping[str, Any]) -> int:
     """Return the prompt's length as the log records it, or 0. Anthropic gives it in three parts."""
     for usage in _USAGES:
         for names in (("prompt_tokens",), _ANTHROPIC_INPUT):
-            parts = (lookup(record, usage + name) for name in names)
-            if total := sum(n for n in parts if type(n) in (int, float) and 0 < n < 2**32):
+            parts = (numeric(lookup(record, usage + name)) for name in names)
+            if total := sum(n for n in parts if 0 < n < 2**32):
                 return int(total)
     return 0
 
@@ -198,7 +200,7 @@ def _time(record: Mapping[str, Any], unit: str | None, *, counts_ms: bool) -> fl
         with suppress(ValueError):
             moment = datetime.fromisoformat(value.replace("Z", "+00:00"))
             return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
-    if type(value) not in (int, float) or not 0 <= value < _MAX_TIME:
+    if not 0 <= (value := numeric(value)) < _MAX_TIME:
         raise LineError(f"'{name}' must be a number of 0 or more, or an ISO 8601 date and time")
     first, last = _EPOCH_SECONDS
     if value >= last:  # It counts from 1970, in milliseconds or a finer unit.
