@@ -15,6 +15,8 @@ INT8 = ["--kv-cache-dtype", "kvslice_int8"]
 ONLINE_BITS = {"fp8": (8, 8), "mxfp8": (8.25, 8.25), "experts_int8": (16, 8)}
 ONLINE_BITS |= {"mxfp4": (4.25, 4.25)} if IS_NEWEST else {}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+TRANSFER = json.dumps({"kv_connector": "ExampleConnector", "kv_role": "kv_both"})
+EXAMPLE_CONNECTOR = ["--kv-transfer-config", TRANSFER]
 DRAFTS = ["draft_model", "eagle"]
 GEMMA = "Gemma 4" if IS_NEWEST else "Gemma 3"
 IMAGES, SPARSE = FAMILIES[f"{GEMMA}, with images"], FAMILIES["DeepSeek-V3.2"]
@@ -42,6 +44,8 @@ QUESTIONS = {
     "video only": limited(image=0),
     "fast": (QWEN3, "H100", [], FAST),
     "compact": (QWEN3, "A100", [*INT8, "-tp", "2"], {}),
+    "connector": (QWEN3, "H100", EXAMPLE_CONNECTOR, {}),
+    "compact with a connector": (QWEN3, "H100", [*INT8, *EXAMPLE_CONNECTOR], {}),
     "compact with images": (IMAGES, "H100", INT8, {}),
     "default": (QWEN3, "H100", [], {}),
     "16 ranks": (QWEN3, "H200", ["-tp", "16", "--port", "80"], FAST),

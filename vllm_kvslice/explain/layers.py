@@ -8,6 +8,7 @@ from typing import Any
 from vllm_kvslice import backends, formats
 from vllm_kvslice.backends.cuda import ADAPTERS
 from vllm_kvslice.backends.cuda.adapters import support_of
+from vllm_kvslice.backends.cuda.connectors import allowed
 from vllm_kvslice.backends.cuda.support.verdicts import TITLES, Support, Verdict
 from vllm_kvslice.explain import survey
 from vllm_kvslice.limits import COMPACT_HEAD_SIZES
@@ -61,14 +62,16 @@ def _entry(layer: Any, config: Any, chosen: Settings, mixed_graphs: str | None) 
     for each in (now, best) if mixed_graphs else ():
         each.meet_mixed_graphs(str(mixed_graphs))
     paths = {name: verdict(now.verdicts[name], best.verdicts[name]) for name in TITLES}
-    return entry | {"takes_compact": _takes_compact(support), "paths": paths}
+    return entry | {"takes_compact": _takes_compact(support, config), "paths": paths}
 
 
-def _takes_compact(support: Support) -> bool:
+def _takes_compact(support: Support, config: Any) -> bool:
     """Whether these layers would be served on a compact cache. Both formats ask the same."""
     kind = replace(support.kind, compact=next(iter(formats.COMPACT)))
     is_possible = (
-        backends.vllm_release() >= backends.COMPACT_VLLM and kind.head_size in COMPACT_HEAD_SIZES
+        backends.vllm_release() >= backends.COMPACT_VLLM
+        and kind.head_size in COMPACT_HEAD_SIZES
+        and not allowed.obstacle(config)
     )
     return is_possible and not Support(for_compact_cache(), support.engine, kind).missing_path()
 

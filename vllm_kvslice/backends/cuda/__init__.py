@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm_kvslice import __version__, backends, formats, log, settings
 from vllm_kvslice.backends import compact
+from vllm_kvslice.backends.cuda import connectors
 from vllm_kvslice.backends.cuda.support.verdicts import options
 
 _FLASH, _PAGED = "FLASH_ATTN", "paged.KVSlicePagedBackend"
@@ -34,6 +35,7 @@ def install(chosen: settings.Settings) -> None:
     if not backends.is_supported():  # Find a missing hook now, not in the first layer.
         import_module(f"{__name__}.startup")
         import_module(ours[_FLASH].rpartition(".")[0])
+    connectors.install()
     if chosen.fuse and chosen.layout == "flash":
         import_module(f"{__name__}.fusion").install()
     private.extend_startup_plan_key(f"{__version__} {chosen}")
