@@ -7,8 +7,10 @@
 namespace kvslice {
 
 constexpr int kMaxRequests = 2048, kMaxTokens = 1 << 17;
-constexpr int kMaxGroup = 32;        // The most query heads that share a KV head.
-constexpr int kMaxLength = 1 << 26;  // This keeps the arithmetic on keys within 32 bits.
+constexpr int kMaxGroup = 32;         // The most query heads that share a KV head.
+constexpr int kMaxSoftcap = 1000;     // The error of a capped logit grows with the cap.
+constexpr int kMaxPartitions = 1024;  // This bounds a plan's size on any GPU.
+constexpr int kMaxLength = 1 << 26;   // This keeps the arithmetic on keys within 32 bits.
 // The keys of one mma. It divides the block size, so they lie in one block.
 constexpr int kMmaKeys = 16;
 
@@ -17,16 +19,20 @@ constexpr float kLog2E = 1.44269504088896341f;
 // A row is one query head of one token. A work item has at most this many rows for each KV head.
 constexpr int kMaxItemRows = 128;
 
+// A warp has too few registers for the accumulators of a longer head, so the warps then split the
+// value dimensions, and a work item has only `kMaxLongHeadRows` rows.
+constexpr int kLongestWholeHead = 256, kMaxLongHeadRows = 16;
+
 // Some query tokens and a range of keys. It is computed once for each KV head.
 // vllm_kvslice/ops/plan.py reads this struct, `Member` and `PlanHeader`.
-struct alignas(kPieceBytes) WorkItem {
+struct alignas(kVectorBytes) WorkItem {
   int request;               // The row of the block table that holds the keys.
   int begin, end;            // The range of keys.
   int first_member, tokens;  // The tokens are members[first_member:][:tokens].
   int first_token;           // Or -1 for shared keys, which every token of the item sees whole.
   int first_limit;           // Token i of the item sees no key from first_limit + i on.
   int split;                 // How many work items of the same tile come before this one.
-  int rotation;              // The keys are read from begin + rotation on, and then from begin.
+  int start_offset;          // The keys are read from begin + rotation on, and then from begin.
   int next, stop;            // In a partition's first item: its others are items[next:stop].
 };
 
@@ -37,12 +43,12 @@ struct alignas(8) Member {
 };
 
 // A token whose result is the sum of `count` adjacent partial results. With none, it is zero.
-struct alignas(kPieceBytes) Combination {
+struct alignas(kVectorBytes) Combination {
   int token, partial, count;
 };
 
-struct alignas(kPieceBytes) PlanHeader {
-  int combinations, most_partials;
+struct alignas(kVectorBytes) PlanHeader {
+  int combinations, longest_combination;
   int first_items, members_offset;  // The offset counts int32s from the header.
 };
 
@@ -50,13 +56,14 @@ struct alignas(kPieceBytes) PlanHeader {
 struct StepShape {
   int requests, tokens, max_query_len;
   int query_heads, kv_heads, head_size, block_size;
-  int token_bytes;  // Of one head's key and value in the cache. They tell its format.
+  int token_bytes;  // One head's key and value take this many bytes in the cache.
   int window;       // kMaxLength if there is none.
   bool share;
+  CodecKind codec;
 
-  __host__ __device__ bool is_16_bit() const { return token_bytes == 4 * head_size; }
-  __host__ __device__ bool is_fp8() const { return token_bytes == 2 * head_size; }
-  __host__ __device__ bool is_compact() const { return !is_16_bit() && !is_fp8(); }
+  __host__ __device__ bool is_16_bit() const { return codec == CodecKind::kCopy; }
+  __host__ __device__ bool is_fp8() const { return codec == CodecKind::kFp8; }
+  __host__ __device__ bool is_compact() const { return codec == CodecKind::kCompact; }
 };
 
 // The arrays in a plan's buffer, and their bounds.
@@ -121,6 +128,7 @@ struct AttentionArgs {
   float scale, softcap;  // See `set_scale`.
   Dtype dtype;           // Of `out`, and of the query and the caches where they have 16 bits.
   bool query_is_fp8;
+  CacheFormat format;
 
   // The kernel scales a product to a power of two, or under a cap to the power of two that is e^2x
   // for the cap's tanh(x).
@@ -129,8 +137,12 @@ struct AttentionArgs {
   }
 };
 
-// Lays a plan out in `buffer` for the current device. With a null buffer, it only gives the sizes.
+// Places a plan's arrays in `buffer`. The layout is the same on every GPU, so that torch.compile
+// can infer the buffer's size. `buffer_ints` in vllm_kvslice/ops/plan.py must agree with it.
 Plan lay_out_plan(const StepShape& shape, int32_t* buffer);
+
+// Sets the plan's partitions, pairs and partial results for the current device.
+void fit_to_device(Plan& plan, const StepShape& shape);
 
 // How many floats `AttentionArgs::workspace` must hold. They need no initial value.
 int64_t workspace_floats(const StepShape& shape, const Plan& plan);

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kWarpgroup, 2)
     attend_paged(const __grid_constant__ AttentionArgs args) {
   const auto [partition, kv_head] = divide(blockIdx.x, args.kv_heads);
   const bool has_items = args.plan.items[partition].tokens;
-  run_partition<Format<Element, kSize>>(args, {0, int(kv_head)}, partition, has_items, false);
+  run_partition<KernelTraits<Element, kSize>>(args, {0, int(kv_head)}, partition, has_items, false);
 }
 
 // The last partition may belong to no pair. Each of its thread blocks then has two KV heads.
@@ -48,8 +48,9 @@ template <class Element, int kSize>
 __global__ void __launch_bounds__(kPairThreads, 1)
     attend_paged_in_pairs(const __grid_constant__ AttentionArgs args) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using F = Format<Element, kSize>;
-  constexpr int kFewest = 24, kMost = 240, kProducer = F::kIsWidened ? 56 : 40;
+  using F = KernelTraits<Element, kSize>;
+  constexpr int kIdleRegisters = 24, kMaxRegisters = 240,
+                kProducerRegisters = F::kIsQuantized ? 56 : 40;
   const auto [pair, column] = divide(blockIdx.x, args.kv_heads);
   const bool is_pair = pair < args.plan.pairs;
   const int number = uniform(threadIdx.x / kWarpgroup), partition = 2 * pair + is_pair * number % 2;
@@ -60,18 +61,18 @@ __global__ void __launch_bounds__(kPairThreads, 1)
   if (has_wide) Ring<F>::start();
   if (number == 2) {
     if (has_wide) {
-      give_up_registers<kProducer>();
+      release_registers<kProducerRegisters>();
       Producer<F>(args, group, wide).run();
       group.sync();
     }
-    return give_up_registers<kFewest>();
+    return release_registers<kIdleRegisters>();
   }
   if (has_wide) {
-    take_registers<kMost - (kProducer - kFewest) / 2>();
+    acquire_registers<kMaxRegisters - (kProducerRegisters - kIdleRegisters) / 2>();
     Consumer<F>(args, group, wide).run();
     sync_at(kPairBarrier, 2 * kWarpgroup);  // Narrow items use the same memory.
   }
-  take_registers<kMost>();
+  acquire_registers<kMaxRegisters>();
   if (group.kv_head >= args.shape.kv_heads) return;
   run_partition<F>(args, group, partition, has_narrow, has_wide);
 #endif

@@ -9,13 +9,13 @@ void launch_attend(const AttentionArgs& args, cudaStream_t stream);  // In launc
 
 namespace {
 
-int most_combine_blocks() { return 6 * device_attribute(cudaDevAttrMultiProcessorCount); }
+int max_combine_blocks() { return 6 * device_attribute(cudaDevAttrMultiProcessorCount); }
 
 // Enough threads for a request that spans all partitions. The kernel itself adapts to the plan.
 void launch_combine(const AttentionArgs& args, cudaStream_t stream) {
   const StepShape& shape = args.shape;
   const int64_t quads = int64_t{shape.tokens} * shape.query_heads * shape.head_size / kQuad;
-  const int most = most_combine_blocks() * kCombineThreads;
+  const int most = max_combine_blocks() * kCombineThreads;
   const int64_t threads =
       std::min<int64_t>(quads << ways_shift(quads, args.plan.partitions, most), most);
   launch<combine_partials>(ceil_div(threads, kCombineThreads), kCombineThreads, stream, args);
@@ -23,7 +23,7 @@ void launch_combine(const AttentionArgs& args, cudaStream_t stream) {
 
 void launch_combine_rotated(const AttentionArgs& args, cudaStream_t stream) {
   const Divider heads(args.shape.query_heads);
-  const int blocks = std::min(args.shape.tokens * args.shape.query_heads, most_combine_blocks());
+  const int blocks = std::min(args.shape.tokens * args.shape.query_heads, max_combine_blocks());
   with_head_size(args.shape.head_size, [&](auto size) {
     launch<combine_rotated<size() / kWarp>>(blocks, kCombineThreads, stream, args, heads);
   });
@@ -32,18 +32,26 @@ void launch_combine_rotated(const AttentionArgs& args, cudaStream_t stream) {
 }  // namespace
 
 void launch_attention(const AttentionArgs& args, cudaStream_t stream) {
-  const StepShape& shape = args.shape;
-  if (shape.is_fp8()) {
-    launch_attend<uint8_t>(args, stream);
-  } else if (shape.is_compact()) {
-    shape.token_bytes > 2 * shape.head_size ? launch_attend<Compact<8>>(args, stream)
-                                            : launch_attend<Compact<4>>(args, stream);
-  } else if (args.dtype == Dtype::kHalf) {
-    launch_attend<__half>(args, stream);
-  } else {
-    launch_attend<__nv_bfloat16>(args, stream);
+  switch (args.format) {
+    case CacheFormat::kFloat16:
+      launch_attend<__half>(args, stream);
+      break;
+    case CacheFormat::kBfloat16:
+      launch_attend<__nv_bfloat16>(args, stream);
+      break;
+    case CacheFormat::kE4M3:
+      launch_attend<uint8_t>(args, stream);
+      break;
+    case CacheFormat::kInt8:
+      launch_attend<Compact<8>>(args, stream);
+      break;
+    case CacheFormat::kK8V4:
+      launch_attend<Compact<4>>(args, stream);
+      break;
+    default:
+      throw std::invalid_argument("kvslice: the attention kernel cannot read this cache format");
   }
-  shape.is_compact() ? launch_combine_rotated(args, stream) : launch_combine(args, stream);
+  args.shape.is_compact() ? launch_combine_rotated(args, stream) : launch_combine(args, stream);
 }
 
 }  // namespace kvslice

@@ -11,50 +11,50 @@ constexpr int kFewPartials = 3, kManyPartials = 9;  // That a thread loads at on
 // Adjacent elements of a result over some keys, before the division by the sum of weights.
 template <int kElements>
 struct PartialResult {
-  Weight weight;
+  SoftmaxState state;
   Pack<float, kElements> values = {};
 
-  __device__ void rebase(float top) {
-    const float kept = power_of_two(weight.top - top);
-    weight = {top, weight.sum * kept};
+  __device__ void rescale_to(float row_max) {
+    const float correction = power_of_two(state.row_max - row_max);
+    state = {row_max, state.row_sum * correction};
 #pragma unroll
-    for (float& each : values.at) each *= kept;
+    for (float& each : values.at) each *= correction;
   }
 
   // Adds `part(i)` for each i below N, or below `count` if that is less. All loads come first.
   template <int N, class Part>
   __device__ void add(int count, Part part) {
     PartialResult parts[N];
-    float top = weight.top;
+    float row_max = state.row_max;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (i < count) parts[i] = part(i);
     }
 #pragma unroll
-    for (const PartialResult& each : parts) top = fmaxf(top, each.weight.top);
-    rebase(top);
+    for (const PartialResult& each : parts) row_max = fmaxf(row_max, each.state.row_max);
+    rescale_to(row_max);
 #pragma unroll
     for (const PartialResult& each : parts) {
-      const float kept = power_of_two(each.weight.top - top);
-      weight.sum += each.weight.sum * kept;
+      const float correction = power_of_two(each.state.row_max - row_max);
+      state.row_sum += each.state.row_sum * correction;
 #pragma unroll
-      for (int i = 0; i < kElements; ++i) values.at[i] += each.values.at[i] * kept;
+      for (int i = 0; i < kElements; ++i) values.at[i] += each.values.at[i] * correction;
     }
   }
 
   // Gives each lane the total of all lanes that lie a multiple of `stride` from it.
   __device__ void add_across(int stride) {
-    float top = weight.top;
+    float row_max = state.row_max;
 #pragma unroll 1
-    for (int step = stride; step < kWarp; step *= 2) {
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
+    for (int delta = stride; delta < kWarp; delta *= 2) {
+      row_max = fmaxf(row_max, __shfl_xor_sync(kAllLanes, row_max, delta));
     }
-    rebase(top);
+    rescale_to(row_max);
 #pragma unroll 1
-    for (int step = stride; step < kWarp; step *= 2) {
-      weight.sum += __shfl_xor_sync(kAllLanes, weight.sum, step);
+    for (int delta = stride; delta < kWarp; delta *= 2) {
+      state.row_sum += __shfl_xor_sync(kAllLanes, state.row_sum, delta);
 #pragma unroll
-      for (float& each : values.at) each += __shfl_xor_sync(kAllLanes, each, step);
+      for (float& each : values.at) each += __shfl_xor_sync(kAllLanes, each, delta);
     }
   }
 };
@@ -63,11 +63,11 @@ struct PartialResult {
 template <int N>
 __device__ inline PartialResult<N> sum_partials(const AttentionArgs& args, const Combination& job,
                                                 int head, int dimension, int way, int shift) {
-  const Weight* weights = partial_weight(args, job.partial, head);
+  const SoftmaxState* states = partial_state(args, job.partial, head);
   const float* values = partial_values(args, job.partial, head) + dimension;
   const auto part = [&](int i) {
     const int rows = (way + (i << shift)) * args.shape.query_heads;
-    return PartialResult<N>{weights[rows], load<N>(values + rows * args.shape.head_size)};
+    return PartialResult<N>{states[rows], load<N>(values + rows * args.shape.head_size)};
   };
   PartialResult<N> total;
   const int own_count = (job.count - way + (1 << shift) - 1) >> shift;
@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(kCombineThreads)
   const int quads = args.shape.query_heads * args.shape.head_size / kQuad;
   const int size_shift = __popc(args.shape.head_size - 1);
   const int threads = gridDim.x * kCombineThreads;
-  const int shift = ways_shift(int64_t{header.combinations} * quads, header.most_partials, threads);
+  const int shift =
+      ways_shift(int64_t{header.combinations} * quads, header.longest_combination, threads);
 
   const int lane = threadIdx.x % kWarp, task_quads = kWarp >> shift;
   const uint32_t token_tasks = (quads + task_quads - 1) >> (5 - shift);
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kCombineThreads)
     auto total = sum_partials<kQuad>(args, job, head, dimension, way, shift);
     total.add_across(task_quads);
     if (way > 0 || quad >= quads) continue;
-    const float factor = normalizer(args, total.weight, job.token, head, dimension == 0);
+    const float factor = normalizer(args, total.state, job.token, head, dimension == 0);
 #pragma unroll
     for (float& each : total.values.at) each *= factor;
     store_rounded(args, out, total.values);
@@ -145,12 +146,12 @@ __global__ void __launch_bounds__(kCombineThreads)
     combine_rotated(const __grid_constant__ AttentionArgs args, const Divider heads) {
   constexpr int kWarpsShift = 2, kWarps = 1 << kWarpsShift;
   static_assert(kWarps * kWarp == kCombineThreads);
-  __shared__ Pack<float, 2> weights[kWarps];
+  __shared__ Pack<float, 2> states[kWarps];
   __shared__ Pack<float, N> sums[kWarps][kWarp];
   pdl_launch_dependents();
   const uint32_t tasks = args.shape.tokens * heads.divisor;
   const int shift =
-      tasks <= gridDim.x && args.plan.header->most_partials > kFewPartials ? kWarpsShift : 0;
+      tasks <= gridDim.x && args.plan.header->longest_combination > kFewPartials ? kWarpsShift : 0;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const uint32_t first_task = (blockIdx.x * kWarps + warp) >> shift;
 #pragma unroll 1
@@ -161,16 +162,16 @@ __global__ void __launch_bounds__(kCombineThreads)
 
     auto total = sum_partials<N>(args, job, head, lane * N, shift ? warp : 0, shift);
     if (shift) {
-      if (lane == 0) weights[warp] = {{total.weight.top, total.weight.sum}};
+      if (lane == 0) states[warp] = {{total.state.row_max, total.state.row_sum}};
       sums[warp][lane] = total.values;
       __syncthreads();
       if (warp > 0) return;
       total.template add<kWarps - 1>(kWarps - 1, [&](int i) {
-        return PartialResult<N>{{weights[i + 1].at[0], weights[i + 1].at[1]}, sums[i + 1][lane]};
+        return PartialResult<N>{{states[i + 1].at[0], states[i + 1].at[1]}, sums[i + 1][lane]};
       });
     }
-    const float factor = normalizer(args, total.weight, token, head, lane == 0) *
-                         (kInverseRoot<N * kWarp> / kLevelUnit);
+    const float factor = normalizer(args, total.state, token, head, lane == 0) *
+                         (kInverseRoot<N * kWarp> / kCodeUnit);
 #pragma unroll
     for (float& each : total.values.at) each *= factor;
     hadamard<kWarp>(total.values);

@@ -8,16 +8,16 @@ namespace kvslice {
 // An item's keys in stages of `kKeys`.
 template <int kKeys>
 struct Stages {
-  int first_key, count, rotation;
+  int first_key, count, start_offset;
 
   __device__ explicit Stages(const WorkItem& item)
       : first_key(item.begin & -kMmaKeys),
         count(uint32_t(item.end - first_key + kKeys - 1) / kKeys),
-        rotation(uint32_t(item.rotation) / kKeys) {}
+        start_offset(uint32_t(item.start_offset) / kKeys) {}
 
   __device__ int key(int stage) const {
-    const int rotated = stage + rotation;
-    return first_key + (rotated < count ? rotated : rotated - count) * kKeys;
+    const int shifted = stage + start_offset;
+    return first_key + (shifted < count ? shifted : shifted - count) * kKeys;
   }
 };
 
@@ -26,7 +26,7 @@ struct Stages {
 template <class F>
 struct KeyRun {
   static constexpr int kCompactBytes = CompactTile{F::kSize, F::kValueBits}.bytes();
-  static constexpr int kStepsOffset = CompactTile{F::kSize, F::kValueBits}.steps();
+  static constexpr int kScalesOffset = CompactTile{F::kSize, F::kValueBits}.scales();
 
   int block;
   uint32_t rows;  // Its place in the block, then 5 bits each for the unused rows at either end.
@@ -46,6 +46,13 @@ struct KeyRun {
     if constexpr (F::kIsCompact) return (rows >> 10) * kCompactBytes + row * cache.slot;
     return uint64_t{(rows >> 10) * kMmaKeys + row} * cache.slot;
   }
+
+  // These two take the run's block after the bounds check. A block of -1 has no rows to copy.
+  __device__ static uint64_t block_offset(const PagedCache& cache, int block) {
+    return uint64_t{static_cast<uint32_t>(max(block, 0))} * cache.block;
+  }
+  __device__ uint32_t valid_rows(int block) const { return block < 0 ? 0 : end() - begin(); }
+
   __device__ bool is_whole() const { return rows % 1024 == 0; }
   __device__ int begin() const { return rows >> 5 & 31; }
   __device__ int end() const { return kMmaKeys - (rows & 31); }

@@ -13,8 +13,8 @@ __device__ inline float* partial_values(const AttentionArgs& args, int partial, 
   return args.workspace + (int64_t{partial} * args.shape.query_heads + head) * args.shape.head_size;
 }
 
-__device__ inline Weight* partial_weight(const AttentionArgs& args, int partial, int head) {
-  return reinterpret_cast<Weight*>(partial_values(args, args.plan.max_partials, 0)) +
+__device__ inline SoftmaxState* partial_state(const AttentionArgs& args, int partial, int head) {
+  return reinterpret_cast<SoftmaxState*>(partial_values(args, args.plan.max_partials, 0)) +
          int64_t{partial} * args.shape.query_heads + head;
 }
 
@@ -28,19 +28,19 @@ __device__ inline float sink_of(const Sinks& sinks, int head) {
 
 // The factor that turns a row's sum of weighted values into its result; 0 if it has no keys.
 // One of the threads that share the row also writes its log-sum-exp.
-__device__ inline float normalizer(const AttentionArgs& args, Weight weight, int token, int head,
-                                   bool writes_lse) {
-  float kept = 1;
+__device__ inline float normalizer(const AttentionArgs& args, SoftmaxState state, int token,
+                                   int head, bool writes_lse) {
+  float correction = 1;
   if (args.sinks.data) {
-    const float sink = sink_of(args.sinks, head) * kLog2E, top = fmaxf(weight.top, sink);
-    kept = power_of_two(weight.top - top);
-    weight = {top, weight.sum * kept + power_of_two(sink - top)};
+    const float sink = sink_of(args.sinks, head) * kLog2E, row_max = fmaxf(state.row_max, sink);
+    correction = power_of_two(state.row_max - row_max);
+    state = {row_max, state.row_sum * correction + power_of_two(sink - row_max)};
   }
   if (writes_lse && args.lse.data) {
     args.lse.data[token * args.lse.token + head * args.lse.head] =
-        (weight.top + __log2f(weight.sum)) * (1 / kLog2E);
+        (state.row_max + __log2f(state.row_sum)) * (1 / kLog2E);
   }
-  return weight.sum == 0 ? 0 : __fdividef(kept, weight.sum);
+  return state.row_sum == 0 ? 0 : __fdividef(correction, state.row_sum);
 }
 
 template <int N>
@@ -64,16 +64,16 @@ struct RowTarget {
 
   // Of the threads that share the row, the one that `leads` writes its weight or its log-sum-exp.
   __device__ RowTarget(const AttentionArgs& args, const WorkItem& item, int kv_head, int row,
-                       Member member, float value_scale, const Weight& weight, bool leads) {
+                       Member member, float value_scale, const SoftmaxState& state, bool leads) {
     const int head = kv_head * args.group.divisor + divide(row, args.group).remainder;
     factor = value_scale;
     is_partial = member.partial >= 0;
     if (is_partial) {
       to = partial_values(args, member.partial + item.split, head);
-      if (leads) *partial_weight(args, member.partial + item.split, head) = weight;
+      if (leads) *partial_state(args, member.partial + item.split, head) = state;
     } else {
       to = address<uint16_t>(args.out, member.token, head, 0);
-      factor *= normalizer(args, weight, member.token, head, leads);
+      factor *= normalizer(args, state, member.token, head, leads);
     }
   }
 

@@ -8,22 +8,22 @@ namespace kvslice {
 // Where this lane's part of its two rows begins in the query; null for a row past the item's last.
 // Where keys are widened, a lane holds four adjacent dimensions of each 16, as it does of the keys.
 template <class F>
-struct RowPlaces {
+struct RowPointers {
   const char* of[2];
 
   // The first of the two dimensions in word `2 * second + half` of a fragment.
-  __device__ static int dimension(int step, int second) {
-    return 16 * step +
-           (F::kIsWidened ? 4 * lane_column() + 2 * second : 2 * lane_column() + 8 * second);
+  __device__ static int dimension(int dim_block, int second) {
+    return 16 * dim_block +
+           (F::kIsQuantized ? 4 * lane_column() + 2 * second : 2 * lane_column() + 8 * second);
   }
 
   __device__ static int element_bytes(const AttentionArgs& args) {
     return F::kIsFp8 && args.query_is_fp8 ? 1 : 2;
   }
 
-  RowPlaces() = default;
-  __device__ RowPlaces(const AttentionArgs& args, const WorkItem& item, int kv_head,
-                       int first_row) {
+  RowPointers() = default;
+  __device__ RowPointers(const AttentionArgs& args, const WorkItem& item, int kv_head,
+                         int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Division row = divide(first_row + 8 * half + lane_row(), args.group);
@@ -41,26 +41,26 @@ struct RowPlaces {
 
 template <class F>
 struct Queries {
-  static constexpr int kSteps = F::kSize / 16;
+  static constexpr int kDimBlocks = F::kSize / 16;
 
-  Fragment fragments[kSteps] = {};
-  int offsets[2];  // For integers: what a row's product with any codes lacks of that with the
-                   // levels.
+  Fragment fragments[kDimBlocks] = {};
+  int zero_points[2];  // For integers: what a row's product with any codes lacks of that with the
+                       // levels.
 
   Queries() = default;
 
   // This only starts the loads. Call `convert` before the first use.
-  __device__ Queries(const AttentionArgs& args, const RowPlaces<F>& places) {
-    const int bytes = RowPlaces<F>::element_bytes(args);
+  __device__ Queries(const AttentionArgs& args, const RowPointers<F>& pointers) {
+    const int bytes = RowPointers<F>::element_bytes(args);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (!places.of[half]) continue;
+      if (!pointers.of[half]) continue;
 #pragma unroll
-      for (int i = 0; i < kSteps; ++i) {
-        const char* from = places.of[half] + 16 * i * bytes;
+      for (int i = 0; i < kDimBlocks; ++i) {
+        const char* from = pointers.of[half] + 16 * i * bytes;
         fragments[i].at[half] = load_words<4>(from).at[0];
         if (bytes == 2)
-          fragments[i].at[2 + half] = load_words<4>(from + (F::kIsWidened ? 4 : 16)).at[0];
+          fragments[i].at[2 + half] = load_words<4>(from + (F::kIsQuantized ? 4 : 16)).at[0];
       }
     }
   }
@@ -76,7 +76,7 @@ struct Queries {
       rotate<kHalves, kAsIntegers>(args.dtype, scales);
     } else if (F::kIsFp8 && args.query_is_fp8) {
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) widen_bytes(half);
+      for (int half = 0; half < kHalves; ++half) convert_e4m3(half);
     } else if (F::kIsFp8 && args.dtype == Dtype::kBfloat16) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) scales[half] *= normalize_to_float16(half);
@@ -84,10 +84,10 @@ struct Queries {
   }
 
  private:
-  __device__ void widen_bytes(int half) {
+  __device__ void convert_e4m3(int half) {
 #pragma unroll
     for (Fragment& each : fragments) {
-      const auto pairs = widen_e4m3(each.at[half]);
+      const auto pairs = e4m3_to_half(each.at[half]);
       each.at[half] = pairs.at[0], each.at[2 + half] = pairs.at[1];
     }
   }
@@ -99,7 +99,8 @@ struct Queries {
 
     // From the exponent's bits in the largest of this lane's elements.
     __device__ explicit Normalization(uint32_t exponent) {
-      for (int step : {1, 2}) exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, step));
+      for (int delta : {1, 2})
+        exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, delta));
       constexpr int kBias = 127, kLargestShift = 116;
       const int shift = min(kBias + 14 - static_cast<int>(exponent), kLargestShift);
       factor = bit_cast<float>((kBias + shift) << 23);
@@ -109,15 +110,16 @@ struct Queries {
 
   // Returns the factor that undoes it.
   __device__ float normalize_to_float16(int half) {
-    __nv_bfloat162 sizes = {};
+    __nv_bfloat162 magnitudes = {};
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
+    for (int i = 0; i < 2 * kDimBlocks; ++i) {
       const uint32_t word = fragments[i / 2].at[i % 2 * 2 + half];
-      sizes = __hmax2(sizes, __habs2(bit_cast<__nv_bfloat162>(word)));
+      magnitudes = __hmax2(magnitudes, __habs2(bit_cast<__nv_bfloat162>(word)));
     }
-    const auto [factor, inverse] = Normalization(bit_cast<uint16_t>(__hmax(sizes.x, sizes.y)) >> 7);
+    const auto [factor, inverse] =
+        Normalization(bit_cast<uint16_t>(__hmax(magnitudes.x, magnitudes.y)) >> 7);
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
+    for (int i = 0; i < 2 * kDimBlocks; ++i) {
       uint32_t& word = fragments[i / 2].at[i % 2 * 2 + half];
       const auto pair = unpack_pair<__nv_bfloat16>(word);
       word = pack_pair<__half>(pair.at[0] * factor, pair.at[1] * factor);
@@ -128,12 +130,12 @@ struct Queries {
   // The rotation within each 16 dimensions, which span four lanes, as products with the 16 x 16
   // Hadamard matrix. `rotated[i][j]` gets dimensions 16i + 4t + 2j and the next.
   template <class Half>
-  __device__ void rotate_within_steps(Accumulator (&rotated)[kSteps][2]) const {
+  __device__ void rotate_within_blocks(Accumulator (&rotated)[kDimBlocks][2]) const {
     constexpr uint32_t kSigns = 0x80008000;
     const uint32_t g = lane_row(), t = lane_column();
     const uint32_t entries = pack_pair<Half>(1, 1) ^ g << 31 ^ __popc(t & g / 2) % 2 * kSigns;
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
+    for (int i = 0; i < kDimBlocks; ++i) {
       // The products spread two bits to the signs of a word's halves.
       const uint32_t signs = signs_from<0, F::kSize>(16 * i) >> 4 * t;
       const uint32_t first = entries ^ (signs & 3) * 0x40008000 & kSigns;
@@ -146,34 +148,35 @@ struct Queries {
   // The keys' rotation leaves the scores as they were.
   template <int kHalves, bool kAsIntegers>
   __device__ void rotate(Dtype dtype, float (&scales)[2]) {
-    Accumulator rotated[kSteps][2] = {};
-    dtype == Dtype::kHalf ? rotate_within_steps<__half>(rotated)
-                          : rotate_within_steps<__nv_bfloat16>(rotated);
+    Accumulator rotated[kDimBlocks][2] = {};
+    dtype == Dtype::kHalf ? rotate_within_blocks<__half>(rotated)
+                          : rotate_within_blocks<__nv_bfloat16>(rotated);
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const auto at = [&](int step, int i) -> float& {
-        return rotated[step][i / 2].at[2 * half + i % 2];
+      const auto at = [&](int dim_block, int i) -> float& {
+        return rotated[dim_block][i / 2].at[2 * half + i % 2];
       };
-      float peaks[4] = {};
+      float maxima[4] = {};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        hadamard<kSteps>([&](int step) -> float& { return at(step, i); });
+        hadamard<kDimBlocks>([&](int dim_block) -> float& { return at(dim_block, i); });
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step)
-          peaks[i] = max_or_nan(peaks[i], fabsf(at(step, i)));
+        for (int dim_block = 0; dim_block < kDimBlocks; ++dim_block)
+          maxima[i] = max_or_nan(maxima[i], fabsf(at(dim_block, i)));
       }
-      const float peak = max_or_nan(max_or_nan(peaks[0], peaks[1]), max_or_nan(peaks[2], peaks[3]));
-      const auto [factor, inverse] = Normalization(bit_cast<uint32_t>(peak) >> 23);
+      const float abs_max =
+          max_or_nan(max_or_nan(maxima[0], maxima[1]), max_or_nan(maxima[2], maxima[3]));
+      const auto [factor, inverse] = Normalization(bit_cast<uint32_t>(abs_max) >> 23);
       if constexpr (kAsIntegers) {
         round_to_integers(half, at, factor / 2);
       } else {
 #pragma unroll
-        for (int i = 0; i < 4 * kSteps; i += 2) {
+        for (int i = 0; i < 4 * kDimBlocks; i += 2) {
           fragments[i / 4].at[i % 4 + half] =
               pack_pair<__half>(at(i / 4, i % 4) * factor, at(i / 4, i % 4 + 1) * factor);
         }
       }
-      scales[half] *= inverse * (kInverseRoot<F::kSize> * (kAsIntegers ? 2 : 1 / kLevelUnit));
+      scales[half] *= inverse * (kInverseRoot<F::kSize> * (kAsIntegers ? 2 : 1 / kCodeUnit));
     }
   }
 
@@ -181,20 +184,20 @@ struct Queries {
   __device__ void round_to_integers(int half, At at, float factor) {
     // This sum has the integer in its low bits. The 128 lets the low byte be signed.
     constexpr float kBias = 0x1.8p23f + 128;
-    uint32_t sum = 0 - bit_cast<uint32_t>(kBias) * (4 * kSteps);
+    uint32_t sum = 0 - bit_cast<uint32_t>(kBias) * (4 * kDimBlocks);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int dim_block = 0; dim_block < kDimBlocks; ++dim_block) {
       uint32_t bits[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        sum += bits[i] = bit_cast<uint32_t>(fmaf(at(step, i), factor, kBias));
+        sum += bits[i] = bit_cast<uint32_t>(fmaf(at(dim_block, i), factor, kBias));
       const uint32_t first = __byte_perm(bits[0], bits[1], 0x5140);
       const uint32_t last = __byte_perm(bits[2], bits[3], 0x5140);
-      fragments[step].at[half] = __byte_perm(first, last, 0x7632);
-      fragments[step].at[2 + half] = __byte_perm(first, last, 0x5410) ^ 0x80808080;
+      fragments[dim_block].at[half] = __byte_perm(first, last, 0x7632);
+      fragments[dim_block].at[2 + half] = __byte_perm(first, last, 0x5410) ^ 0x80808080;
     }
-    for (int step : {1, 2}) sum += __shfl_xor_sync(kAllLanes, sum, step);
-    offsets[half] = static_cast<int>(sum) * -255 / 2;
+    for (int delta : {1, 2}) sum += __shfl_xor_sync(kAllLanes, sum, delta);
+    zero_points[half] = static_cast<int>(sum) * -255 / 2;
   }
 };
 

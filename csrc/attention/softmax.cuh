@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "attention/steps.cuh"
+#include "attention/scales.cuh"
 
 namespace kvslice {
 
@@ -25,78 +25,80 @@ struct Softmax {
   // this size the difference could take a weight out of range, so those are rounded first.
   static constexpr float kLargestFused = 0x1p16f;
 
-  Weight weights[2];  // The sums are over this lane's keys only.
+  SoftmaxState states[2];  // The sums are over this lane's keys only.
   float scales[2];
-  Units units;
-  int plain_begin, plain_end;  // These keys need no mask, and may be scaled after the maximum.
+  RowScales row_scales;
+  int unmasked_begin,
+      unmasked_end;  // These keys need no mask, and may be scaled after the maximum.
 
   __device__ Softmax(const AttentionArgs& args, const WorkItem& item, float scale)
       : scales{scale, scale},
-        plain_begin(Visible(args, item, item.tokens - 1).begin),
-        plain_end(args.softcap == 0 && scale > 0 ? Visible(args, item, 0).end : 0) {}
+        unmasked_begin(Visible(args, item, item.tokens - 1).begin),
+        unmasked_end(args.softcap == 0 && scale > 0 ? Visible(args, item, 0).end : 0) {}
 
   // Turns the scores of keys [key, key + 8N) into weights. If the sum so far must shrink to match,
-  // it calls `shrink` with a factor for each half. If `kHalves` is 1, only rows 0 to 7 count.
+  // it calls `rescale` with a factor for each half. If `kHalves` is 1, only rows 0 to 7 count.
   //
   // On a compact cache the weights include their values' steps. With both halves, they are counted
-  // in `units`.
-  template <class F, int kHalves = 2, int N, class Shrink>
-  __device__ void update(Accumulator (&scores)[N], const float* steps, const AttentionArgs& args,
-                         const WorkItem& item, int first_row, int key, Shrink shrink) {
-    constexpr bool kHasUnits = F::kIsCompact && kHalves == 2;
-    if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps);
-    exponentiate<F, kHalves>(scores, args, item, first_row, key, [&](const auto& kept) {
-      if constexpr (kHasUnits) {
-        units.shrink(kept);
+  // in `row_scales`.
+  template <class F, int kHalves = 2, int N, class Rescale>
+  __device__ void update(Accumulator (&scores)[N], const float* kv_scales,
+                         const AttentionArgs& args, const WorkItem& item, int first_row, int key,
+                         Rescale rescale) {
+    constexpr bool kHasRowScales = F::kIsCompact && kHalves == 2;
+    if constexpr (F::kIsCompact) apply_kv_scales<kHalves>(scores, kv_scales);
+    exponentiate<F, kHalves>(scores, args, item, first_row, key, [&](const auto& correction) {
+      if constexpr (kHasRowScales) {
+        row_scales.rescale(correction);
       } else {
-        shrink(kept);
+        rescale(correction);
       }
     });
-    if constexpr (F::kIsCompact) apply_steps<kHalves>(scores, steps + kMmaKeys);
-    if constexpr (kHasUnits) units.count(scores, shrink);
+    if constexpr (F::kIsCompact) apply_kv_scales<kHalves>(scores, kv_scales + kMmaKeys);
+    if constexpr (kHasRowScales) row_scales.normalize(scores, rescale);
   }
 
   // A row's weight over the keys of all four lanes that share it.
-  __device__ Weight row_weight(int half) const {
-    Weight weight = weights[half];
-    for (int step : {1, 2}) weight.sum += __shfl_xor_sync(kAllLanes, weight.sum, step);
-    return weight;
+  __device__ SoftmaxState row_state(int half) const {
+    SoftmaxState state = states[half];
+    for (int delta : {1, 2}) state.row_sum += __shfl_xor_sync(kAllLanes, state.row_sum, delta);
+    return state;
   }
 
  private:
-  template <class F, int kHalves, int N, class Shrink>
+  template <class F, int kHalves, int N, class Rescale>
   __device__ void exponentiate(Accumulator (&scores)[N], const AttentionArgs& args,
-                               const WorkItem& item, int first_row, int key, Shrink shrink) {
-    const bool is_plain = key >= plain_begin && key + 8 * N <= plain_end;
-    if (!is_plain) scale_and_mask<kHalves>(scores, args, item, first_row, key);
+                               const WorkItem& item, int first_row, int key, Rescale rescale) {
+    const bool is_unmasked = key >= unmasked_begin && key + 8 * N <= unmasked_end;
+    if (!is_unmasked) scale_and_mask<kHalves>(scores, args, item, first_row, key);
 
     // The largest weight is a power of two, which rounding leaves exact. A value's step spoils that
     // anyway, so on a compact cache weights may grow further, which spares most rescaling.
     constexpr float kLargest = kHeadroom + (F::kIsCompact ? 4 : 0);
-    float factors[kHalves], peaks[kHalves];
-    bool is_stale = false;
+    float factors[kHalves], maxima[kHalves];
+    bool must_rescale = false;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      float tops[2] = {at(scores, half, 0), at(scores, half, 1)};
+      float lane_max[2] = {at(scores, half, 0), at(scores, half, 1)};
 #pragma unroll
-      for (int i = 2; i < 2 * N; ++i) tops[i % 2] = fmaxf(tops[i % 2], at(scores, half, i));
-      factors[half] = is_plain ? scales[half] : 1;
-      peaks[half] = fmaxf(tops[0], tops[1]) * factors[half];
-      is_stale |=
-          peaks[half] - weights[half].top > kLargest || fabsf(weights[half].top) > kLargestFused;
+      for (int i = 2; i < 2 * N; ++i) lane_max[i % 2] = fmaxf(lane_max[i % 2], at(scores, half, i));
+      factors[half] = is_unmasked ? scales[half] : 1;
+      maxima[half] = fmaxf(lane_max[0], lane_max[1]) * factors[half];
+      must_rescale |= maxima[half] - states[half].row_max > kLargest ||
+                      fabsf(states[half].row_max) > kLargestFused;
     }
-    if (__any_sync(kAllLanes, is_stale)) shrink(raise_tops(scores, factors, peaks));
+    if (__any_sync(kAllLanes, must_rescale)) rescale(update_row_max(scores, factors, maxima));
 
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      float sums[2] = {weights[half].sum, 0};
+      float sums[2] = {states[half].row_sum, 0};
 #pragma unroll
       for (int i = 0; i < 2 * N; ++i) {
         float& score = at(scores, half, i);
-        score = power_of_two(fmaf(score, factors[half], -weights[half].top));
+        score = power_of_two(fmaf(score, factors[half], -states[half].row_max));
         sums[i % 2] = i == 1 ? score : sums[i % 2] + score;
       }
-      weights[half].sum = sums[0] + sums[1];
+      states[half].row_sum = sums[0] + sums[1];
     }
   }
 
@@ -106,22 +108,24 @@ struct Softmax {
   }
 
   template <int kHalves, int N>
-  __device__ Pack<float, kHalves> raise_tops(Accumulator (&scores)[N], float (&factors)[kHalves],
-                                             const float (&peaks)[kHalves]) {
-    Pack<float, kHalves> kept;
+  __device__ Pack<float, kHalves> update_row_max(Accumulator (&scores)[N],
+                                                 float (&factors)[kHalves],
+                                                 const float (&maxima)[kHalves]) {
+    Pack<float, kHalves> correction;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const float top = fmaxf(__fadd_ru(row_peak(peaks[half]), -kHeadroom), weights[half].top);
-      kept.at[half] = power_of_two(weights[half].top - top);
-      weights[half] = {top, weights[half].sum * kept.at[half]};
-      const bool is_huge = fabsf(top) > kLargestFused;
+      const float row_max =
+          fmaxf(__fadd_ru(max_across_row(maxima[half]), -kHeadroom), states[half].row_max);
+      correction.at[half] = power_of_two(states[half].row_max - row_max);
+      states[half] = {row_max, states[half].row_sum * correction.at[half]};
+      const bool is_huge = fabsf(row_max) > kLargestFused;
       if (!__any_sync(kAllLanes, is_huge)) continue;
       const float early = is_huge ? factors[half] : 1;
       if (is_huge) factors[half] = 1;
 #pragma unroll
       for (int i = 0; i < 2 * N; ++i) at(scores, half, i) = __fmul_rn(at(scores, half, i), early);
     }
-    return kept;
+    return correction;
   }
 
   template <int kHalves, int N>
@@ -171,8 +175,8 @@ __device__ inline Fragment rounding_error(const Accumulator* weights, const Frag
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float* pair = weights[i / 2].at + i % 2 * 2;
-    const auto kept = unpack_pair<Half>(rounded.at[i]);
-    fragment.at[i] = pack_pair<Half>(pair[0] - kept.at[0], pair[1] - kept.at[1]);
+    const auto correction = unpack_pair<Half>(rounded.at[i]);
+    fragment.at[i] = pack_pair<Half>(pair[0] - correction.at[0], pair[1] - correction.at[1]);
   }
   return fragment;
 }

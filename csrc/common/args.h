@@ -5,12 +5,13 @@
 
 #include <cstdint>
 
+#include "formats/formats.h"
+
 namespace kvslice {
 
 enum class Dtype { kHalf, kBfloat16, kFloat };
-enum class Encoding { kCopy, kE4M3, kE5M2, kCompact };
 
-constexpr int kPieceBytes = 16;  // The widest access; the paged layout's x is this many bytes.
+constexpr int kVectorBytes = 16;  // The widest access; the paged layout's x is this many bytes.
 
 // Division by a launch constant as a multiply and a shift. Exact for dividends below 2^31.
 struct Divider {
@@ -45,9 +46,8 @@ struct CompactTile {
   int head_size, value_bits;
 
   __host__ __device__ constexpr int values() const { return kTileTokens * head_size; }
-  __host__ __device__ constexpr int steps() const { return values() + values() / 8 * value_bits; }
-  __host__ __device__ constexpr int bytes() const { return steps() + kTileTokens * 2 * 4; }
-  __host__ __device__ constexpr int token_bytes() const { return bytes() / kTileTokens; }
+  __host__ __device__ constexpr int scales() const { return values() + values() / 8 * value_bits; }
+  __host__ __device__ constexpr int bytes() const { return scales() + kTileTokens * 2 * 4; }
 };
 
 // Each head of a block is a run of tiles. Strides are in bytes.
@@ -71,7 +71,7 @@ struct Side {
 };
 
 // Host memory in which a kernel leaves an index that is out of range, with one store.
-struct alignas(kPieceBytes) Fault {
+struct alignas(kVectorBytes) Fault {
   int64_t index;
   int32_t limit, seen;
 };
@@ -91,8 +91,10 @@ struct Write {
   Divider block_size;
   int tokens, heads;
   Dtype dtype;
-  Encoding encoding;
-  CompactCache compact;  // With kCompact, in place of each side's cache.
+  CacheFormat format;
+  CompactCache compact;  // A compact format uses this in place of each side's cache.
+
+  CodecKind codec() const { return traits_of(format).codec; }
 };
 
 // What precedes a fused write. `write.tokens` may be less than `tokens`: the rest is padding.
@@ -106,27 +108,20 @@ struct Rope {
   bool neox;
 };
 
-// Tokens [start, start + tokens) of one sequence, from a flash cache into `rows`.
-// An e4m3 cache may be widened to 16 bits, and is then multiplied by its side's scale.
+// A gather copies or dequantises tokens from a flash cache into each side's `rows`.
 struct Gather {
+  static constexpr int kZeros = -1;  // This slot gives a row of zeros. A lower one skips the row.
+
   Side key, value;
-  Indices blocks;
+  CompactCache compact;  // A compact format uses this in place of each side's cache.
+  // These are a slot for each row or, if `by_block`, one sequence's block table. Row i is then
+  // token `start` + i of that sequence.
+  Indices indices;
   Divider block_size;
-  int start, tokens, heads, element_bytes;  // The bytes of an element of the cache.
-  bool widens;
-  Dtype widened;
-};
-
-// Row i of `key` and `value` from slot `slots[i]` of a compact cache.
-struct Widen {
-  static constexpr int kZeros = -1;  // As a slot. A lower one leaves the row as it is.
-
-  Rows key, value;
-  CompactCache cache;
-  Indices slots;
-  Divider block_size;
-  int tokens, heads;
-  Dtype dtype;
+  int start, tokens, heads;
+  int element_bytes;  // This is the size of an element of the cache.
+  bool by_block, dequantizes;
+  Dtype dtype;  // The rows have this type if the gather dequantises.
 };
 
 // A [heads, tokens] fp32 tensor of log-sum-exps.
@@ -151,7 +146,7 @@ void launch_write(const Write& write, int32_t* scratch, cudaStream_t stream);
 void launch_compact_write(const Write& write, cudaStream_t stream);
 void launch_rope_write(const Rope& rope, const Write& write, cudaStream_t stream);
 void launch_gather(const Gather& gather, cudaStream_t stream);
-void launch_widen(const Widen& widen, cudaStream_t stream);
+void launch_compact_gather(const Gather& gather, cudaStream_t stream);
 void launch_merge(const Merge& merge, cudaStream_t stream);
 
 }  // namespace kvslice

@@ -88,24 +88,24 @@ inline bool aligned(const void* data, std::initializer_list<int64_t> strides, in
                     int element_bytes) {
   uint64_t bits = reinterpret_cast<uintptr_t>(data);
   for (int64_t stride : strides) bits |= stride * element_bytes;
-  return bits % std::min(count * element_bytes, kPieceBytes) == 0;
+  return bits % std::min(count * element_bytes, kVectorBytes) == 0;
 }
 
 // Whether a head's elements can be accessed `count` at a time.
-inline bool is_wide(const Rows& rows, int head_size, int count, int element_bytes) {
+inline bool is_vectorizable(const Rows& rows, int head_size, int count, int element_bytes) {
   return rows.dim == 1 && head_size % count == 0 &&
          aligned(rows.data, {rows.token, rows.head}, count, element_bytes);
 }
 
-inline bool is_wide(const Cache& cache, int count, int element_bytes) {
+inline bool is_vectorizable(const Cache& cache, int count, int element_bytes) {
   return cache.dim_lo == 1 &&
          aligned(cache.data, {cache.block, cache.head, cache.dim_hi, cache.slot_hi, cache.slot_lo},
                  count, element_bytes);
 }
 
-inline bool is_wide(const Side& side, int count, int row_bytes, int cache_bytes) {
-  return is_wide(side.rows, side.head_size, count, row_bytes) &&
-         is_wide(side.cache, count, cache_bytes);
+inline bool is_vectorizable(const Side& side, int count, int row_bytes, int cache_bytes) {
+  return is_vectorizable(side.rows, side.head_size, count, row_bytes) &&
+         is_vectorizable(side.cache, count, cache_bytes);
 }
 
 }  // namespace kvslice

@@ -14,7 +14,7 @@ constexpr int kTokenGridThreads = 128;  // In a thread block of a `TokenGrid`.
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 template <class T>
-constexpr int kPiece = kPieceBytes / sizeof(T);
+constexpr int kPerVector = kVectorBytes / sizeof(T);
 
 struct Division {
   uint32_t quotient, remainder;
@@ -105,14 +105,14 @@ __device__ inline Words<N * sizeof(T)> load_words(const T* from) {
 
 // The piece whose i-th element is `element(i)`.
 template <class T, class Element>
-__device__ inline Words<kPieceBytes> piece_of(Element element) {
+__device__ inline Words<kVectorBytes> make_vector(Element element) {
   constexpr int kPerWord = sizeof(uint32_t) / sizeof(T);
-  Words<kPieceBytes> piece = {};
+  Words<kVectorBytes> vector = {};
 #pragma unroll
-  for (int i = 0; i < kPiece<T>; ++i) {
-    piece.at[i / kPerWord] |= uint32_t{static_cast<T>(element(i))} << i % kPerWord * 8 * sizeof(T);
+  for (int i = 0; i < kPerVector<T>; ++i) {
+    vector.at[i / kPerWord] |= uint32_t{static_cast<T>(element(i))} << i % kPerWord * 8 * sizeof(T);
   }
-  return piece;
+  return vector;
 }
 
 template <class T>
@@ -123,14 +123,14 @@ __device__ inline T* address(const Rows& rows, uint32_t token, uint32_t head, ui
 // `slot` is a block and an offset in it.
 template <class T>
 __device__ inline int64_t slot_offset(const Cache& cache, Division slot) {
-  constexpr uint32_t x = kPiece<T>;
+  constexpr uint32_t x = kPerVector<T>;
   return slot.quotient * cache.block + slot.remainder / x * cache.slot_hi +
          slot.remainder % x * cache.slot_lo;
 }
 
 template <class T>
 __device__ inline T* address(const Cache& cache, Division slot, uint32_t head, uint32_t dim) {
-  constexpr uint32_t x = kPiece<T>;
+  constexpr uint32_t x = kPerVector<T>;
   T* in_first_slot = static_cast<T*>(cache.data) + head * cache.head + dim / x * cache.dim_hi +
                      dim % x * cache.dim_lo;
   return in_first_slot + slot_offset<T>(cache, slot);

@@ -45,7 +45,7 @@ __device__ inline Pack<float, 2> unpack_pair(uint32_t word) {
 }
 
 // Four e4m3 numbers as two words of float16, which holds each of them exactly.
-__device__ inline Pack<uint32_t, 2> widen_e4m3(uint32_t bytes) {
+__device__ inline Pack<uint32_t, 2> e4m3_to_half(uint32_t bytes) {
   Pack<uint32_t, 2> words;
 #if __CUDA_ARCH__ >= 890
   // In this form the instruction selects the upper two bytes itself, which saves a shift.
@@ -75,7 +75,7 @@ __device__ inline Pack<uint32_t, 2> widen_e4m3(uint32_t bytes) {
 // is first moved, with the values, by an exact factor; and a quotient above 2^20, which saturates
 // in both formats, stays uncorrected.
 template <int N>
-__device__ inline Pack<uint8_t, N> to_fp8(Pack<float, N> x, float scale, Encoding encoding) {
+__device__ inline Pack<uint8_t, N> to_fp8(Pack<float, N> x, float scale, CacheFormat format) {
   if (!(scale >= 0x1p-60f && scale <= 0x1p60f)) {
     const float size = fabsf(scale);
     const float factor = copysignf(size < 0x1p-60f  ? 0x1p90f
@@ -95,13 +95,13 @@ __device__ inline Pack<uint8_t, N> to_fp8(Pack<float, N> x, float scale, Encodin
   }
 
   uint16_t pairs[(N + 1) / 2];
-  const auto round_to = [&](__nv_fp8_interpretation_t format) {
+  const auto round_to = [&](__nv_fp8_interpretation_t kind) {
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-      pairs[i / 2] = __nv_cvt_float2_to_fp8x2({x.at[i], x.at[(i + 1) % N]}, __NV_SATFINITE, format);
+      pairs[i / 2] = __nv_cvt_float2_to_fp8x2({x.at[i], x.at[(i + 1) % N]}, __NV_SATFINITE, kind);
     }
   };
-  encoding == Encoding::kE4M3 ? round_to(__NV_E4M3) : round_to(__NV_E5M2);
+  format == CacheFormat::kE4M3 ? round_to(__NV_E4M3) : round_to(__NV_E5M2);
   return bit_cast<Pack<uint8_t, N>>(pairs);
 }
 
@@ -114,7 +114,7 @@ struct Copy {
   __device__ static float scale(const Scale&, uint32_t) { return 1; }
 
   template <int N>
-  __device__ static Pack<Out, N> encode(const Pack<In, N>& x, float, Encoding) {
+  __device__ static Pack<Out, N> encode(const Pack<In, N>& x, float, CacheFormat) {
     return x;
   }
 };
@@ -129,8 +129,8 @@ struct Quantize {
   }
 
   template <int N>
-  __device__ static Pack<Out, N> encode(const Pack<In, N>& x, float scale, Encoding encoding) {
-    return to_fp8(convert<float>(x), scale, encoding);
+  __device__ static Pack<Out, N> encode(const Pack<In, N>& x, float scale, CacheFormat format) {
+    return to_fp8(convert<float>(x), scale, format);
   }
 };
 

@@ -19,8 +19,8 @@ constexpr int kCompactValueBits = 0;
 template <int kValueBits>
 constexpr int kCompactValueBits<Compact<kValueBits>> = kValueBits;
 
-// What `levels` gives for a level of 1.
-constexpr float kLevelUnit = 0x1p-9f;
+// What `centered_codes` gives for a level of 1.
+constexpr float kCodeUnit = 0x1p-9f;
 
 // Two codes, one in the low byte of each half of `bytes`, as exact 16-bit levels. With 4 bits,
 // `nibble` picks the half of each byte.
@@ -28,32 +28,32 @@ constexpr float kLevelUnit = 0x1p-9f;
 // Read as a 16-bit float, a byte is that multiple of the least subnormal number. So one
 // multiply-add scales it and subtracts the middle.
 template <class Half, int kBits>
-__device__ inline uint32_t levels(uint32_t bytes, int nibble = 0) {
-  constexpr float kMiddle = ((1 << kBits) - 1) / 2.f * kLevelUnit;
+__device__ inline uint32_t centered_codes(uint32_t bytes, int nibble = 0) {
+  constexpr float kZeroPoint = ((1 << kBits) - 1) / 2.f * kCodeUnit;
   if constexpr (kBits == 4) bytes &= 0x000f000f << 4 * nibble;
   if constexpr (std::is_same_v<Half, __half>) {
     return bit_cast<uint32_t>(__hfma2(bit_cast<__half2>(bytes),
                                       __float2half2_rn(nibble ? 0x1p11f : 0x1p15f),
-                                      __float2half2_rn(-kMiddle)));
+                                      __float2half2_rn(-kZeroPoint)));
   } else {
     return bit_cast<uint32_t>(__hfma2(bit_cast<__nv_bfloat162>(bytes),
                                       __float2bfloat162_rn(nibble ? 0x1p120f : 0x1p124f),
-                                      __float2bfloat162_rn(-kMiddle)));
+                                      __float2bfloat162_rn(-kZeroPoint)));
   }
 }
 
 // One key or value in the cache. Each of its lanes has N adjacent elements of its first half, and
 // the same N of its second half. The whole warp makes each call, also lanes that have no slot.
 template <int kSize, int N>
-class CompactVector {
+class CompactHead {
  public:
   using Elements = Pack<float, 2 * N>;
 
   static constexpr int kLanes = kSize / (2 * N);
 
   // With a negative `index`, nothing is written, and zeros are read.
-  __device__ CompactVector(const CompactCache& cache, int index, const Divider& block_size,
-                           uint32_t head, bool is_value)
+  __device__ CompactHead(const CompactCache& cache, int index, const Divider& block_size,
+                         uint32_t head, bool is_value)
       : has_nibbles_(is_value && cache.tile.value_bits == 4), exists_(index >= 0) {
     const CompactTile layout{kSize, cache.tile.value_bits};
     const Division slot = divide(max(index, 0), block_size);
@@ -62,28 +62,28 @@ class CompactVector {
     const uint32_t row = slot.remainder % kTileTokens;
     codes_ = reinterpret_cast<uint8_t*>(tile) +
              ((is_value ? layout.values() : 0) + row * (has_nibbles_ ? kHalf : kSize) + lane() * N);
-    step_ = reinterpret_cast<float*>(tile + layout.steps()) + (is_value * kTileTokens + row);
+    scale_ = reinterpret_cast<float*>(tile + layout.scales()) + (is_value * kTileTokens + row);
   }
 
   __device__ void write(Elements x) const {
     flip(x);
     hadamard<kLanes>(x);
-    float peak = 0;
+    float abs_max = 0;
 #pragma unroll
-    for (float each : x.at) peak = max_or_nan(peak, fabsf(each));
+    for (float each : x.at) abs_max = max_or_nan(abs_max, fabsf(each));
 #pragma unroll
-    for (uint32_t step = 1; step < kLanes; step *= 2) {
-      peak = max_or_nan(peak, __shfl_xor_sync(kAllLanes, peak, step));
+    for (uint32_t delta = 1; delta < kLanes; delta *= 2) {
+      abs_max = max_or_nan(abs_max, __shfl_xor_sync(kAllLanes, abs_max, delta));
     }
     if (!exists_) return;
     if (lane() == 0)
-      *step_ = peak < 0x1p126f ? peak * (has_nibbles_ ? kInverseRoot<kSize> / 7.5f
-                                                      : kInverseRoot<kSize> / 127.5f)
-                               : NAN;
+      *scale_ = abs_max < 0x1p126f ? abs_max * (has_nibbles_ ? kInverseRoot<kSize> / 7.5f
+                                                             : kInverseRoot<kSize> / 127.5f)
+                                   : NAN;
 
     // Adding 2^23, rounded down, leaves the floor in the low bits. No code needs a clamp.
-    const float factor = fminf(__fdividef(middle(), peak), FLT_MAX),
-                bias = 0x1p23f + (middle() + 0.5f);
+    const float factor = fminf(__fdividef(zero_point(), abs_max), FLT_MAX),
+                bias = 0x1p23f + (zero_point() + 0.5f);
     Codes codes[2];
 #pragma unroll
     for (int i = 0; i < 2 * N; i += 2) {
@@ -106,12 +106,12 @@ class CompactVector {
   // `fetch` only starts the loads, so that those of a key and a value are in flight together.
   struct Fetched {
     Pack<uint32_t, (N + 3) / 4> codes[2];
-    float step;
+    float scale;
   };
 
   __device__ Fetched fetch() const {
     if (!exists_) return {};
-    return {{load_words<N>(codes_), load_words<N>(codes_ + (has_nibbles_ ? 0 : kHalf))}, *step_};
+    return {{load_words<N>(codes_), load_words<N>(codes_ + (has_nibbles_ ? 0 : kHalf))}, *scale_};
   }
 
   __device__ Elements decode(Fetched fetched) const {
@@ -128,12 +128,12 @@ class CompactVector {
       // In the second byte of 2^15, a code counts ones, and there is room for the middle's half.
       const uint32_t word = fetched.codes[i / N].at[i % N / 4];
       x.at[i] = bit_cast<float>(__byte_perm(word, 0x47000000, 0x7404 + i % 4 * 16)) -
-                (0x1p15f + middle());
+                (0x1p15f + zero_point());
     }
     hadamard<kLanes>(x);
     flip(x);
 #pragma unroll
-    for (float& each : x.at) each *= fetched.step * kInverseRoot<kSize>;
+    for (float& each : x.at) each *= fetched.scale * kInverseRoot<kSize>;
     return x;
   }
 
@@ -142,7 +142,7 @@ class CompactVector {
   using Codes = Pack<uint32_t, kWords>;
 
   __device__ uint32_t lane() const { return threadIdx.x & (kLanes - 1); }
-  __device__ float middle() const { return has_nibbles_ ? 7.5f : 127.5f; }
+  __device__ float zero_point() const { return has_nibbles_ ? 7.5f : 127.5f; }
 
   __device__ void flip(Elements& x) const {
     flip_signs<N>(x.at, signs_from<0, kHalf>(lane() * N));
@@ -151,7 +151,7 @@ class CompactVector {
 
   const bool has_nibbles_, exists_;
   uint8_t* codes_;
-  float* step_;
+  float* scale_;
 };
 
 }  // namespace kvslice

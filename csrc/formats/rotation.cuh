@@ -57,10 +57,10 @@ template <int kLanes, int N>
 __device__ inline void hadamard(Pack<float, N>& x) {
   hadamard<N>([&](int i) -> float& { return x.at[i]; });
 #pragma unroll
-  for (uint32_t step = 1; step < kLanes; step *= 2) {
-    const float sign = threadIdx.x & step ? -1 : 1;
+  for (uint32_t delta = 1; delta < kLanes; delta *= 2) {
+    const float sign = threadIdx.x & delta ? -1 : 1;
 #pragma unroll
-    for (float& each : x.at) each = fmaf(each, sign, __shfl_xor_sync(kAllLanes, each, step));
+    for (float& each : x.at) each = fmaf(each, sign, __shfl_xor_sync(kAllLanes, each, delta));
   }
 }
 

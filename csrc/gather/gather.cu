@@ -9,34 +9,34 @@ namespace {
 
 template <class Bits, class Out = Bits>
 void launch_gather_of(const Gather& gather, cudaStream_t stream) {
-  constexpr int x = kPiece<Out>;
-  if (!is_wide(gather.key, x, sizeof(Out), sizeof(Bits)) ||
-      !is_wide(gather.value, x, sizeof(Out), sizeof(Bits))) {
+  constexpr int x = kPerVector<Out>;
+  if (!is_vectorizable(gather.key, x, sizeof(Out), sizeof(Bits)) ||
+      !is_vectorizable(gather.value, x, sizeof(Out), sizeof(Bits))) {
     throw std::invalid_argument(
         "kvslice: key, value and the caches need dense heads that are aligned to 16 bytes");
   }
-  const int pieces = gather.key.head_size / x;
-  launch_per_token<gather_tokens<Bits, Out>>(gather.tokens, gather.heads * pieces, stream, gather,
-                                             Divider(pieces));
+  const int vectors = gather.key.head_size / x;
+  launch_per_token<gather_tokens<Bits, Out>>(gather.tokens, gather.heads * vectors, stream, gather,
+                                             Divider(vectors));
 }
 
 template <class T, int N>
-void launch_merge_shares(const Merge& merge, cudaStream_t stream) {
-  const int shares = merge.head_size / N;
-  launch_per_token<merge_rows<T, N>>(merge.tokens, int64_t{merge.heads} * shares, stream, merge,
-                                     Divider(shares));
+void launch_merge_width(const Merge& merge, cudaStream_t stream) {
+  const int vectors = merge.head_size / N;
+  launch_per_token<merge_rows<T, N>>(merge.tokens, int64_t{merge.heads} * vectors, stream, merge,
+                                     Divider(vectors));
 }
 
 template <class T>
 void launch_merge_of(const Merge& merge, cudaStream_t stream) {
-  constexpr int wide = kPiece<T>;
-  const auto allows_wide = [&](const Rows& rows, bool is_float) {
-    return is_wide(rows, merge.head_size, wide, is_float ? sizeof(float) : sizeof(T));
+  constexpr int width = kPerVector<T>;
+  const auto is_aligned = [&](const Rows& rows, bool is_float) {
+    return is_vectorizable(rows, merge.head_size, width, is_float ? sizeof(float) : sizeof(T));
   };
-  allows_wide(merge.a, merge.a_is_float) && allows_wide(merge.b, false) &&
-          allows_wide(merge.out, merge.out_is_float)
-      ? launch_merge_shares<T, wide>(merge, stream)
-      : launch_merge_shares<T, 1>(merge, stream);
+  is_aligned(merge.a, merge.a_is_float) && is_aligned(merge.b, false) &&
+          is_aligned(merge.out, merge.out_is_float)
+      ? launch_merge_width<T, width>(merge, stream)
+      : launch_merge_width<T, 1>(merge, stream);
 }
 
 // Heads and tokens play the same part in a merge, so threads can follow the order in memory.
@@ -51,10 +51,9 @@ Merge in_memory_order(Merge merge) {
 }  // namespace
 
 void launch_gather(const Gather& gather, cudaStream_t stream) {
-  if (gather.widens) {
-    return gather.widened == Dtype::kHalf
-               ? launch_gather_of<uint8_t, __half>(gather, stream)
-               : launch_gather_of<uint8_t, __nv_bfloat16>(gather, stream);
+  if (gather.dequantizes) {
+    return gather.dtype == Dtype::kHalf ? launch_gather_of<uint8_t, __half>(gather, stream)
+                                        : launch_gather_of<uint8_t, __nv_bfloat16>(gather, stream);
   }
   if (gather.element_bytes == 1) return launch_gather_of<uint8_t>(gather, stream);
   if (gather.element_bytes == 2) return launch_gather_of<uint16_t>(gather, stream);

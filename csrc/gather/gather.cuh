@@ -9,14 +9,13 @@ namespace kvslice {
 
 // Eight e4m3 numbers, times their scale, rounded to 16 bits.
 template <class Half>
-__device__ inline void store_widened(const Side& side, uint32_t token, uint32_t head, uint32_t dim,
-                                     const Pack<uint8_t, 8>& bytes) {
+__device__ inline void store_dequantized(const Side& side, uint32_t token, uint32_t head,
+                                         uint32_t dim, const Words<8>& bytes) {
   const float scale = side.scale.data ? side.scale.data[head * side.scale.head] : 1;
-  Words<kPieceBytes> words;
+  Words<kVectorBytes> words;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const auto pair =
-        unpack_pair<__half>(widen_e4m3(bit_cast<Words<8>>(bytes).at[i / 2]).at[i % 2]);
+    const auto pair = unpack_pair<__half>(e4m3_to_half(bytes.at[i / 2]).at[i % 2]);
     words.at[i] = pack_pair<Half>(pair.at[0] * scale, pair.at[1] * scale);
   }
   store(reinterpret_cast<uint32_t*>(address<Half>(side.rows, token, head, dim)), words);
@@ -25,33 +24,41 @@ __device__ inline void store_widened(const Side& side, uint32_t token, uint32_t 
 // The write in reverse: a thread fills one piece of the keys and one of the values.
 template <class Bits, class Out>
 __global__ void gather_tokens(const Gather gather, const TokenGrid grid,
-                              const Divider pieces_per_head) {
-  constexpr int x = kPiece<Out>;
+                              const Divider vectors_per_head) {
+  constexpr int x = kPerVector<Out>;
   const auto [token, column] = grid.locate();
-  const auto [head, piece] = divide(column, pieces_per_head);
+  const auto [head, vector] = divide(column, vectors_per_head);
   const auto [page, offset] = divide(gather.start + token, gather.block_size);
   pdl_wait();
   if (token >= grid.tokens) return;
 
-  const int block = checked(gather.blocks, entry(gather.blocks, page));
-  if (block < 0) return;
-  const Division slot{static_cast<uint32_t>(block), offset};
-  const auto key = load<x>(address<const Bits>(gather.key.cache, slot, head, piece * x));
-  const auto value = load<x>(address<const Bits>(gather.value.cache, slot, head, piece * x));
+  const int64_t wanted = entry(gather.indices, gather.by_block ? page : token);
+  const int index = checked(gather.indices, wanted);
+  if (wanted < Gather::kZeros) return;
+  Words<x * sizeof(Bits)> key = {}, value = {};
+  if (index >= 0) {
+    const Division slot = gather.by_block ? Division{static_cast<uint32_t>(index), offset}
+                                          : divide(index, gather.block_size);
+    key = load_words<x>(address<const Bits>(gather.key.cache, slot, head, vector * x));
+    value = load_words<x>(address<const Bits>(gather.value.cache, slot, head, vector * x));
+  }
   if constexpr (std::is_same_v<Bits, Out>) {
-    store(address<Bits>(gather.key.rows, token, head, piece * x), key);
-    store(address<Bits>(gather.value.rows, token, head, piece * x), value);
+    store(reinterpret_cast<uint32_t*>(address<Bits>(gather.key.rows, token, head, vector * x)),
+          key);
+    store(reinterpret_cast<uint32_t*>(address<Bits>(gather.value.rows, token, head, vector * x)),
+          value);
   } else {
-    store_widened<Out>(gather.key, token, head, piece * x, key);
-    store_widened<Out>(gather.value, token, head, piece * x, value);
+    store_dequantized<Out>(gather.key, token, head, vector * x, key);
+    store_dequantized<Out>(gather.value, token, head, vector * x, value);
   }
 }
 
 // A row of `b` whose log-sum-exp is -inf is empty, and is dropped whatever it holds.
 template <class T, int N>
-__global__ void merge_rows(const Merge merge, const TokenGrid grid, const Divider shares_per_head) {
-  const Division cell = grid.locate(), share = divide(cell.remainder, shares_per_head);
-  const uint32_t token = cell.quotient, head = share.quotient, dim = share.remainder * N;
+__global__ void merge_rows(const Merge merge, const TokenGrid grid,
+                           const Divider vectors_per_head) {
+  const Division cell = grid.locate(), vector = divide(cell.remainder, vectors_per_head);
+  const uint32_t token = cell.quotient, head = vector.quotient, dim = vector.remainder * N;
   pdl_wait();
   if (token >= grid.tokens) return;
 
@@ -67,11 +74,12 @@ __global__ void merge_rows(const Merge merge, const TokenGrid grid, const Divide
   float sum_lse = a_lse;
   if (b_lse != -INFINITY) {
     const float ratio = expf(-fabsf(a_lse - b_lse));
-    const float heavy = 1 / (1 + ratio), light = ratio * heavy;
-    const bool a_leads = a_lse >= b_lse;
+    const float larger = 1 / (1 + ratio), smaller = ratio * larger;
+    const bool a_is_larger = a_lse >= b_lse;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      sum.at[i] = sum.at[i] * (a_leads ? heavy : light) + b.at[i] * (a_leads ? light : heavy);
+      sum.at[i] =
+          sum.at[i] * (a_is_larger ? larger : smaller) + b.at[i] * (a_is_larger ? smaller : larger);
     }
     sum_lse = fmaxf(a_lse, b_lse) + log1pf(ratio);
   }

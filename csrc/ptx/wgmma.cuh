@@ -6,7 +6,7 @@
 namespace kvslice {
 
 // Makes the writes to shared memory that this thread has made, or has waited for, visible to wgmma.
-__device__ inline void publish_to_wgmma() {
+__device__ inline void fence_for_wgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -24,13 +24,13 @@ __device__ inline void await_wgmma() {
 
 // Keeps the compiler from moving any use of these registers across the instructions above.
 template <int N>
-__device__ inline void pin(Accumulator (&sums)[N]) {
+__device__ inline void fence_registers(Accumulator (&sums)[N]) {
 #pragma unroll
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+f"(sums[i / 4].at[i % 4])::"memory");
 }
 
 template <int N>
-__device__ inline void pin(Fragment (&fragments)[N]) {
+__device__ inline void fence_registers(Fragment (&fragments)[N]) {
 #pragma unroll
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(fragments[i / 4].at[i % 4])::"memory");
 }
@@ -38,12 +38,12 @@ __device__ inline void pin(Fragment (&fragments)[N]) {
 // A whole warpgroup changes its number of registers a thread. To take, it waits until there are
 // some.
 template <int kCount>
-__device__ inline void give_up_registers() {
+__device__ inline void release_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 template <int kCount>
-__device__ inline void take_registers() {
+__device__ inline void acquire_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 

@@ -6,7 +6,7 @@
 
 namespace kvslice {
 
-enum class IndexKind { kSlot, kPosition, kBlock, kLength, kQueryStart };
+enum class IndexKind { kSlot, kGatheredSlot, kPosition, kBlock, kLength, kQueryStart };
 
 // Throws, once, for a fault that an earlier kernel has left.
 void raise_if_faulted();

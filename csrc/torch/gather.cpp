@@ -1,74 +1,112 @@
 // The CUDA side of the ops around a prefill's attention. Their schemas are in vllm_kvslice/ops.
 #include <torch/csrc/stable/library.h>
 
+#include <algorithm>
+
 #include "faults.h"
 #include "tensors.h"
 
 namespace kvslice {
 namespace {
 
-void gather_cache(Tensor key_tensor, Tensor value_tensor, Tensor key_cache_tensor,
-                  Tensor value_cache_tensor, Tensor block_table, int64_t start,
-                  std::optional<Tensor> k_scale, std::optional<Tensor> v_scale) {
-  const Arg key{"key", key_tensor}, value{"value", value_tensor}, table{"block_table", block_table};
-  const Arg keys{"key_cache", key_cache_tensor}, values{"value_cache", value_cache_tensor};
-  constexpr auto kRows = "[tokens, heads, head size]";
-  constexpr auto kCache = "[blocks, block size, heads, head size]";
-  key.require_shape(kRows, {kAny, kAny, kAny});
-  const int64_t tokens = key.size[0], heads = key.size[1], size = key.size[2];
-  value.require_shape(kRows, {tokens, heads, size});
-  keys.require_shape(kCache, {kAny, kAny, heads, size});
-  values.require_shape(kCache, {keys.size[0], keys.size[1], heads, size});
-  key.require(key_tensor.element_size() <= 4, "must have elements of at most 4 bytes");
-  const bool widens = keys.type == ScalarType::Float8_e4m3fn && key.is_16_bit_float();
-  value.require(value.type == key.type, "must have key's dtype");
-  keys.require(widens || keys.type == key.type,
-               "must have key's dtype, or be float8_e4m3fn with a 16-bit key");
-  values.require(values.type == keys.type, "must have key_cache's dtype");
-  const OptionalScale key_scale{"k_scale", k_scale, heads}, value_scale{"v_scale", v_scale, heads};
-  keys.require(widens || !(k_scale || v_scale), "takes scales only if it is widened from fp8");
-  Indices blocks = table.indices(keys.size[0], /*negative_is_padding=*/false);
-  table.require(
-      start >= 0 && start <= kMaxIndex - tokens && start + tokens <= table.size[0] * keys.size[1],
-      "does not reach all of the tokens from start on");
-  for (const Arg* arg : {&key, &value, &keys, &values, &table}) arg->require_beside(key);
-  for (const OptionalScale* scale : {&key_scale, &value_scale}) scale->require_beside(key);
-  if (key_tensor.numel() == 0) return;
+// The arguments that both gathers share.
+struct GatherCall {
+  Arg key, value, key_cache, value_cache, indices;
+  OptionalScale k_scale, v_scale;
+  Gather gather{};
 
-  const OnDevice device(key);
-  blocks.fault = fault_record(IndexKind::kBlock);
-  launch_gather({{key.rows(), keys.flash_cache(), key_scale.scale, static_cast<int>(size)},
-                 {value.rows(), values.flash_cache(), value_scale.scale, static_cast<int>(size)},
-                 blocks,
-                 Divider(keys.size[1]),
-                 static_cast<int>(start),
-                 static_cast<int>(tokens),
-                 static_cast<int>(heads),
-                 static_cast<int>(key_cache_tensor.element_size()),
-                 widens,
-                 widens ? key.float_type() : Dtype{}},
-                device.stream);
+  void read_rows(int64_t tokens) {
+    key.require_shape(kRowsShape, {tokens, kAny, kAny});
+    value.require_shape(kRowsShape, {key.size[0], key.size[1], key.size[2]});
+    value.require(value.type == key.type, "must have key's dtype");
+    gather.tokens = key.size[0], gather.heads = key.size[1];
+    const int head_size = key.size[2];
+    gather.key = {key.rows(), {}, k_scale.scale(gather.heads), head_size};
+    gather.value = {value.rows(), {}, v_scale.scale(gather.heads), head_size};
+  }
+
+  void read_plain_caches(bool is_e4m3) {
+    key_cache.require_shape(kCacheShape, {kAny, kAny, key.size[1], key.size[2]});
+    value_cache.require_shape(kCacheShape,
+                              {key_cache.size[0], key_cache.size[1], key.size[1], key.size[2]});
+    key.require(key.tensor.element_size() <= 4, "must have elements of at most 4 bytes");
+    gather.dequantizes = is_e4m3 && key.is_16_bit_float();
+    key_cache.require(gather.dequantizes || key_cache.type == key.type,
+                      "must have key's dtype, or be float8_e4m3fn with a 16-bit key");
+    value_cache.require(value_cache.type == key_cache.type, "must have key_cache's dtype");
+    key_cache.require(gather.dequantizes || !(k_scale.tensor || v_scale.tensor),
+                      "takes scales only if it is dequantised from fp8");
+    gather.key.cache = key_cache.flash_cache(), gather.value.cache = value_cache.flash_cache();
+    gather.element_bytes = key_cache.tensor.element_size();
+  }
+
+  void read_compact_cache(CacheFormat format) {
+    for (const Arg* rows : {&key, &value}) rows->require_compact_rows();
+    gather.compact = key_cache.compact_cache(format, key.size[1], key.size[2]);
+    value_cache.require_alias_of(key_cache);
+    key_cache.require(!(k_scale.tensor || v_scale.tensor),
+                      "takes scales only if it is dequantised from fp8");
+    gather.dequantizes = true;
+  }
+
+  void run(IndexKind kind, void (*launch)(const Gather&, cudaStream_t)) {
+    for (const Arg* arg : {&key, &value, &key_cache, &value_cache, &indices}) {
+      arg->require_same_device(key);
+    }
+    for (const OptionalScale* scale : {&k_scale, &v_scale}) scale->require_same_device(key);
+    if (key.tensor.numel() == 0) return;
+
+    const OnDevice device(key);
+    gather.indices.fault = fault_record(kind);
+    gather.block_size = Divider(std::max<int64_t>(key_cache.size[1], 1));
+    if (gather.dequantizes) gather.dtype = key.float_type();
+    launch(gather, device.stream);
+  }
+};
+
+void gather_cache(Tensor key, Tensor value, Tensor key_cache, OptionalTensor value_cache,
+                  Tensor block_table, int64_t start, OptionalTensor k_scale,
+                  OptionalTensor v_scale) {
+  GatherCall call{{"key", key},
+                  {"value", value},
+                  {"key_cache", key_cache},
+                  {"value_cache", values_of(value_cache, key_cache)},
+                  {"block_table", block_table},
+                  {"k_scale", k_scale},
+                  {"v_scale", v_scale}};
+  const Arg &cache = call.key_cache, &table = call.indices;
+  call.read_rows(kAny);
+  call.read_plain_caches(cache.type == ScalarType::Float8_e4m3fn);
+  call.gather.indices = table.indices(cache.size[0], /*negative_is_padding=*/false);
+  const int64_t tokens = call.key.size[0];
+  table.require(
+      start >= 0 && start <= kMaxIndex - tokens && start + tokens <= table.size[0] * cache.size[1],
+      "does not reach all of the tokens from start on");
+  call.gather.by_block = true, call.gather.start = start;
+  call.run(IndexKind::kBlock, launch_gather);
 }
 
-void widen_cache(Tensor key_tensor, Tensor value_tensor, Tensor cache_tensor, Tensor slots_tensor) {
-  const Arg key{"key", key_tensor}, value{"value", value_tensor};
-  const Arg cache{"cache", cache_tensor}, slots{"slots", slots_tensor};
-  constexpr auto kRows = "[tokens, heads, head size]";
-  slots.require_shape("[tokens]", {kAny});
-  key.require_shape(kRows, {slots.size[0], kAny, kAny});
-  value.require_shape(kRows, {key.size[0], key.size[1], key.size[2]});
-  value.require(value.type == key.type, "must have key's dtype");
-  for (const Arg* rows : {&key, &value}) rows->require_compact_rows();
-  Widen widen{key.rows(), value.rows(), cache.compact_cache(key.size[1], key.size[2])};
-  widen.slots = slots.indices(cache.size[0] * cache.size[1], /*negative_is_padding=*/true);
-  for (const Arg* arg : {&key, &value, &cache, &slots}) arg->require_beside(key);
-  if (key_tensor.numel() == 0) return;
-
-  const OnDevice device(key);
-  widen.slots.fault = fault_record(IndexKind::kSlot);
-  widen.block_size = Divider(std::max<int64_t>(cache.size[1], 1));
-  widen.tokens = key.size[0], widen.heads = key.size[1], widen.dtype = key.float_type();
-  launch_widen(widen, device.stream);
+void gather_slots(Tensor key, Tensor value, Tensor key_cache, OptionalTensor value_cache,
+                  Tensor slots, int64_t cache_format, OptionalTensor k_scale,
+                  OptionalTensor v_scale) {
+  GatherCall call{{"key", key},
+                  {"value", value},
+                  {"key_cache", key_cache},
+                  {"value_cache", values_of(value_cache, key_cache)},
+                  {"slots", slots},
+                  {"k_scale", k_scale},
+                  {"v_scale", v_scale}};
+  const Arg& cache = call.key_cache;
+  const CacheFormat format = format_of(cache_format);
+  const bool is_compact = traits_of(format).codec == CodecKind::kCompact;
+  call.indices.require_shape("[tokens]", {kAny});
+  call.read_rows(call.indices.size[0]);
+  cache.require_format(format);
+  is_compact ? call.read_compact_cache(format)
+             : call.read_plain_caches(format == CacheFormat::kE4M3);
+  call.gather.indices =
+      call.indices.indices(cache.size[0] * cache.size[1], /*negative_is_padding=*/true);
+  call.run(IndexKind::kGatheredSlot, is_compact ? launch_compact_gather : launch_gather);
 }
 
 // All are [batch, heads, tokens, ...]. A launch takes one sequence.
@@ -90,7 +128,7 @@ void merge_attention(Tensor out_tensor, Tensor out_lse_tensor, Tensor a_tensor, 
     arg->require(arg->type == ScalarType::Float, "must be float32");
   }
   b.require(std::max(b.size[1], b.size[2]) * b.size[3] <= kMaxIndex / 2, "is too large");
-  for (const Arg* arg : {&b, &out, &a, &out_lse, &a_lse, &b_lse}) arg->require_beside(b);
+  for (const Arg* arg : {&b, &out, &a, &out_lse, &a_lse, &b_lse}) arg->require_same_device(b);
   if (b_tensor.numel() == 0) return;
 
   const OnDevice device(b);
@@ -100,10 +138,10 @@ void merge_attention(Tensor out_tensor, Tensor out_lse_tensor, Tensor a_tensor, 
              sequence * arg.stride[0] * arg.tensor.element_size();
     };
     const auto rows = [&](const Arg& arg) {
-      return Rows{start(arg), arg.step(2), arg.step(1), arg.stride[3]};
+      return Rows{start(arg), arg.stride_of(2), arg.stride_of(1), arg.stride[3]};
     };
     const auto lse = [&](const Arg& arg) {
-      return Lse{static_cast<float*>(start(arg)), arg.step(1), arg.step(2)};
+      return Lse{static_cast<float*>(start(arg)), arg.stride_of(1), arg.stride_of(2)};
     };
     launch_merge(
         {rows(a), rows(b), rows(out), lse(a_lse), lse(b_lse), lse(out_lse),
@@ -117,7 +155,7 @@ void merge_attention(Tensor out_tensor, Tensor out_lse_tensor, Tensor a_tensor, 
 
 STABLE_TORCH_LIBRARY_IMPL(kvslice, CUDA, m) {
   m.impl("gather_cache", TORCH_BOX(&gather_cache));
-  m.impl("widen_cache", TORCH_BOX(&widen_cache));
+  m.impl("gather_slots", TORCH_BOX(&gather_slots));
   m.impl("merge_attention", TORCH_BOX(&merge_attention));
 }
 

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <initializer_list>
+#include <iterator>
 #include <limits>
 #include <optional>
 #include <stdexcept>
@@ -16,9 +17,35 @@ namespace kvslice {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
 
 constexpr int64_t kAny = -1;
 constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
+constexpr auto kRowsShape = "[tokens, heads, head size]";
+constexpr auto kCacheShape = "[blocks, block size, heads, head size]";
+
+inline void require(bool holds, const char* rule) {
+  if (!holds) throw std::invalid_argument(std::string("kvslice: ") + rule);
+}
+
+inline CacheFormat format_of(int64_t number) {
+  require(static_cast<uint64_t>(number) < std::size(kFormats), "cache_format is unknown");
+  return static_cast<CacheFormat>(number);
+}
+
+// An op receives no `value_cache` if that is `key_cache` itself, as it is in a compact format.
+inline const Tensor& values_of(const OptionalTensor& value_cache, const Tensor& key_cache) {
+  return value_cache ? *value_cache : key_cache;
+}
+
+// Returns the dtype of a cache tensor in this format.
+inline ScalarType scalar_type_of(CacheFormat format) {
+  if (format == CacheFormat::kFloat32) return ScalarType::Float;
+  if (format == CacheFormat::kFloat16) return ScalarType::Half;
+  if (format == CacheFormat::kBfloat16) return ScalarType::BFloat16;
+  if (format == CacheFormat::kE4M3) return ScalarType::Float8_e4m3fn;
+  return format == CacheFormat::kE5M2 ? ScalarType::Float8_e5m2 : ScalarType::Byte;
+}
 
 // A tensor and its name in the op's signature.
 struct Arg {
@@ -54,47 +81,57 @@ struct Arg {
   bool is_16_bit_float() const { return type == ScalarType::Half || type == ScalarType::BFloat16; }
 
   // The stride of a dimension of size 1 is arbitrary, and must not spoil the alignment.
-  int64_t step(int dim) const { return size[dim] == 1 ? 0 : stride[dim]; }
+  int64_t stride_of(int dim) const { return size[dim] == 1 ? 0 : stride[dim]; }
 
-  Rows rows() const { return {tensor.data_ptr(), step(0), step(1), stride[2]}; }
+  Rows rows() const { return {tensor.data_ptr(), stride_of(0), stride_of(1), stride[2]}; }
 
-  int64_t piece() const { return kPieceBytes / tensor.element_size(); }
+  int64_t vector_elements() const { return kVectorBytes / tensor.element_size(); }
 
   // Of a [blocks, block size, heads, head size] tensor.
   Cache flash_cache() const {
-    return {tensor.data_ptr(), step(0),           step(2), piece() * stride[3],
-            stride[3],         piece() * step(1), step(1)};
+    return {tensor.data_ptr(), stride_of(0),
+            stride_of(2),      vector_elements() * stride[3],
+            stride[3],         vector_elements() * stride_of(1),
+            stride_of(1)};
   }
 
   // Whether each head is dense, and starts at a multiple of `bytes`.
   bool has_aligned_heads(int64_t bytes) const {
     const int last = size.size() - 1;
     uint64_t bits = reinterpret_cast<uintptr_t>(tensor.data_ptr());
-    for (int dim = 0; dim < last; ++dim) bits |= step(dim) * tensor.element_size();
+    for (int dim = 0; dim < last; ++dim) bits |= stride_of(dim) * tensor.element_size();
     return stride[last] == 1 && bits % bytes == 0;
   }
 
   // Of a [tokens, heads, head size] tensor that goes into a compact cache, or comes out of one.
   void require_compact_rows() const {
     require(is_16_bit_float(), "must be float16 or bfloat16 for a compact cache");
-    require(has_aligned_heads(kPieceBytes), "must have dense heads that are aligned to 16 bytes");
+    require(has_aligned_heads(kVectorBytes), "must have dense heads that are aligned to 16 bytes");
   }
 
-  // Of a [blocks, block size, heads, token bytes] tensor. Its last size tells the format.
-  CompactCache compact_cache(int64_t heads, int64_t head_size) const {
+  // vLLM allocates an fp8 cache as bytes, so uint8 is accepted for those formats too.
+  void require_format(CacheFormat format) const {
+    const bool is_fp8 = traits_of(format).codec == CodecKind::kFp8;
+    require(type == scalar_type_of(format) || (is_fp8 && type == ScalarType::Byte),
+            "must have the dtype of its cache format, or uint8 for fp8");
+  }
+
+  // Describes a [blocks, block size, heads, token bytes] tensor in a compact format.
+  CompactCache compact_cache(CacheFormat format, int64_t heads, int64_t head_size) const {
     require_shape("[blocks, block size, heads, token bytes]", {kAny, kAny, heads, kAny});
-    require(head_size == 64 || head_size == 128 || head_size == 256,
-            "must be for heads of 64, 128 or 256 to be compact");
-    const CompactTile tile{static_cast<int>(head_size), size[3] > 2 * head_size ? 8 : 4};
-    require(type == ScalarType::Byte && size[3] == tile.token_bytes(),
-            "must be uint8, with a compact format's bytes for each token");
+    const FormatTraits traits = traits_of(format);
+    require(traits.takes_head_size(head_size), "must be for heads of 64, 128 or 256 to be compact");
+    const CompactTile tile{static_cast<int>(head_size), traits.value_bits};
+    require(type == ScalarType::Byte && size[3] == traits.token_bytes(head_size),
+            "must be uint8, with its compact format's bytes for each token");
     require(size[1] % kTileTokens == 0 && size[1] * size[3] <= kMaxIndex,
             "must have blocks of a size that 16 divides");
-    const uint64_t starts = reinterpret_cast<uintptr_t>(tensor.data_ptr()) | step(0) | step(2);
+    const uint64_t starts =
+        reinterpret_cast<uintptr_t>(tensor.data_ptr()) | stride_of(0) | stride_of(2);
     require(
-        !tensor.numel() || (stride[3] == 1 && stride[1] == size[3] && starts % kPieceBytes == 0),
+        !tensor.numel() || (stride[3] == 1 && stride[1] == size[3] && starts % kVectorBytes == 0),
         "must hold each head of a block in one run that is aligned to 16 bytes");
-    return {static_cast<char*>(tensor.data_ptr()), step(0), step(2), tile};
+    return {static_cast<char*>(tensor.data_ptr()), stride_of(0), stride_of(2), tile};
   }
 
   // A compact cache holds both the keys and the values.
@@ -122,7 +159,7 @@ struct Arg {
   }
 
   // Devices are checked last, so that a machine without a GPU can test all the other checks.
-  void require_beside(const Arg& other) const {
+  void require_same_device(const Arg& other) const {
     if (!tensor.is_cuda() || tensor.get_device_index() != other.tensor.get_device_index()) {
       fail("must be on the same CUDA device as the other tensors");
     }
@@ -141,12 +178,12 @@ struct Arg {
 // A scale that may be absent, which stands for 1.
 struct OptionalScale {
   const char* name;
-  const std::optional<Tensor>& tensor;
-  int64_t heads;
-  Scale scale = tensor ? Arg{name, *tensor}.scale(heads) : Scale{};
+  const OptionalTensor& tensor;
 
-  void require_beside(const Arg& other) const {
-    if (tensor) Arg{name, *tensor}.require_beside(other);
+  Scale scale(int64_t heads) const { return tensor ? Arg{name, *tensor}.scale(heads) : Scale{}; }
+
+  void require_same_device(const Arg& other) const {
+    if (tensor) Arg{name, *tensor}.require_same_device(other);
   }
 };
 

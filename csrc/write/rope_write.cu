@@ -11,15 +11,17 @@ constexpr int kMaxNarrowTokens = 32;
 
 bool allows(const Rope& rope, const Write& write, int count) {
   const int size = write.key.head_size;
-  const int cache_bytes = write.encoding == Encoding::kCopy ? kElementBytes : 1;
+  const int cache_bytes = write.codec() == CodecKind::kCopy ? kElementBytes : 1;
   const auto fits = [&](const Side& side) {
-    return is_wide(side.rows, size, count, kElementBytes) &&
-           (write.encoding == Encoding::kCompact || is_wide(side.cache, count, cache_bytes));
+    return is_vectorizable(side.rows, size, count, kElementBytes) &&
+           (write.codec() == CodecKind::kCompact ||
+            is_vectorizable(side.cache, count, cache_bytes));
   };
   const auto table = [&](const void* data) { return aligned(data, {}, count, kElementBytes); };
   return size % (2 * count) == 0 && size <= 2 * count * kWarp &&
-         rope.rotary_dim % (2 * count) == 0 && is_wide(rope.query, size, count, kElementBytes) &&
-         is_wide(rope.out, size, count, rope.out_scale.data ? 1 : kElementBytes) &&
+         rope.rotary_dim % (2 * count) == 0 &&
+         is_vectorizable(rope.query, size, count, kElementBytes) &&
+         is_vectorizable(rope.out, size, count, rope.out_scale.data ? 1 : kElementBytes) &&
          fits(write.key) && fits(write.value) && table(rope.cos_sin) && table(rope.query_weight) &&
          table(rope.key_weight);
 }
@@ -49,12 +51,12 @@ void launch_best_width(const Rope& rope, const Write& write, cudaStream_t stream
 
 template <class T>
 void launch_for(const Rope& rope, const Write& write, cudaStream_t stream) {
-  if (write.encoding == Encoding::kCompact) {
+  if (write.codec() == CodecKind::kCompact) {
     return with_head_size(write.key.head_size, [&](auto size) {
       launch_best_width<T, false, size()>(rope, write, stream);
     });
   }
-  rope.out_scale.data || write.encoding != Encoding::kCopy
+  rope.out_scale.data || write.codec() != CodecKind::kCopy
       ? launch_best_width<T, true>(rope, write, stream)
       : launch_best_width<T, false>(rope, write, stream);
 }

@@ -9,26 +9,27 @@ namespace kvslice {
 template <int N>
 __device__ inline void rotate(Pack<float, N> (&x)[2], const Pack<float, N>& cos,
                               const Pack<float, N>& sin, bool neox) {
-  const auto turn = [&](float& a, float& b, int i) {
+  const auto rotate_pair = [&](float& a, float& b, int i) {
     const float first = a * cos.at[i] - b * sin.at[i];
     b = b * cos.at[i] + a * sin.at[i];
     a = first;
   };
   if (neox) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) turn(x[0].at[i], x[1].at[i], i);
+    for (int i = 0; i < N; ++i) rotate_pair(x[0].at[i], x[1].at[i], i);
   } else {
 #pragma unroll
-    for (int i = 0; i < N; ++i) turn(x[2 * i / N].at[2 * i % N], x[2 * i / N].at[2 * i % N + 1], i);
+    for (int i = 0; i < N; ++i)
+      rotate_pair(x[2 * i / N].at[2 * i % N], x[2 * i / N].at[2 * i % N + 1], i);
   }
 }
 
-// Hands a head's runs round through shared memory, into the order of `CompactVector`.
+// Hands a head's runs round through shared memory, into the order of `CompactHead`.
 template <int N>
-__device__ inline Pack<float, 2 * N> by_halves(const Pack<float, N> (&x)[2],
-                                               const uint32_t (&dims)[2], uint32_t lane,
-                                               uint32_t lanes) {
-  __shared__ alignas(kPieceBytes) float memory[kTokenGridThreads * 2 * N];
+__device__ inline Pack<float, 2 * N> reorder_by_halves(const Pack<float, N> (&x)[2],
+                                                       const uint32_t (&dims)[2], uint32_t lane,
+                                                       uint32_t lanes) {
+  __shared__ alignas(kVectorBytes) float memory[kTokenGridThreads * 2 * N];
   float* const head = memory + (threadIdx.x - lane) * 2 * N;
   store(head + dims[0], x[0]), store(head + dims[1], x[1]);
   __syncwarp();
@@ -63,7 +64,7 @@ __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid gr
   const Scale& scale = is_query ? rope.out_scale : side.scale;
   pdl_wait();
 
-  Pack<T, N> raw[2] = {}, gain[2] = {}, cos = {}, sin = {};
+  Pack<T, N> raw[2] = {}, norm_weight[2] = {}, cos = {}, sin = {};
   int slot = -1;
   float divisor = 1;
   if (has_work) {
@@ -72,7 +73,7 @@ __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid gr
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       raw[i] = load<N>(address<const T>(is_query ? rope.query : side.rows, token, head, dims[i]));
-      if (weight) gain[i] = load<N>(weight + dims[i]);
+      if (weight) norm_weight[i] = load<N>(weight + dims[i]);
     }
     if (kQuantizes && scale.data) {
       divisor = scale.data[(is_query ? divide(head, queries_per_key).quotient : head) * scale.head];
@@ -90,22 +91,22 @@ __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid gr
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) squares += x[i / N].at[i % N] * x[i / N].at[i % N];
-    for (int step = lanes.divisor / 2; step; step /= 2) {
-      squares += __shfl_xor_sync(kAllLanes, squares, step);
+    for (int delta = lanes.divisor / 2; delta; delta /= 2) {
+      squares += __shfl_xor_sync(kAllLanes, squares, delta);
     }
     if (weight) {
       const float inverse_rms = rsqrtf(squares / side.head_size + rope.epsilon);
 #pragma unroll
       for (int i = 0; i < 2 * N; ++i) {
-        x[i / N].at[i % N] *= inverse_rms * static_cast<float>(gain[i / N].at[i % N]);
+        x[i / N].at[i % N] *= inverse_rms * static_cast<float>(norm_weight[i / N].at[i % N]);
       }
     }
   }
   if (rotates) rotate(x, convert<float>(cos), convert<float>(sin), rope.neox);
   if constexpr (kCompactSize > 0) {
     if (__any_sync(kAllLanes, slot >= 0)) {
-      CompactVector<kCompactSize, N>(write.compact, slot, write.block_size, head, is_value)
-          .write(by_halves(x, dims, lane, kCompactSize / (2 * N)));
+      CompactHead<kCompactSize, N>(write.compact, slot, write.block_size, head, is_value)
+          .write(reorder_by_halves(x, dims, lane, kCompactSize / (2 * N)));
     }
     if (!is_query) return;
   }
@@ -121,7 +122,7 @@ __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid gr
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     if (kQuantizes && scale.data) {
-      put(i, to_fp8(x[i], divisor, is_query ? Encoding::kE4M3 : write.encoding));
+      put(i, to_fp8(x[i], divisor, is_query ? CacheFormat::kE4M3 : write.format));
     } else {
       put(i, convert<T>(x[i]));
     }

@@ -10,11 +10,12 @@ namespace kvslice {
 
 constexpr int kGroupSlots = 16;
 constexpr uint32_t kWholeGroup = (1 << kGroupSlots) - 1;
-constexpr int kTilePieces = kWarp;  // Of each row, flattened over heads: one access of a warp.
+constexpr int kTileVectors = kWarp;  // Of each row, flattened over heads: one access of a warp.
 constexpr int kTileThreads = 128;
 
 template <class Out>
-using TileMemory = Out[kGroupSlots][(kTilePieces + 1) * kPiece<Out>];  // Padded over the banks.
+using TileMemory =
+    Out[kGroupSlots][(kTileVectors + 1) * kPerVector<Out>];  // Padded over the banks.
 
 // A thread block's columns of the keys or of the values. Masks have a bit for each row. All
 // threads of the block make the same calls.
@@ -22,37 +23,37 @@ template <class Codec, bool kIsValue>
 struct Tile {
   using In = typename Codec::In;
   using Out = typename Codec::Out;
-  static constexpr int x = kPiece<Out>;
-  static constexpr int kSteps = kGroupSlots * kTilePieces / kTileThreads;
+  static constexpr int x = kPerVector<Out>;
+  static constexpr int kPasses = kGroupSlots * kTileVectors / kTileThreads;
   // A key piece runs along a row, a value piece down a column.
-  static constexpr int kPieceRows = kIsValue ? x : 1;
-  static constexpr int kSectorRows = 2 * kPieceRows < kGroupSlots ? 2 * kPieceRows : kGroupSlots;
+  static constexpr int kVectorRows = kIsValue ? x : 1;
+  static constexpr int kSectorRows = 2 * kVectorRows < kGroupSlots ? 2 * kVectorRows : kGroupSlots;
 
   const Write& write;
   const Side& side;
-  const Divider& pieces_per_head;
-  uint32_t first_piece;
+  const Divider& vectors_per_head;
+  uint32_t first_vector;
   TileMemory<Out>& memory;
 
   // Lane i holds the token of row i.
   __device__ void read(uint32_t rows, uint32_t token) const {
-    const uint32_t lane = threadIdx.x % kWarp, first_row = threadIdx.x / kWarp * kSteps;
-    const auto [head, piece] = divide(first_piece + lane, pieces_per_head);
-    const uint32_t mine = head < write.heads ? rows >> first_row : 0;
-    const float scale = mine ? Codec::scale(side.scale, head) : 1;
-    Words<x * sizeof(In)> source[kSteps];
+    const uint32_t lane = threadIdx.x % kWarp, first_row = threadIdx.x / kWarp * kPasses;
+    const auto [head, vector] = divide(first_vector + lane, vectors_per_head);
+    const uint32_t own_rows = head < write.heads ? rows >> first_row : 0;
+    const float scale = own_rows ? Codec::scale(side.scale, head) : 1;
+    Words<x * sizeof(In)> source[kPasses];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const uint32_t row_token = __shfl_sync(kAllLanes, token, first_row + step);
-      if (mine >> step & 1) {
-        source[step] = load_words<x>(address<const In>(side.rows, row_token, head, piece * x));
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32_t row_token = __shfl_sync(kAllLanes, token, first_row + pass);
+      if (own_rows >> pass & 1) {
+        source[pass] = load_words<x>(address<const In>(side.rows, row_token, head, vector * x));
       }
     }
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if (mine >> step & 1) {
-        store(&memory[first_row + step][lane * x],
-              Codec::encode(bit_cast<Pack<In, x>>(source[step]), scale, write.encoding));
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (own_rows >> pass & 1) {
+        store(&memory[first_row + pass][lane * x],
+              Codec::encode(bit_cast<Pack<In, x>>(source[pass]), scale, write.format));
       }
     }
     __syncthreads();
@@ -60,45 +61,46 @@ struct Tile {
 
   // Where a column lies for a slot, or null past the last head.
   __device__ Out* place(Division slot, uint32_t column) const {
-    const auto [head, piece] = divide(first_piece + column / x, pieces_per_head);
-    return head < write.heads ? address<Out>(side.cache, slot, head, piece * x + column % x)
+    const auto [head, vector] = divide(first_vector + column / x, vectors_per_head);
+    return head < write.heads ? address<Out>(side.cache, slot, head, vector * x + column % x)
                               : nullptr;
   }
 
   // Row i goes to slot `first` + i, in whole sectors. Those that the rows fill only in part are
   // fetched first, so no other thread block may write to this group.
   __device__ void write_group(int first, uint32_t rows, uint32_t token) const {
-    const uint32_t row = threadIdx.x * kPieceRows % kGroupSlots;
-    const auto column = [](int step) {
-      return (step * kTileThreads + threadIdx.x) * kPieceRows / kGroupSlots * (x / kPieceRows);
+    const uint32_t row = threadIdx.x * kVectorRows % kGroupSlots;
+    const auto column = [](int pass) {
+      return (pass * kTileThreads + threadIdx.x) * kVectorRows / kGroupSlots * (x / kVectorRows);
     };
-    const auto among = [](uint32_t mask, uint32_t from, int count) {
+    const auto bits_of = [](uint32_t mask, uint32_t from, int count) {
       return mask >> from & ((1 << count) - 1);
     };
-    const bool stores = among(rows, row / kSectorRows * kSectorRows, kSectorRows);
-    const uint32_t gaps = among(~rows, row, kPieceRows);
+    const bool stores = bits_of(rows, row / kSectorRows * kSectorRows, kSectorRows);
+    const uint32_t gaps = bits_of(~rows, row, kVectorRows);
     const Division slot = divide(first + row, write.block_size);
 
-    Words<kPieceBytes> old[kSteps] = {};
+    Words<kVectorBytes> old[kPasses] = {};
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const Out* from = stores && gaps ? place(slot, column(step)) : nullptr;
-      if (from) old[step] = load_words<x>(from);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const Out* from = stores && gaps ? place(slot, column(pass)) : nullptr;
+      if (from) old[pass] = load_words<x>(from);
     }
     read(rows, token);
 
-    const auto keep = piece_of<Out>([&](int i) { return gaps >> i % kPieceRows & 1 ? -1 : 0; });
+    const auto keep = make_vector<Out>([&](int i) { return gaps >> i % kVectorRows & 1 ? -1 : 0; });
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Out* to = stores ? place(slot, column(step)) : nullptr;
+    for (int pass = 0; pass < kPasses; ++pass) {
+      Out* to = stores ? place(slot, column(pass)) : nullptr;
       if (!to) continue;
-      auto piece = kIsValue ? piece_of<Out>([&](int i) { return memory[row + i][column(step)]; })
-                            : load_words<x>(&memory[row][column(step)]);
+      auto vector = kIsValue
+                        ? make_vector<Out>([&](int i) { return memory[row + i][column(pass)]; })
+                        : load_words<x>(&memory[row][column(pass)]);
 #pragma unroll
-      for (int i = 0; i < kPiece<uint32_t>; ++i) {
-        piece.at[i] = (piece.at[i] & ~keep.at[i]) | (old[step].at[i] & keep.at[i]);
+      for (int i = 0; i < kPerVector<uint32_t>; ++i) {
+        vector.at[i] = (vector.at[i] & ~keep.at[i]) | (old[pass].at[i] & keep.at[i]);
       }
-      store(reinterpret_cast<uint32_t*>(to), piece);
+      store(reinterpret_cast<uint32_t*>(to), vector);
     }
     __syncthreads();
   }
@@ -106,9 +108,9 @@ struct Tile {
   // Each row goes to a slot of its own, which lane i holds for row i. It touches no other bytes.
   __device__ void write_singly(uint32_t rows, uint32_t token, int slot) const {
     // A lane takes a key piece or a value element, and the warps share out the rows or the columns.
-    constexpr int n = x / kPieceRows, kRows = kIsValue ? kGroupSlots : kSteps;
-    constexpr int kColumns = kIsValue ? kTilePieces * x / kTileThreads : 1;
-    const uint32_t first_row = kIsValue ? 0 : threadIdx.x / kWarp * kSteps;
+    constexpr int n = x / kVectorRows, kRows = kIsValue ? kGroupSlots : kPasses;
+    constexpr int kColumns = kIsValue ? kTileVectors * x / kTileThreads : 1;
+    const uint32_t first_row = kIsValue ? 0 : threadIdx.x / kWarp * kPasses;
     const auto column = [](int i) {
       return kIsValue ? i * kTileThreads + threadIdx.x : threadIdx.x % kWarp * x;
     };
@@ -119,8 +121,8 @@ struct Tile {
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) in_first_slot[i] = place({0, 0}, column(i));
 #pragma unroll
-    for (int step = 0; step < kRows; ++step) {
-      const uint32_t row = first_row + step;
+    for (int pass = 0; pass < kRows; ++pass) {
+      const uint32_t row = first_row + pass;
       const int64_t row_offset = __shfl_sync(kAllLanes, offset, row);
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {

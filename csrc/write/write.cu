@@ -24,7 +24,7 @@ int64_t value_elements(const Write& write) {
 
 template <class Visit>
 auto with_codec(const Write& write, Visit visit) {
-  if (write.encoding == Encoding::kCopy) {
+  if (write.codec() == CodecKind::kCopy) {
     return write.dtype == Dtype::kFloat ? visit(Copy<uint32_t>{}) : visit(Copy<uint16_t>{});
   }
   if (write.dtype == Dtype::kHalf) return visit(Quantize<__half>{});
@@ -35,20 +35,20 @@ auto with_codec(const Write& write, Visit visit) {
 template <class Codec>
 bool suits_tiles(const Write& write) {
   constexpr int in = sizeof(typename Codec::In), out = sizeof(typename Codec::Out);
-  constexpr int x = kPieceBytes / out;
+  constexpr int x = kVectorBytes / out;
   const Cache& values = write.value.cache;
   return value_elements(write) >= kMinTiled && write.tokens >= kMinTiledTokens &&
-         write.block_size.divisor % kGroupSlots == 0 && is_wide(write.key, x, in, out) &&
-         is_wide(write.value.rows, write.value.head_size, x, in) && values.slot_lo == 1 &&
+         write.block_size.divisor % kGroupSlots == 0 && is_vectorizable(write.key, x, in, out) &&
+         is_vectorizable(write.value.rows, write.value.head_size, x, in) && values.slot_lo == 1 &&
          aligned(values.data, {values.block, values.head, values.dim_lo, values.slot_hi}, x, out);
 }
 
 template <class Codec, bool kIndexed>
 void launch_tiles(const Write& write, const GroupIndex& index, cudaStream_t stream) {
   const auto tiling = [&](const Side& side) {
-    const int pieces = side.head_size / kPiece<typename Codec::Out>;
-    return Tiling{Divider(pieces),
-                  static_cast<uint32_t>(ceil_div(write.heads * pieces, kTilePieces))};
+    const int vectors = side.head_size / kPerVector<typename Codec::Out>;
+    return Tiling{Divider(vectors),
+                  static_cast<uint32_t>(ceil_div(write.heads * vectors, kTileVectors))};
   };
   const Tiling keys = tiling(write.key), values = tiling(write.value);
   const uint32_t tiles = keys.tiles + values.tiles;
@@ -57,27 +57,30 @@ void launch_tiles(const Write& write, const GroupIndex& index, cudaStream_t stre
 }
 
 template <class Codec, int kKey, int kValue>
-void launch_shares(const Write& write, cudaStream_t stream) {
-  const int key_shares = write.key.head_size / kKey, value_shares = write.value.head_size / kValue;
+void launch_widths(const Write& write, cudaStream_t stream) {
+  const int key_threads = write.key.head_size / kKey,
+            value_threads = write.value.head_size / kValue;
   launch_per_token<write_tokens<Codec, kKey, kValue>>(
-      write.tokens, write.heads * std::max(key_shares, value_shares), stream, write,
-      Divider(key_shares), Divider(value_shares),
+      write.tokens, write.heads * std::max(key_threads, value_threads), stream, write,
+      Divider(key_threads), Divider(value_threads),
       kValue > 1 && value_elements(write) <= kMaxPrefetched);
 }
 
 template <class Codec>
 void launch_tokens(const Write& write, cudaStream_t stream) {
   constexpr int in = sizeof(typename Codec::In), out = sizeof(typename Codec::Out);
-  constexpr int widest = kPieceBytes / out, wide = kPieceBytes / in;  // They differ for fp8.
-  const auto allows = [](const Side& side, int count) { return is_wide(side, count, in, out); };
+  constexpr int widest = kVectorBytes / out, wide = kVectorBytes / in;  // They differ for fp8.
+  const auto allows = [](const Side& side, int count) {
+    return is_vectorizable(side, count, in, out);
+  };
   if (value_elements(write) >= kMinWidestFp8 && allows(write.key, widest) &&
       allows(write.value, widest)) {
-    return launch_shares<Codec, widest, widest>(write, stream);
+    return launch_widths<Codec, widest, widest>(write, stream);
   }
   if (!allows(write.key, wide) || (in != out && value_elements(write) <= kMaxScalarFp8))
-    return launch_shares<Codec, 1, 1>(write, stream);
-  if (!allows(write.value, wide)) return launch_shares<Codec, wide, 1>(write, stream);
-  launch_shares<Codec, wide, wide>(write, stream);
+    return launch_widths<Codec, 1, 1>(write, stream);
+  if (!allows(write.value, wide)) return launch_widths<Codec, wide, 1>(write, stream);
+  launch_widths<Codec, wide, wide>(write, stream);
 }
 
 }  // namespace

@@ -5,19 +5,19 @@
 namespace kvslice {
 namespace {
 
-constexpr int kRun = kPiece<uint16_t>;
+constexpr int kRun = kPerVector<uint16_t>;
 
 // Each head of a token gets some adjacent threads, for its key and its value.
 template <class T, int kSize>
 __global__ void write_compact(const __grid_constant__ Write write, const TokenGrid grid) {
-  using Vector = CompactVector<kSize, kRun>;
+  using Head = CompactHead<kSize, kRun>;
   const auto [token, column] = grid.locate();
-  const uint32_t head = column / Vector::kLanes, dim = column % Vector::kLanes * kRun;
+  const uint32_t head = column / Head::kLanes, dim = column % Head::kLanes * kRun;
   const T* from[] = {address<const T>(write.key.rows, token, head, 0) + dim,
                      address<const T>(write.value.rows, token, head, 0) + dim};
   pdl_wait();
 
-  Words<kPieceBytes> runs[2][2] = {};
+  Words<kVectorBytes> runs[2][2] = {};
   int slot = -1;
   if (token < grid.tokens) {
 #pragma unroll
@@ -27,13 +27,13 @@ __global__ void write_compact(const __grid_constant__ Write write, const TokenGr
   }
 #pragma unroll
   for (int is_value = 0; is_value < 2; ++is_value) {
-    typename Vector::Elements x;
+    typename Head::Elements x;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       const auto pair = unpack_pair<T>(runs[is_value][2 * i / kRun].at[i % (kRun / 2)]);
       x.at[2 * i] = pair.at[0], x.at[2 * i + 1] = pair.at[1];
     }
-    Vector(write.compact, slot, write.block_size, head, is_value).write(x);
+    Head(write.compact, slot, write.block_size, head, is_value).write(x);
   }
 }
 

@@ -47,23 +47,23 @@ __device__ inline void write_window(const Tile& tile, uint32_t start, const Grou
     const int at = __ffs(head) - 1;
     tile.write_group(__shfl_sync(kAllLanes, slot, at), kWholeGroup, token + at);
   }
-  const bool is_stray = is_mine && !in_run;
+  const bool is_scattered = is_mine && !in_run;
   if constexpr (kIndexed) {
-    const bool leads = is_stray && index.leader_of[slot / kGroupSlots] == token;
+    const bool leads = is_scattered && index.leader_of[slot / kGroupSlots] == token;
     for (uint32_t leaders = __ballot_sync(kAllLanes, leads); leaders; leaders &= leaders - 1) {
       const int first = __shfl_sync(kAllLanes, slot - offset, __ffs(leaders) - 1);
       const uint32_t member = index.token_in[first + lane % kGroupSlots];
       const uint32_t rows = __ballot_sync(kAllLanes, slot_of(member) == first + lane % kGroupSlots);
       tile.write_group(first, rows & kWholeGroup, member);
     }
-  } else if (const uint32_t strays = __ballot_sync(kAllLanes, is_stray)) {
-    tile.write_singly(strays, token, slot);
+  } else if (const uint32_t scattered = __ballot_sync(kAllLanes, is_scattered)) {
+    tile.write_singly(scattered, token, slot);
   }
 }
 
 // How a side's rows are cut into tiles.
 struct Tiling {
-  Divider pieces_per_head;
+  Divider vectors_per_head;
   uint32_t tiles;
 };
 
@@ -77,16 +77,16 @@ template <class Codec, bool kIndexed>
 __global__ void __launch_bounds__(kTileThreads, kResidentBlocks<Codec, kIndexed>)
     write_tiles(const Write write, const Tiling keys, const Tiling values, const Divider tiles,
                 const GroupIndex index) {
-  __shared__ alignas(kPieceBytes) TileMemory<typename Codec::Out> memory;
+  __shared__ alignas(kVectorBytes) TileMemory<typename Codec::Out> memory;
   const auto [window, column] = divide(blockIdx.x, tiles);
   pdl_wait();
   if (column < keys.tiles) {
-    const Tile<Codec, false> tile{write, write.key, keys.pieces_per_head, column * kTilePieces,
+    const Tile<Codec, false> tile{write, write.key, keys.vectors_per_head, column * kTileVectors,
                                   memory};
     write_window<kIndexed>(tile, window * kGroupSlots, index);
   } else {
-    const Tile<Codec, true> tile{write, write.value, values.pieces_per_head,
-                                 (column - keys.tiles) * kTilePieces, memory};
+    const Tile<Codec, true> tile{write, write.value, values.vectors_per_head,
+                                 (column - keys.tiles) * kTileVectors, memory};
     write_window<kIndexed>(tile, window * kGroupSlots, index);
   }
 }

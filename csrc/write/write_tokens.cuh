@@ -9,7 +9,7 @@ namespace kvslice {
 
 // A thread's N adjacent elements of one token's keys or values.
 template <class Codec, int N>
-struct Share {
+struct ThreadElements {
   using In = typename Codec::In;
   using Raw = std::conditional_t<N == 1, Pack<In, 1>, Words<N == 1 ? 4 : N * sizeof(In)>>;
 
@@ -18,8 +18,8 @@ struct Share {
   Raw raw;
   float scale;
 
-  __device__ Share(uint32_t column, const Divider& shares_per_head, int heads) {
-    const Division split = divide(column, shares_per_head);
+  __device__ ThreadElements(uint32_t column, const Divider& threads_per_head, int heads) {
+    const Division split = divide(column, threads_per_head);
     head = split.quotient;
     dim = split.remainder * N;
     exists = head < heads;
@@ -35,21 +35,21 @@ struct Share {
     scale = Codec::scale(side.scale, head);
   }
 
-  __device__ void write(const Side& side, Division slot, Encoding encoding) const {
+  __device__ void write(const Side& side, Division slot, CacheFormat format) const {
     if (!exists) return;
     store(address<typename Codec::Out>(side.cache, slot, head, dim),
-          Codec::encode(bit_cast<Pack<In, N>>(raw), scale, encoding));
+          Codec::encode(bit_cast<Pack<In, N>>(raw), scale, format));
   }
 };
 
 // A thread moves kKey elements of the keys and kValue of the values. Its three loads do not
 // depend on each other, so a small write costs one trip to memory.
 template <class Codec, int kKey, int kValue>
-__global__ void write_tokens(const Write write, const TokenGrid grid, const Divider key_shares,
-                             const Divider value_shares, const bool prefetches) {
+__global__ void write_tokens(const Write write, const TokenGrid grid, const Divider key_threads,
+                             const Divider value_threads, const bool prefetches) {
   const auto [token, column] = grid.locate();
-  Share<Codec, kKey> key(column, key_shares, write.heads);
-  Share<Codec, kValue> value(column, value_shares, write.heads);
+  ThreadElements<Codec, kKey> key(column, key_threads, write.heads);
+  ThreadElements<Codec, kValue> value(column, value_threads, write.heads);
   if (prefetches && token < grid.tokens) {
     if (key.exists) prefetch(key.source(write.key, token));
     if (value.exists) prefetch(value.source(write.value, token));
@@ -63,8 +63,8 @@ __global__ void write_tokens(const Write write, const TokenGrid grid, const Divi
   const int slot = checked(write.slots, entry(write.slots, token));
   if (slot < 0) return;
   const Division place = divide(slot, write.block_size);
-  key.write(write.key, place, write.encoding);
-  value.write(write.value, place, write.encoding);
+  key.write(write.key, place, write.format);
+  value.write(write.value, place, write.format);
 }
 
 }  // namespace kvslice

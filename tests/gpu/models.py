@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.tiny_model import VOCABULARY
+from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import compact
 
 SHAPE = {
@@ -108,8 +109,10 @@ def caching_in(name):
         _, heads, tokens, size = key.shape
         cache = compact.zeros(name, -(-tokens // 16), 16, heads, size, device=key.device)
         slots = torch.arange(tokens, device=key.device)
-        compact.write(key[0].transpose(0, 1), value[0].transpose(0, 1), cache, slots)
-        return [each.transpose(0, 1)[None] for each in compact.read(cache, slots, size)]
+        compact.write(COMPACT[name], key[0].transpose(0, 1), value[0].transpose(0, 1), cache, slots)
+        return [
+            each.transpose(0, 1)[None] for each in compact.read(COMPACT[name], cache, slots, size)
+        ]
 
     return mock.patch.object(Cache, "update", update)
 

@@ -21,7 +21,7 @@ for tool in memcheck racecheck; do
     "tests/ops/test_attention.py::test_requests_stay_apart[query-nan-30-700-dtype0-cuda]" \
     tests/ops/test_plan.py::test_a_forest_deeper_than_the_workspace_stays_right \
     tests/ops/test_plan.py::test_a_value_out_of_range_is_reported \
-    tests/ops/test_compact_kernels.py::test_the_write_is_within_one_step_and_widening_reads_it_back \
+    tests/ops/test_compact_kernels.py::test_the_write_is_within_one_code_and_the_gather_reads_it_back \
     tests/ops/test_compact_kernels.py::test_the_fused_write \
     tests/ops/test_compact_kernels.py::test_a_slot_past_the_end_is_reported \
     tests/ops/test_rope.py tests/ops/test_slices.py

@@ -13,6 +13,7 @@ from vllm_kvslice.ops import compact
 FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, torch.float16, FP8]
 COMPACT = list(formats.COMPACT)
+COMPACT_HEAD_SIZES = formats.INT8.head_sizes
 NULL_BLOCK, STALE_BLOCK = 0, 1
 
 
@@ -112,7 +113,7 @@ class Step:
         if self.dtype in COMPACT:
             sizes = self.cache_blocks, self.block, self.kv_heads, self.size
             self.cache = compact.zeros(self.dtype, *sizes, device=self.device).fill_(0xFF)
-            compact.write(*cache[used].chunk(2, -1), self.cache, used)
+            compact.write(formats.COMPACT[self.dtype], *cache[used].chunk(2, -1), self.cache, used)
             return self
         cache = cache.unflatten(0, (-1, self.block))
         if self.head_major:
@@ -144,7 +145,9 @@ class Step:
 
     def read(self, slots):
         if self.dtype in COMPACT:
-            return torch.cat(compact.read(self.cache, slots, self.size), -1)
+            return torch.cat(
+                compact.read(formats.COMPACT[self.dtype], self.cache, slots, self.size), -1
+            )
         return self.cache[slots // self.block, slots % self.block]
 
     def exact(self):

@@ -1,9 +1,14 @@
 """A bad argument is named before anything is written, by the reference and by the library."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from vllm_kvslice import ops
+from vllm_kvslice import formats, ops
+from vllm_kvslice.ops import compact
+from vllm_kvslice.ops.slices import gather_slots
+from vllm_kvslice.ops.write import format_for
 
 CUDA_KEY = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 needs_library = pytest.mark.skipif(not ops.extension_status().loaded, reason="no compiled library")
@@ -33,11 +38,12 @@ def op(paged):
 
 def call_library(paged, args):
     """The library looks at devices last, so CPU tensors reach all of its other checks."""
-    op(paged).redispatch(CUDA_KEY, *args.values())
+    number = format_for(args["kv_cache_dtype"], args["key"].dtype).number
+    op(paged).redispatch(CUDA_KEY, *(args | {"kv_cache_dtype": number}).values())
 
 
 def call_op(paged, args):
-    op(paged)(*args.values())
+    (ops.reshape_and_cache if paged else ops.reshape_and_cache_flash)(**args)
 
 
 FAULTS = [
@@ -88,3 +94,52 @@ def test_a_tensor_on_another_device_is_named(paged, name):
     good = arguments(paged, "cuda")
     with pytest.raises(ValueError, match=f"^kvslice: {name} must be on"):
         call_op(paged, good | {name: good[name].cpu()})
+
+
+def gather_arguments(cache_format):
+    rows, slots = torch.zeros(4, 2, 64, dtype=torch.bfloat16), torch.arange(4)
+    if cache_format.vllm_can_read:
+        cache = torch.ones(3, 16, 2, 64, dtype=getattr(torch, cache_format.name))
+    else:
+        cache = compact.zeros(cache_format.name, 3, 16, 2, 64)
+    good = {"key": rows, "value": rows.clone(), "key_cache": cache, "value_cache": cache}
+    return good | {"slots": slots, "cache_format": cache_format, "k_scale": None, "v_scale": None}
+
+
+def gather_in_library(**args):
+    args["cache_format"] = args["cache_format"].number
+    torch.ops.kvslice.gather_slots.default.redispatch(CUDA_KEY, *args.values())
+
+
+GATHERED = [formats.BFLOAT16, formats.FP8_E4M3, formats.INT8, formats.K8V4]
+
+
+@pytest.mark.parametrize(
+    "call", [gather_slots, pytest.param(gather_in_library, marks=needs_library)]
+)
+@pytest.mark.parametrize("cache_format", GATHERED, ids=lambda each: each.name)
+def test_a_gather_refuses_a_cache_in_another_format(call, cache_format):
+    good = gather_arguments(cache_format)
+    for other in set(formats.BY_NAME.values()) - {cache_format}:
+        with pytest.raises(ValueError, match=r"^kvslice: key_cache (?!must be on)"):
+            call(**good | {"cache_format": other})
+    for name, bad in (("value", good["value"][:, :1]), ("slots", good["slots"].float())):
+        with pytest.raises(ValueError, match=f"^kvslice: {name} (?!must be on)"):
+            call(**good | {name: bad})
+    if cache_format is not formats.FP8_E4M3:
+        with pytest.raises(ValueError, match="takes scales only"):
+            call(**good | {"v_scale": torch.ones(1)})
+
+
+@needs_library
+@pytest.mark.vllm
+def test_good_gathers_reach_the_librarys_last_check():
+    for cache_format in GATHERED:
+        with pytest.raises(ValueError, match="key must be on the same CUDA device"):
+            gather_in_library(**gather_arguments(cache_format))
+    *tensors, _, _, _, _ = gather_arguments(formats.FP8_E4M3).values()
+    gather = partial(torch.ops.kvslice.gather_cache.default.redispatch, CUDA_KEY, *tensors)
+    with pytest.raises(ValueError, match="key must be on the same CUDA device"):
+        gather(torch.arange(2), 28)
+    with pytest.raises(ValueError, match="block_table does not reach"):
+        gather(torch.arange(2), 29)

@@ -6,10 +6,19 @@ from itertools import product
 import pytest
 import torch
 
-from tests.ops.steps import COMPACT, DTYPES, FP8, Row, Step, on_prefix, random_forest
+from tests.ops.steps import (
+    COMPACT,
+    COMPACT_HEAD_SIZES,
+    DTYPES,
+    FP8,
+    Row,
+    Step,
+    on_prefix,
+    random_forest,
+)
 from tests.ops.writes import DEVICES
 from vllm_kvslice import ops
-from vllm_kvslice.limits import COMPACT_HEAD_SIZES, MAX_GROUPS
+from vllm_kvslice.limits import MAX_GROUPS
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 RAGGED = [Row(1), Row(0), Row(15, 2), Row(16), Row(17, 8), Row(0, 0), Row(2, 5), Row(1500, 3)]

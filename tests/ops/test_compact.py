@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from vllm_kvslice import formats
-from vllm_kvslice.limits import COMPACT_HEAD_SIZES
 from vllm_kvslice.ops import compact
 
 each_format = pytest.mark.parametrize("name", formats.COMPACT)
-sizes = pytest.mark.parametrize("size", COMPACT_HEAD_SIZES)
-UNUSED = 0xFF  # As a step, this is NaN.
+sizes = pytest.mark.parametrize("size", formats.INT8.head_sizes)
+UNUSED = 0xFF  # As a scale, this is NaN.
 
 
 def random(*shape, seed=0):
@@ -28,8 +27,8 @@ def through(name, key, value):
     """[T, H, D] as a cache gives it back."""
     tokens, heads, size = key.shape
     cache = empty_cache(name, size, 1, heads, -(-tokens // 16) * 16)
-    compact.write(key, value, cache, torch.arange(tokens))
-    return list(compact.read(cache, torch.arange(tokens), size))
+    compact.write(formats.COMPACT[name], key, value, cache, torch.arange(tokens))
+    return list(compact.read(formats.COMPACT[name], cache, torch.arange(tokens), size))
 
 
 def error(found, exact):
@@ -37,7 +36,7 @@ def error(found, exact):
 
 
 def specified(vector, bits):
-    """The bytes of a vector's codes and of its step."""
+    """The bytes of a vector's codes and of its scale."""
     digest = hashlib.sha256(b"kvslice").digest()
     values = [-x if digest[i // 8] >> i % 8 & 1 else x for i, x in enumerate(vector)]
     span = 1
@@ -46,12 +45,12 @@ def specified(vector, bits):
         span *= 2
     values = [x / math.sqrt(len(values)) for x in values]
     half = 2 ** (bits - 1)
-    step = struct.pack("<f", max(map(abs, values)) / (half - 0.5))
-    codes = [math.floor(x / struct.unpack("<f", step)[0]) + half for x in values]
+    scale = struct.pack("<f", max(map(abs, values)) / (half - 0.5))
+    codes = [math.floor(x / struct.unpack("<f", scale)[0]) + half for x in values]
     if bits == 4:
         middle = len(codes) // 2
         codes = [low + 16 * high for low, high in zip(codes[:middle], codes[middle:], strict=True)]
-    return bytes(codes), step
+    return bytes(codes), scale
 
 
 @each_format
@@ -60,12 +59,12 @@ def test_the_bytes_are_as_specified_and_no_others_change(name, size):
     key, value = random(2, 5, 2, size)
     slots = [37, -1, 0, 95, 48]
     cache = empty_cache(name, size)
-    compact.write(key, value, cache, torch.tensor(slots))
+    compact.write(formats.COMPACT[name], key, value, cache, torch.tensor(slots))
 
     expected = bytearray([UNUSED]) * cache.numel()
     for token, slot in enumerate(slots):
         for head in range(2 * (slot >= 0)):
-            (keys, key_step), (values, value_step) = (
+            (keys, key_scale), (values, value_scale) = (
                 specified(each[token, head].tolist(), bits)
                 for each, bits in zip(
                     (key, value),
@@ -74,7 +73,7 @@ def test_the_bytes_are_as_specified_and_no_others_change(name, size):
                 )
             )
             plane = ((slot // 32 * 2 + head) * 32 + slot % 32 // 16 * 16) * cache.shape[3]
-            for part in (keys, values, key_step, value_step):
+            for part in (keys, values, key_scale, value_scale):
                 start = plane + slot % 16 * len(part)
                 expected[start : start + len(part)] = part
                 plane += 16 * len(part)
@@ -98,7 +97,7 @@ def test_the_error_is_that_of_the_bits_at_any_magnitude_and_with_outliers(name, 
         (formats.COMPACT[name].key_bits, formats.COMPACT[name].value_bits),
         strict=True,
     ):
-        # Rounding costs a step over the root of 12, and no rotated element is 5 deviations out.
+        # Rounding costs a scale over the root of 12, and no rotated element is 5 deviations out.
         assert error(found, each).max() < 5 / (2 ** (bits - 1) - 0.5) / 12**0.5
 
 
@@ -117,16 +116,18 @@ def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_own_head_alone(name
 def test_a_slot_past_the_end_is_refused_and_nothing_is_written(name):
     cache = empty_cache(name, 64)
     with pytest.raises(RuntimeError, match="slot_mapping"):
-        compact.write(*random(2, 2, 2, 64), cache, torch.tensor([0, 96]))
+        compact.write(formats.COMPACT[name], *random(2, 2, 2, 64), cache, torch.tensor([0, 96]))
     assert (cache == UNUSED).all()
 
 
 @each_format
 @pytest.mark.parametrize(("byte", "change", "apart"), [(0, 0, 0), (3, 1, 1), (3, 2, 2), (-1, 1, 9)])
-def test_the_distance_between_caches_counts_steps(name, byte, change, apart):
+def test_the_distance_between_caches_counts_codes(name, byte, change, apart):
     cache = empty_cache(name, 64, blocks=1, heads=1, block_size=16)
-    compact.write(*random(2, 16, 1, 64), cache, torch.arange(16))
+    compact.write(formats.COMPACT[name], *random(2, 16, 1, 64), cache, torch.arange(16))
     other = cache.clone()
-    other.view(-1)[byte] += change  # a key's code, or the exponent of a value's step
-    assert min(compact.steps_apart(other, cache, 64), 9) == pytest.approx(apart)
-    assert compact.steps_apart(other.fill_(UNUSED), cache, 64) == math.inf
+    other.view(-1)[byte] += change  # a key's code, or the exponent of a value's scale
+    assert min(compact.code_distance(formats.COMPACT[name], other, cache, 64), 9) == pytest.approx(
+        apart
+    )
+    assert compact.code_distance(formats.COMPACT[name], other.fill_(UNUSED), cache, 64) == math.inf

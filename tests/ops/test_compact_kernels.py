@@ -5,14 +5,14 @@ import random
 import pytest
 import torch
 
-from tests.ops.steps import COMPACT, Row, Step, on_prefix, random_forest
+from tests.ops.steps import COMPACT, COMPACT_HEAD_SIZES, Row, Step, on_prefix, random_forest
 from tests.ops.test_arguments import CUDA_KEY, needs_library
 from tests.ops.test_rope import Layer
 from tests.ops.writes import DEVICES
 from vllm_kvslice import ops
-from vllm_kvslice.limits import COMPACT_HEAD_SIZES
+from vllm_kvslice.formats import BY_NAME, INT8
 from vllm_kvslice.ops import compact
-from vllm_kvslice.ops.slices import widen_cache
+from vllm_kvslice.ops.slices import gather_slots
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 formats = pytest.mark.parametrize("name", COMPACT)
@@ -21,7 +21,7 @@ in_16_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 
 def unused(name, blocks, heads, size, device, block_size=48):
-    """Every step is NaN."""
+    """Every scale is NaN."""
     return compact.zeros(name, blocks, block_size, heads, size, device=device).fill_(0xFF)
 
 
@@ -45,24 +45,24 @@ def awkward_rows(size, dtype, device):
 @formats
 @sizes
 @in_16_bits
-def test_the_write_is_within_one_step_and_widening_reads_it_back(device, name, size, dtype):
+def test_the_write_is_within_one_code_and_the_gather_reads_it_back(device, name, size, dtype):
     key, value = awkward_rows(size, dtype, device)
     slots = torch.randperm(3 * 48, device=device)[:75]  # The last two rows are padding.
     slots[[7, 60]] = -1
     found, expected = (unused(name, 3, 3, size, device) for _ in range(2))
     write(key, value, found, slots, name)
-    compact.write(key, value, expected, slots)
-    assert compact.steps_apart(found, expected, size) <= compact.ONE_STEP
+    compact.write(BY_NAME[name], key, value, expected, slots)
+    assert compact.code_distance(BY_NAME[name], found, expected, size) <= compact.ONE_CODE
     assert (found != expected).float().mean() < 0.05
 
     slots[8] = -2
-    widened = torch.full((2, 75, 3, size), 7.0, dtype=dtype, device=device)
-    widen_cache(*widened, found, slots)
-    exact = torch.stack(compact.read(found, slots[slots >= 0], size)).double()
-    rows, is_finite = widened[:, slots >= 0].double(), exact.isfinite().all(-1)
+    gathered = torch.full((2, 75, 3, size), 7.0, dtype=dtype, device=device)
+    gather_slots(*gathered, found, found, slots, BY_NAME[name])
+    exact = torch.stack(compact.read(BY_NAME[name], found, slots[slots >= 0], size)).double()
+    rows, is_finite = gathered[:, slots >= 0].double(), exact.isfinite().all(-1)
     assert (~is_finite).sum() == 3 and rows[~is_finite].isnan().all()
     assert ((rows - exact).norm(dim=-1) <= 0.004 * exact.norm(dim=-1))[is_finite].all()
-    assert not widened[:, [7, 60]].any() and (widened[:, 8] == 7).all()
+    assert not gathered[:, [7, 60]].any() and (gathered[:, 8] == 7).all()
 
 
 @on_each_device
@@ -81,8 +81,8 @@ def test_the_fused_write(device, name, dtype, tokens, size, rotary, neox):
     rope = layer.rope | {"positions": layer.rope["positions"][:tokens]}
     rows = [each[:tokens] for each in layer.rows]
     out = ops.rope_and_cache(*rows, found, found, slots, name, key, key, **rope)
-    compact.write(key, rows[2], expected, slots)
-    assert compact.steps_apart(found, expected, size) <= compact.ONE_STEP
+    compact.write(BY_NAME[name], key, rows[2], expected, slots)
+    assert compact.code_distance(BY_NAME[name], found, expected, size) <= compact.ONE_CODE
     torch.testing.assert_close(out, query[:tokens].to(dtype))
 
 
@@ -144,7 +144,7 @@ def test_each_token_may_have_a_magnitude_of_its_own(device, name):
 @formats
 @pytest.mark.parametrize("size", COMPACT_HEAD_SIZES)
 def test_a_key_that_dominates_keeps_its_weight(device, name, size):
-    """Rounded to bfloat16, its weight times its step would be off by up to 0.004."""
+    """Rounded to bfloat16, its weight times its scale would be off by up to 0.004."""
     rows = [Row(300, tokens) for tokens in (1, 4, 8, 15, 70)]
     step = Step(device, rows, name, torch.float16, size=size, window=1).fill()
     (out, _), (exact, _) = step.run(), step.exact()
@@ -180,21 +180,22 @@ def test_offsets_past_2_to_the_32(name):
     step.table, slots = step.table + first, slots + first * 16
     write(*rows, step.cache, slots, name)
     step.check()
-    widened = torch.empty(2, *rows[0].shape, dtype=torch.bfloat16, device="cuda")
-    widen_cache(*widened, step.cache, slots)
-    assert (widened - torch.stack(rows)).norm() < 0.15 * widened.norm()
+    gathered = torch.empty(2, *rows[0].shape, dtype=torch.bfloat16, device="cuda")
+    gather_slots(*gathered, step.cache, step.cache, slots, BY_NAME[name])
+    assert (gathered - torch.stack(rows)).norm() < 0.15 * gathered.norm()
     assert (step.cache[:first] == 0xFF).all()
 
 
 @on_each_device
-@pytest.mark.parametrize("op", ["write", "widen"])
+@pytest.mark.parametrize("op", ["write", "gather"])
 def test_a_slot_past_the_end_is_reported(device, op):
     cache, slots = unused(COMPACT[0], 1, 1, 64, device), torch.tensor([48], device=device)
     rows = torch.ones(2, 1, 1, 64, dtype=torch.bfloat16, device=device)
     with pytest.raises(RuntimeError, match="held 48"):
-        write(*rows, cache, slots, COMPACT[0]) if op == "write" else widen_cache(
-            *rows, cache, slots
-        )
+        if op == "write":
+            write(*rows, cache, slots, INT8.name)
+        else:
+            gather_slots(*rows, cache, cache, slots, INT8)
         cache.cpu()
         ops.raise_if_faulted()
     assert (cache == 0xFF).all()
@@ -219,7 +220,7 @@ def test_a_bad_argument_is_named(is_library, name, spoil):
     arguments = (
         *(good | {name: spoil(good[name])}).values(),
         torch.arange(3),
-        COMPACT[0],
+        INT8.number,
         rows,
         rows,
     )

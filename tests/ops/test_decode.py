@@ -9,7 +9,9 @@ import torch
 from tests.ops.test_arguments import CUDA_KEY, needs_library
 from tests.ops.writes import DEVICES
 from vllm_kvslice import ops
+from vllm_kvslice.formats import FP8_E4M3
 from vllm_kvslice.ops.decode import decode_attention
+from vllm_kvslice.ops.plan import buffer_ints
 
 FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, torch.float16, FP8]
@@ -197,16 +199,17 @@ def call_op(args):
 def call_library(args):
     """The library looks at devices last, so CPU tensors reach all of its other checks."""
     table, lengths, window = (args[name] for name in ("block_table", "seq_lens", "window"))
-    starts, sizes = torch.arange(len(table) + 1).int(), (2, 1, 8, 2, 128, 16, 256, window, False)
+    starts, number = torch.arange(len(table) + 1).int(), FP8_E4M3.number
+    plan = torch.empty(buffer_ints(2, 8, 128, share=False), dtype=torch.int32)
     with pytest.raises(ValueError) as planning:
         torch.ops.kvslice.plan_attention.default.redispatch(
-            CUDA_KEY, table, lengths, starts, None, *sizes
+            CUDA_KEY, plan, None, lengths, starts, table, 2, 1, 8, 2, 128, 16, number, window, False
         )
     if "must be on" not in str(planning.value):
         raise planning.value
     layer = (args[name] for name in ("query", "key_cache", "value_cache"))
     torch.ops.kvslice.paged_attention.default.redispatch(
-        CUDA_KEY, args["out"], None, torch.empty(0), *layer, starts, table, 1, window, False,
+        CUDA_KEY, args["out"], None, None, *layer, plan, table, 1, number, window, False,
         args["scale"], None, 0.0, *(args[f"{name}_scale"] for name in "qkv"),
     )  # fmt: skip
 

@@ -221,5 +221,5 @@ def test_a_bad_tensor_is_refused_by_name(device, name, spoil):
 
 
 def test_too_many_requests_are_refused():
-    with pytest.raises(ValueError, match="requests must be from 0 to 2048"):
+    with pytest.raises(ValueError, match="block_table must have at most 2048 requests"):
         Step("cpu", [Row(1)] * 2049).plan()

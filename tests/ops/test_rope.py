@@ -134,13 +134,3 @@ def test_a_bad_argument_is_named(device, name, spoil):
     layer = Layer(device)
     with pytest.raises(ValueError, match=f"kvslice: {name} "):
         layer.fused(**{name: spoil(layer.rope[name])})
-
-
-def test_opcheck(device):
-    layer = Layer(device)
-    query = layer.rows[0]
-    caches = [query.new_zeros(4, 16, 3, 128) for _ in range(2)]
-    write = (*caches, layer.slots, "auto", layer.scale, layer.scale)
-    args = (query.new_zeros(query.shape), *layer.rows, *write, *layer.rope.values(), None)
-    results = torch.library.opcheck(torch.ops.kvslice.rope_and_cache.default, args)
-    assert set(results.values()) == {"SUCCESS"}

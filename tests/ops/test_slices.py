@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.ops.writes import DEVICES, same_bytes
-from vllm_kvslice import ops
-from vllm_kvslice.ops.slices import gather_cache, merge_attention
+from tests.ops.writes import DEVICES, same_bytes, sentinel
+from vllm_kvslice import formats, ops
+from vllm_kvslice.ops.slices import SKIPPED, ZEROS, gather_cache, gather_slots, merge_attention
 
 FP8 = torch.float8_e4m3fn
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -28,7 +28,7 @@ def test_gather_follows_the_block_table(device, dtype, start, tokens, head_major
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_gather_widens_and_scales_every_fp8_value(device, dtype):
+def test_gather_dequantises_and_scales_every_fp8_value(device, dtype):
     cache = torch.arange(512, device=device).to(torch.uint8).view(1, 16, 2, 16).view(FP8)
     out, table = torch.zeros(2, 16, 2, 16, dtype=dtype, device=device), torch.tensor([0]).to(device)
     k_scale = torch.tensor([0.3, 2.0], device=device)
@@ -58,6 +58,41 @@ def test_gather_names_a_bad_argument(device, name, spoil, blamed):
     with pytest.raises(ValueError, match=f"^kvslice: {blamed} "):
         gather_cache(**good | {name: spoil(good[name])})
     assert not rows.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "dtype"),
+    [
+        *((name, name, name) for name in formats.BY_NAME if name not in formats.COMPACT),
+        ("float8_e4m3fn", "uint8", "uint8"),
+        ("float8_e4m3fn", "uint8", "float16"),
+        ("float8_e4m3fn", "float8_e4m3fn", "bfloat16"),
+    ],
+)
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+def test_gather_follows_the_slots(device, name, stored, dtype, index_type):
+    stored, dtype = getattr(torch, stored), getattr(torch, dtype)
+    cache = torch.randn(5, 3, 48, 2 * 80, device=device).to(getattr(torch, name)).transpose(1, 2)
+    slots = torch.tensor([239, ZEROS, 0, SKIPPED, 47, 48, 47], dtype=index_type, device=device)
+    out = sentinel((2, len(slots), 3, 80), dtype, device)
+    expected = cache.float().flatten(0, 1)[slots.clamp(min=0)].unflatten(2, (2, 80)).movedim(2, 0)
+    expected[:, 1], scales = 0, ()
+    if dtype.itemsize > cache.itemsize:
+        scales = torch.tensor([0.3, 2.0, 7.0], device=device), torch.tensor(0.6, device=device)
+        expected[0] *= scales[0][:, None]
+        expected[1] *= scales[1]
+    expected = expected.to(dtype if scales else cache.dtype).contiguous().view(dtype)
+    expected[:, 3] = out[:, 3]
+    gather_slots(*out, *cache.view(stored).chunk(2, -1), slots, formats.BY_NAME[name], *scales)
+    assert same_bytes(out, expected)
+
+
+def test_gather_reports_a_slot_past_the_end(device):
+    cache, out = torch.zeros(9, 16, 1, 16, device=device), torch.zeros(2, 1, 1, 16, device=device)
+    with pytest.raises(RuntimeError, match="slots held 144"):
+        gather_slots(*out, cache, cache, torch.tensor([144], device=device), formats.FLOAT32)
+        out.cpu()
+        ops.raise_if_faulted()
 
 
 def test_merge_refuses_shapes_that_would_broadcast(device):

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from vllm_kvslice import ops, sliced_attention
+from vllm_kvslice.formats import FP8_E4M3
 from vllm_kvslice.ops.decode import decode_attention
-from vllm_kvslice.ops.slices import gather_cache, merge_attention
+from vllm_kvslice.ops.slices import gather_cache, gather_slots, merge_attention
 
 
 def calls(device):
@@ -39,6 +40,7 @@ def calls(device):
         ops.paged_attention: layer | logits | {"plan": ops.plan_attention(**plan)},
         decode_attention: layer | step | {"window": 5},
         gather_cache: rows | {"block_table": step["block_table"][0], "start": 0},
+        gather_slots: rows | {"slots": ones(1, dtype=torch.int64), "cache_format": FP8_E4M3},
         merge_attention: each("out a b", 1, 1, 1, 64) | lses,
         sliced_attention: each("query key value", 1, 1, 1, 64) | {"chunk_size": 8, "scale": 0.1},
     }
@@ -47,6 +49,8 @@ def calls(device):
 def spoilt(name, value):
     if isinstance(value, torch.Tensor):
         yield from (2.0, [1])
+        if name.endswith("_cache"):
+            yield None
         if name.endswith("lse"):
             yield value.bfloat16()
         elif name not in ("b", "key", "value", "query"):  # Others are held to these.

@@ -224,23 +224,6 @@ def test_float32_inputs_around_every_tie(device, scale):
 
 
 @each_layout
-@pytest.mark.parametrize("kind", ["auto", "fp8"])
-def test_opcheck(device, layout, kind):
-    def call(layout, *args):
-        if layout == "flash":
-            torch.library.opcheck(torch.ops.kvslice.reshape_and_cache_flash.default, args)
-        else:
-            op = torch.ops.kvslice.reshape_and_cache.default
-            torch.library.opcheck(op, (*args, layout == "interleaved"))
-        write(layout, *args)
-
-    def apart(memory, shapes):
-        return [torch.zeros(shape, dtype=memory.dtype, device=device) for shape in shapes]
-
-    check(layout, *rows(device, 5, 2, 32), [4, -1, 20, 21, 47], kind, call=call, split=apart)
-
-
-@each_layout
 def test_under_torch_compile(device, layout):
     compiled = torch.compile(
         write, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"

@@ -9,6 +9,7 @@ import torch
 
 from vllm_kvslice import ops
 from vllm_kvslice.ops import reference
+from vllm_kvslice.ops.write import format_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LAYOUTS = ["flash", "paged", "interleaved"]
@@ -35,6 +36,8 @@ def cache_shapes(layout, blocks, block_size, heads, size, value_size, dtype):
 
 
 def write(layout, *args, module=ops):
+    if module is reference:
+        args = (*args[:5], format_for(args[5], args[0].dtype), *args[6:])
     if layout == "flash":
         module.reshape_and_cache_flash(*args)
     else:

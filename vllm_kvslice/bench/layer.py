@@ -15,8 +15,9 @@ from vllm_kvslice.backends.cuda.support.verdicts import Support
 from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench import peers
 from vllm_kvslice.bench.layer_steps import Batch, Shape
+from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import attention_reference, compact
-from vllm_kvslice.ops.plan import own_item
+from vllm_kvslice.ops.attention_reference import own_item
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, worst_head_error
 
@@ -157,7 +158,10 @@ class Inputs:
         for index, (name, call) in enumerate(calls.items()):
             if index == 0 or self.shape.compact:  # FlashAttention comes first.
                 inputs = self.query, *(self.our_caches if index else self.caches), self.tables[0]
-                attention_reference.attend(exact, *inputs, items, scale, [None] * 3)
+                cache_format = COMPACT.get(self.shape.compact or "") if index else None
+                attention_reference.attend(
+                    exact, *inputs, items, scale, [None] * 3, cache_format=cache_format
+                )
             self.out.fill_(torch.nan)
             call()
             is_complete = bool(self.out.isfinite().all())

@@ -12,6 +12,7 @@ from vllm_kvslice import formats, ops
 from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench.write_cases import CACHE_BYTES, Case
 from vllm_kvslice.ops import compact, reference
+from vllm_kvslice.ops.write import format_for
 
 OURS, COPY = "kvslice", "copy"
 _SENTINEL = 0xA5
@@ -105,7 +106,9 @@ def _verdicts(work: _Workload, writers: Mapping[str, Writer]) -> dict[str, str]:
     paged = work.case.layout == "paged"
     expected = torch.full_like(work.memory, _SENTINEL)
     oracle = reference.reshape_and_cache if paged else reference.reshape_and_cache_flash
-    plain(oracle)(*work.arguments(0, expected))()
+    key, value, key_cache, value_cache, slots, kind, *scales = work.arguments(0, expected)
+    cache_format = format_for(kind, key.dtype)
+    oracle(key, value, key_cache, value_cache, slots, cache_format, *scales)
     verdicts = {}
     for name, writer in writers.items():
         work.memory.fill_(_SENTINEL)
@@ -120,8 +123,8 @@ def _verdicts(work: _Workload, writers: Mapping[str, Writer]) -> dict[str, str]:
         if work.is_compact and not same:
             caches = (work.arguments(0, each)[2] for each in (work.memory, expected))
             same = (
-                compact.steps_apart(next(caches), next(caches), work.case.head_size)
-                <= compact.ONE_STEP
+                compact.code_distance(cache_format, next(caches), next(caches), work.case.head_size)
+                <= compact.ONE_CODE
             )
         verdicts[name] = "ok" if same else "wrong"
     return verdicts

@@ -11,7 +11,7 @@ from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.check.attention import CONTEXT, QUERY, Case
 from vllm_kvslice.check.outcome import Check, Finding, within
-from vllm_kvslice.ops.compact import ONE_STEP
+from vllm_kvslice.ops.compact import ONE_CODE
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
 from vllm_kvslice.tools.device import has_flash_attention_3
@@ -56,7 +56,7 @@ def _decode(layer: LayerKind, share: bool) -> Finding:
 
 def _compact_write(layer: LayerKind) -> Finding:
     steps = selfcheck.compact_error(layer, torch.device("cuda"))
-    return Finding(steps <= ONE_STEP, f"codes differ by at most {steps:.0f} from the reference's")
+    return Finding(steps <= ONE_CODE, f"codes differ by at most {steps:.0f} from the reference's")
 
 
 def _prefill(cache_dtype: torch.dtype) -> Finding:

@@ -109,8 +109,10 @@ def _check(name: str, shape: Shape, step: Batch) -> None:
             raise UserError(f"{option} {value} is not a multiple of {limits.BLOCK_MULTIPLE}")
     if shape.head_size > _MAX_HEAD_SIZE and not step.is_decode:
         raise UserError(f"a prefill takes a --head-size of at most {_MAX_HEAD_SIZE}")
-    if shape.compact and shape.head_size not in limits.COMPACT_HEAD_SIZES:
-        raise UserError(f"{shape.compact} takes a --head-size in {limits.COMPACT_HEAD_SIZES}")
+    if shape.compact and shape.head_size not in (
+        sizes := formats.COMPACT[shape.compact].head_sizes
+    ):
+        raise UserError(f"{shape.compact} takes a --head-size in {sizes}")
     if shape.heads > _MAX_HEADS:
         raise UserError(f"--heads {shape.heads} is above the limit of {_MAX_HEADS}")
     if step.is_decode and not limits.decode_fits(shape.head_size, shape.heads // shape.kv_heads):

@@ -13,7 +13,7 @@ from vllm_kvslice.cli import _plot
 from vllm_kvslice.cli._options import require_kernels, whole_number
 from vllm_kvslice.cli._output import plain_console, print_result, table, with_progress
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_HEAD_SIZES
+from vllm_kvslice.limits import BLOCK_MULTIPLE
 from vllm_kvslice.tools.attachment import version
 
 _DEFAULT = Case("flash", 0, "run")
@@ -51,15 +51,16 @@ def _cases(args: argparse.Namespace) -> list[Case]:
     case = replace(_DEFAULT, **shape)
     if case.head_size % (16 if case.layout == "paged" else 4):
         raise UserError("--head-size must be a multiple of 4, and of 16 for the paged layout")
-    if case.kv_cache_dtype in formats.COMPACT and not (
+    compact = formats.COMPACT.get(case.kv_cache_dtype)
+    if compact and not (
         case.layout == "flash"
         and case.dtype != "float32"
-        and case.head_size in COMPACT_HEAD_SIZES
+        and case.head_size in compact.head_sizes
         and case.block_size % BLOCK_MULTIPLE == 0
     ):
         raise UserError(
             f"{case.kv_cache_dtype} takes the flash layout, a 16-bit --dtype, a --head-size in "
-            f"{COMPACT_HEAD_SIZES}, and a --block-size that {BLOCK_MULTIPLE} divides"
+            f"{compact.head_sizes}, and a --block-size that {BLOCK_MULTIPLE} divides"
         )
     return [replace(case, tokens=tokens) for tokens in args.tokens]
 

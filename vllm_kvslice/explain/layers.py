@@ -11,7 +11,6 @@ from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.connectors import allowed
 from vllm_kvslice.backends.cuda.support.verdicts import TITLES, Support, Verdict
 from vllm_kvslice.explain import survey
-from vllm_kvslice.limits import COMPACT_HEAD_SIZES
 from vllm_kvslice.settings import Settings, for_compact_cache
 
 
@@ -70,7 +69,7 @@ def _takes_compact(support: Support, config: Any) -> bool:
     kind = replace(support.kind, compact=next(iter(formats.COMPACT)))
     is_possible = (
         backends.vllm_release() >= backends.COMPACT_VLLM
-        and kind.head_size in COMPACT_HEAD_SIZES
+        and kind.head_size in formats.INT8.head_sizes
         and not allowed.obstacle(config)
     )
     return is_possible and not Support(for_compact_cache(), support.engine, kind).missing_path()

@@ -1,4 +1,4 @@
-"""Torch custom ops. CUDA tensors go to the kernels in csrc/, all others to a PyTorch reference."""
+"""Our torch custom ops run the kernels in csrc/ on CUDA, and a PyTorch reference elsewhere."""
 
 from vllm_kvslice.ops._library import (
     ExtensionStatus,

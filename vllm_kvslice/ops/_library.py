@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm_kvslice import log
+from vllm_kvslice import formats, log
 
 _BINARY = Path(__file__).with_name("_C.abi3.so")
 _library = torch.library.Library("kvslice", "FRAGMENT")
@@ -15,7 +15,7 @@ _library = torch.library.Library("kvslice", "FRAGMENT")
 
 class ExtensionStatus(NamedTuple):
     loaded: bool
-    reason: str  # Why not; empty if it is loaded.
+    reason: str  # This says why the kernels did not load. It is empty if they did.
 
 
 def _load() -> ExtensionStatus:
@@ -36,12 +36,12 @@ _status = _load()
 
 
 def extension_status() -> ExtensionStatus:
-    """Whether the CUDA kernels are loaded, and if not, why."""
+    """Return whether the CUDA kernels are loaded, and if not, why."""
     return _status
 
 
 def built_architectures() -> tuple[str, ...]:
-    """The GPU targets that the kernels were built for, such as sm_90a or, for PTX, compute_80."""
+    """Return the GPU targets of the kernels, such as sm_90a or, for PTX, compute_80."""
     if not _status.loaded:
         return ()
     library = ctypes.CDLL(str(_BINARY))
@@ -57,31 +57,41 @@ def raise_if_faulted() -> None:
         torch.ops.kvslice.raise_if_faulted.default()
 
 
-def declare(schema: str) -> Any:
-    """Declare an op that has only a CUDA side. Its caller turns to the reference by itself."""
-    return getattr(torch.ops.kvslice, _library.define(schema)).default
+def unless_same(value_cache: torch.Tensor, key_cache: torch.Tensor) -> torch.Tensor | None:
+    """Return `value_cache` as an op's schema takes it, where None stands for `key_cache`.
+
+    A compact cache is one tensor. If it were passed twice, tools that copy each argument, such as
+    `torch.library.opcheck`, would split it in two.
+    """
+    if value_cache is None:
+        raise ValueError("kvslice: value_cache must be a tensor, not None")
+    return None if value_cache is key_cache else value_cache
 
 
-def has_kernels_for(name: str, tensor: torch.Tensor) -> bool:
-    if tensor.is_cuda and not _status.loaded:
-        _warn_of_reference(name)
-    return tensor.is_cuda and _status.loaded
+def define(schema: str, reference: Callable[..., Any]) -> Any:
+    """Define an op that returns no tensor, so that torch.compile has no shape to infer for it.
 
-
-def _warn_of_reference(name: str) -> None:
-    log.warning_once(f"{name} runs its slow PyTorch reference: {_status.reason}")
-
-
-def define(schema: str, reference: Callable[..., None]) -> Any:
-    """Define an op that only mutates its arguments. The library, if loaded, holds its CUDA side."""
+    The compiled library, if it is loaded, implements the op for CUDA tensors. `reference` serves
+    all other tensors, and receives an argument named `cache_format` as a `CacheFormat`.
+    """
     name = _library.define(schema)
+    op = getattr(torch.ops.kvslice, name).default
+    names = [argument.name for argument in op._schema.arguments]
 
-    def unaccelerated(*args: Any) -> None:
-        _warn_of_reference(name)
-        reference(*args)
+    def run_reference(*args: Any) -> Any:
+        named = dict(zip(names, args, strict=False))  # Torch drops trailing default arguments.
+        if "cache_format" in named:
+            named["cache_format"] = formats.BY_NUMBER[named["cache_format"]]
+        if "value_cache" in named and named["value_cache"] is None:
+            named["value_cache"] = named["key_cache"]
+        return reference(*named.values())
 
-    _library.impl(name, reference, "CompositeExplicitAutograd")
+    def run_without_kernels(*args: Any) -> Any:
+        log.warning_once(f"{name} runs its slow PyTorch reference: {_status.reason}")
+        return run_reference(*args)
+
+    _library.impl(name, run_reference, "CompositeExplicitAutograd")
     if not _status.loaded:
-        _library.impl(name, unaccelerated, "CUDA")
-    torch.library.register_fake(f"kvslice::{name}", lambda *args: None, lib=_library)
-    return getattr(torch.ops.kvslice, name).default
+        _library.impl(name, run_without_kernels, "CUDA")
+    torch.library.register_fake(op, lambda *args: None, lib=_library)
+    return op

@@ -1,4 +1,4 @@
-"""Names an argument that is not of the type that its function's annotation gives."""
+"""Raises a ValueError that names an argument whose type does not match its annotation."""
 
 import functools
 import inspect
@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast, get_args
 from vllm_kvslice.ops._checks import require
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
-_ABSTRACT = {int: Integral, float: Real, bool: Integral}  # as torch takes NumPy's numbers too
+_ABSTRACT = {int: Integral, float: Real, bool: Integral}  # Torch accepts NumPy's numbers too.
 
 
 def _require_types(signature: inspect.Signature, args: Any, kwargs: Any) -> None:
@@ -23,7 +23,7 @@ def _require_types(signature: inspect.Signature, args: Any, kwargs: Any) -> None
 
 
 def naming_wrong_types(op: _Op) -> _Op:
-    """For an op that fails on any such argument. Only then is it sought, to spare the host."""
+    """Check the types only after the op raises, which keeps the fast path cheap."""
     signature = inspect.signature(op)
 
     @functools.wraps(op)

@@ -1,4 +1,4 @@
-"""What the planner and the attention kernel compute, in plain Python and float64."""
+"""These references compute the plan and the attention in plain Python and float64."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,17 +8,43 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_kvslice.ops import _checks, compact
-from vllm_kvslice.ops.plan import WorkItem, own_item
+from vllm_kvslice.formats import CacheFormat
+from vllm_kvslice.limits import MAX_REQUESTS, MAX_SOFTCAP
+from vllm_kvslice.ops import compact
+from vllm_kvslice.ops._checks import (
+    FLOAT_TYPES,
+    HALF_TYPES,
+    Shapes,
+    dtypes_of,
+    require,
+    require_within,
+)
 
-_WINDOW_STEPS = 8
+_WINDOW_PARTS = 8
+
+
+class WorkItem(NamedTuple):
+    """A work item has some query tokens, and keys that are read once for all of them."""
+
+    request: int  # This row of the block table holds the keys.
+    keys: range
+    visible: dict[int, range]  # This maps each query token to the part of the keys that it sees.
+
+
+def own_item(request: int, keys: range, tokens: range, limit: int, window: int | None) -> WorkItem:
+    """Return an item of one request's tokens, the first of which sees no key from `limit` on."""
+    visible = {
+        token: range(max(keys.start, stop - (window or stop)), min(keys.stop, stop))
+        for stop, token in enumerate(tokens, limit)
+    }
+    return WorkItem(request, keys, visible)
 
 
 class _Request(NamedTuple):
-    row: int
+    table_row: int
     tokens: range
-    keys: range  # those that any of its tokens sees
-    columns: range  # of the block table: blocks that all of its tokens see whole
+    keys: range  # At least one of its tokens sees each of these keys.
+    columns: range  # All of its tokens see the whole blocks in these columns of the block table.
 
 
 def _requests(
@@ -27,8 +53,8 @@ def _requests(
     for row, (length, (start, stop)) in enumerate(zip(lengths, pairwise(starts), strict=True)):
         count, reach = min(stop - start, length), window or length
         # Under a window, requests of similar lengths must begin to compare at the same column.
-        step = max(reach // _WINDOW_STEPS // block_size, 1)
-        first_column = -(-max(length - reach, 0) // (step * block_size)) * step
+        granule = max(reach // _WINDOW_PARTS // block_size, 1)
+        first_column = -(-max(length - reach, 0) // (granule * block_size)) * granule
         columns = range(first_column, (length - count) // block_size)
         keys = range(max(length - count + 1 - reach, 0), length)
         if count:
@@ -38,7 +64,7 @@ def _requests(
 def _shared_runs(
     table: list[list[int]], requests: list[_Request]
 ) -> Iterable[tuple[list[_Request], range]]:
-    """Each group of requests with the columns in which they all agree, parents first."""
+    """Yield each group of requests with the columns in which they all agree, parents first."""
     by_start = defaultdict(list)
     for request in requests:
         by_start[request.columns.start].append(request)
@@ -48,32 +74,28 @@ def _shared_runs(
         groups = defaultdict(list)
         for request in parent:
             if column in request.columns:
-                groups[table[request.row][column]].append(request)
+                groups[table[request.table_row][column]].append(request)
         for group in (group for group in groups.values() if len(group) > 1):
             end, stop = column + 1, min(request.columns.stop for request in group)
-            while end < stop and len({table[request.row][end] for request in group}) == 1:
+            while end < stop and len({table[request.table_row][end] for request in group}) == 1:
                 end += 1
             yield group, range(column, end)
             pending.append((end, group))
 
 
-def plan(
-    block_table: Tensor,
-    seq_lens: Tensor,
-    query_starts: list[int],
-    block_size: int,
-    window: int | None,
-    share: bool,
-) -> tuple[WorkItem, ...]:
-    """Unlike the kernel, this shares every run that it finds, and splits nothing for balance."""
-    _checks.require_within("seq_lens", seq_lens, block_table.shape[1] * block_size + 1)
-    requests = list(_requests(seq_lens.tolist(), query_starts, block_size, window))
+def work_items(
+    plan: Tensor, block_table: Tensor, block_size: int, window: int | None, share: bool
+) -> list[WorkItem]:
+    """Return a plan's items. Unlike the kernel, this shares every run and never splits an item."""
+    count = len(block_table)
+    ints = plan[: 2 * count + 1].tolist()
+    requests = list(_requests(ints[:count], ints[count:], block_size, window))
     items, shared_until = [], {}
     for group, columns in _shared_runs(block_table.tolist(), requests) if share else ():
         keys = range(columns.start * block_size, columns.stop * block_size)
         visible = {token: keys for request in group for token in request.tokens}
-        items.append(WorkItem(group[0].row, keys, visible))
-        shared_until.update({request.row: keys.stop for request in group})
+        items.append(WorkItem(group[0].table_row, keys, visible))
+        shared_until.update({request.table_row: keys.stop for request in group})
     for row, tokens, keys, columns in requests:
         own = [keys]
         if row in shared_until:
@@ -81,16 +103,90 @@ def plan(
             own.append(range(shared_until[row], keys.stop))
         limit = keys.stop - len(tokens) + 1
         items += [own_item(row, part, tokens, limit, window) for part in own if part]
-    return tuple(items)
+    return items
 
 
-def count_keys(items: Iterable[WorkItem], query_starts: list[int]) -> tuple[int, int]:
-    """The keys that the requests attend to, and the keys that are read for that."""
-    last_tokens, attended, read = {stop - 1 for stop in query_starts}, 0, 0
-    for item in items:
-        attended += len(item.keys) * len(last_tokens.intersection(item.visible))
-        read += len(item.keys)
-    return attended, read
+def plan_attention(
+    plan: Tensor,
+    key_counts: Tensor | None,
+    seq_lens: Tensor,
+    query_starts: Tensor,
+    block_table: Tensor,
+    tokens: int,
+    max_query_len: int,
+    _query_heads: int,
+    _kv_heads: int,
+    _head_size: int,
+    block_size: int,
+    _cache_format: CacheFormat,
+    window: int | None,
+    share: bool,
+) -> None:
+    """Store the lengths and the query starts in `plan`, from which `work_items` derives it."""
+    shapes = Shapes(counts=2)
+    shapes.check("requests columns", [torch.int32], block_table=block_table)
+    shapes.sizes["requests+1"] = len(block_table) + 1
+    shapes.check("requests", [torch.int32], seq_lens=seq_lens)
+    shapes.check("requests+1", [torch.int32], query_starts=query_starts)
+    shapes.check("counts", [torch.int64], key_counts=key_counts)
+    require(len(seq_lens) <= MAX_REQUESTS, f"block_table must have at most {MAX_REQUESTS} requests")
+    require(window is None or window >= 1, "window must be at least 1")
+    starts = query_starts.tolist()
+    for earlier, start in pairwise([max(starts[0], 0), *starts]):
+        if not earlier <= start <= min(earlier + max_query_len, tokens):
+            raise RuntimeError(
+                f"kvslice: query_starts held {start}, but each entry must exceed the previous one "
+                "by 0 to max_query_len, and be at most tokens"
+            )
+    require_within("seq_lens", seq_lens, block_table.shape[1] * block_size + 1)
+    plan[: len(seq_lens) + len(starts)] = torch.cat([seq_lens, query_starts])
+    if key_counts is not None:
+        items = work_items(plan, block_table, block_size, window, share)
+        last_tokens = {stop - 1 for stop in starts}
+        key_counts[0] += sum(len(i.keys) * len(last_tokens.intersection(i.visible)) for i in items)
+        key_counts[1] += sum(len(item.keys) for item in items)
+
+
+def paged_attention(
+    out: Tensor,
+    lse: Tensor | None,
+    _workspace: Tensor | None,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    plan: Tensor,
+    block_table: Tensor,
+    _max_query_len: int,
+    cache_format: CacheFormat,
+    window: int | None,
+    share: bool,
+    scale: float,
+    sinks: Tensor | None,
+    softcap: float,
+    *scales: Tensor | None,
+) -> None:
+    shapes, rows, dtypes = Shapes(), "tokens heads head_size", dtypes_of(cache_format)[:1]
+    shapes.check("_", plan=plan)
+    shapes.check(rows, query=query)
+    shapes.check(rows, HALF_TYPES, out=out)
+    caches = {"key_cache": key_cache, "value_cache": value_cache}
+    if cache_format.vllm_can_read:
+        shapes.check("blocks block_size kv_heads head_size", dtypes, **caches)
+    else:
+        compact.check_cache(cache_format, shapes, **caches)
+    is_fp8 = key_cache.dtype == torch.float8_e4m3fn
+    shapes.check(rows, [out.dtype, *dtypes] if is_fp8 else [out.dtype], query=query)
+    if key_cache.itemsize > 1:
+        require(key_cache.dtype == query.dtype, "key_cache must have query's dtype")
+    shapes.check("heads", FLOAT_TYPES, sinks=sinks)
+    shapes.check("tokens heads", [torch.float32], lse=lse)
+    shapes.check_scales(q_scale=scales[0], k_scale=scales[1], v_scale=scales[2])
+    require(0 <= softcap <= MAX_SOFTCAP, f"softcap must be from 0 to {MAX_SOFTCAP}")
+    items = work_items(plan, block_table, key_cache.shape[1], window, share)
+    layer = out, query, key_cache, value_cache, block_table, items
+    exact_lse = attend(*layer, scale, scales, sinks, softcap, cache_format)
+    if lse is not None:
+        lse.copy_(exact_lse)
 
 
 def attend(
@@ -104,8 +200,9 @@ def attend(
     scales: Iterable[Tensor | None],
     sinks: Tensor | None = None,
     softcap: float = 0,
+    cache_format: CacheFormat | None = None,  # Only a compact cache needs this.
 ) -> Tensor:
-    """Attends to each item's keys, and merges each token's results. Returns the log-sum-exps."""
+    """Attend to each item's keys, merge each token's results, and return the log-sum-exps."""
     block_size, kv_heads = key_cache.shape[1:3]
     q_scale, k_scale, v_scale = (1 if each is None else each.reshape(-1, 1) for each in scales)
     queries = query.double().unflatten(1, (kv_heads, -1))
@@ -113,14 +210,16 @@ def attend(
     if sinks is not None:
         total_lse[:] = sinks.reshape(kv_heads, -1)
     for item in items:
-        places = torch.arange(item.keys.start, item.keys.stop, device=query.device)
-        blocks = block_table[item.request, places // block_size]
-        _checks.require_within("block_table", blocks, len(key_cache))
-        if key_cache.dtype == torch.uint8:
-            slots = blocks.long() * block_size + places % block_size
-            keys, values = compact.read(key_cache, slots, query.shape[2])
+        positions = torch.arange(item.keys.start, item.keys.stop, device=query.device)
+        blocks = block_table[item.request, positions // block_size]
+        require_within("block_table", blocks, len(key_cache))
+        if cache_format and not cache_format.vllm_can_read:
+            slots = blocks.long() * block_size + positions % block_size
+            keys, values = compact.read(cache_format, key_cache, slots, query.shape[2])
         else:
-            keys, values = (each[blocks, places % block_size] for each in (key_cache, value_cache))
+            keys, values = (
+                each[blocks, positions % block_size] for each in (key_cache, value_cache)
+            )
         keys, values = keys.double() * k_scale * q_scale * scale, values.double() * v_scale
         for token, visible in item.visible.items():
             if not visible:

@@ -1,55 +1,74 @@
-"""The plan of one step's attention: which query tokens attend to which keys together."""
+"""The plan of one step's attention says which query tokens attend to which keys together."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-# The layout of the planner's buffer, in int32s: see csrc/attention/args.h.
+from vllm_kvslice.formats import CacheFormat
+from vllm_kvslice.ops import attention_reference
+from vllm_kvslice.ops._library import define, extension_status
+from vllm_kvslice.ops.attention_reference import WorkItem, own_item
+
+# These describe the planner's buffer, in int32s. They follow csrc/attention/args.h and plan.cu.
 _HEADER_INTS, _ITEM_INTS, _MEMBER_INTS = 4, 12, 2
+_FIRST_ITEMS, _INTS_PER_TOKEN, _INTS_PER_MEMBER = 1536, 5, 29
+_SHARED_MEMBERS_PER_TOKEN, _SHARED_PARTIAL_FLOATS = 4, 2**25
+
+STEP_SCHEMA = (
+    "Tensor block_table, SymInt tokens, SymInt max_query_len, int query_heads, int kv_heads, "
+    "int head_size, int block_size, int cache_format, int? window, bool share"
+)
+_workspace_floats = define(f"attention_workspace_floats({STEP_SCHEMA}) -> int", lambda *_: 0)
 
 
-class WorkItem(NamedTuple):
-    """Some query tokens, and keys that are read once for all of them."""
-
-    request: int  # the row of the block table that holds the keys
-    keys: range
-    visible: dict[int, range]  # for each query token, the part of the keys that it sees
-
-
-def own_item(request: int, keys: range, tokens: range, limit: int, window: int | None) -> WorkItem:
-    """An item of one request's tokens. The first of them sees no key from `limit` on."""
-    visible = {
-        token: range(max(keys.start, stop - (window or stop)), min(keys.stop, stop))
-        for stop, token in enumerate(tokens, limit)
-    }
-    return WorkItem(request, keys, visible)
+def buffer_ints(tokens: int, query_heads: int, head_size: int, share: bool) -> int:
+    """Return the size of a plan's buffer. It is the same on every device."""
+    members = tokens
+    if share:
+        partials = _SHARED_PARTIAL_FLOATS // (query_heads * (head_size + 2))
+        members = 2 * tokens + min(_SHARED_MEMBERS_PER_TOKEN * tokens, partials)
+    fixed = _HEADER_INTS + _ITEM_INTS * _FIRST_ITEMS
+    return fixed + _INTS_PER_TOKEN * tokens + _INTS_PER_MEMBER * members
 
 
 @dataclass(eq=False)
 class AttentionPlan:
-    """What `plan_attention` returns. It serves every layer that has these sizes."""
+    """`plan_attention` returns this plan, which serves every layer that has these sizes."""
 
+    work: Tensor  # The planner fills this int32 buffer.
     block_table: Tensor
-    work: Tensor | tuple[WorkItem, ...]  # the planner's buffer, or the reference's items
     tokens: int
     max_query_len: int
     query_heads: int
     kv_heads: int
     head_size: int
     block_size: int
-    cache_dtype: torch.dtype | str
+    cache_format: CacheFormat
     window: int | None
     share: bool
-    workspace_floats: int  # what a call needs for its partial results
-    # float32 scratch for them. Without it, each call allocates its own.
+    # The planned shape of the query, and of a cache's block, are kept for each layer's check.
+    query_shape: tuple[int, int, int]
+    block_shape: tuple[int, int, int]
+    # A caller may provide float32 scratch for the partial results. Otherwise each call allocates.
     workspace: Tensor | None = None
 
+    @property
+    def workspace_floats(self) -> int:
+        """Return how many floats `workspace` must hold on this device."""
+        return _workspace_floats(*self.step_arguments())
+
+    def step_arguments(self) -> tuple[object, ...]:
+        """Return the arguments that `STEP_SCHEMA` declares."""
+        return (
+            self.block_table, self.tokens, self.max_query_len, self.query_heads, self.kv_heads,
+            self.head_size, self.block_size, self.cache_format.number, self.window, self.share,
+        )  # fmt: skip
+
     def work_items(self) -> list[WorkItem]:
-        """The plan as plain data, for tests and for study. On CUDA this waits for the GPU."""
-        if not isinstance(self.work, Tensor):
-            return list(self.work)
+        """Return the plan as plain data. On CUDA this waits for the GPU."""
+        if not (self.work.is_cuda and extension_status().loaded):
+            options = self.block_size, self.window, self.share
+            return attention_reference.work_items(self.work, self.block_table, *options)
         ints = self.work.tolist()
         _, _, partitions, members_offset = ints[:_HEADER_INTS]
 

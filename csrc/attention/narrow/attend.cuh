@@ -27,13 +27,13 @@ struct WarpProducts {
     const int lane = threadIdx.x % kWarp;
     keys += Stage::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
 #pragma unroll
-    for (int piece = 0; piece < F::kHeadPieces; piece += 2) {
+    for (int vector = 0; vector < F::kHeadVectors; vector += 2) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const Fragment k =
-            load_matrices<false>(Stage::right_of(keys, piece) + tile * kMmaKeys * kLineBytes);
-        use(piece, 2 * tile, k.at[0], k.at[1]);
-        use(piece, 2 * tile + 1, k.at[2], k.at[3]);
+            load_matrices<false>(Stage::right_of(keys, vector) + tile * kMmaKeys * kLineBytes);
+        use(vector, 2 * tile, k.at[0], k.at[1]);
+        use(vector, 2 * tile + 1, k.at[2], k.at[3]);
       }
     }
   }
@@ -46,22 +46,23 @@ struct WarpProducts {
                                uint32_t keys) {
     using Half = typename F::Half;
     Accumulator odd[2 * kTiles] = {};
-    const auto add = [&](int column, int step, uint32_t first_dims, uint32_t last_dims) {
+    const auto add = [&](int column, int dim_block, uint32_t first_dims, uint32_t last_dims) {
       if constexpr (kHalves == 1) {
-        const Fragment &a = queries.fragments[step & ~1], &b = queries.fragments[step | 1];
-        mma<Half>((step % 2 ? odd : scores)[column], {{a.at[0], b.at[0], a.at[2], b.at[2]}},
+        const Fragment &a = queries.fragments[dim_block & ~1],
+                       &b = queries.fragments[dim_block | 1];
+        mma<Half>((dim_block % 2 ? odd : scores)[column], {{a.at[0], b.at[0], a.at[2], b.at[2]}},
                   first_dims, last_dims);
       } else {
-        mma<Half>(scores[column], queries.fragments[step], first_dims, last_dims);
+        mma<Half>(scores[column], queries.fragments[dim_block], first_dims, last_dims);
       }
     };
-    each_key_fragment(keys, [&](int piece, int column, uint32_t first, uint32_t last) {
+    each_key_fragment(keys, [&](int vector, int column, uint32_t first, uint32_t last) {
       if constexpr (F::kIsFp8) {
-        const auto low = widen_e4m3(first), high = widen_e4m3(last);
-        add(column, piece, low.at[0], low.at[1]);
-        add(column, piece + 1, high.at[0], high.at[1]);
+        const auto low = e4m3_to_half(first), high = e4m3_to_half(last);
+        add(column, vector, low.at[0], low.at[1]);
+        add(column, vector + 1, high.at[0], high.at[1]);
       } else {
-        add(column, piece / 2, first, last);
+        add(column, vector / 2, first, last);
       }
     });
     if constexpr (kHalves == 1) {
@@ -81,10 +82,10 @@ struct WarpProducts {
     };
 #pragma unroll
     for (int i = 0; i < 4 * kTiles * kHalves; ++i) {
-      part(i / (2 * kHalves), 1, i % (2 * kHalves)) = queries.offsets[i / 2 % kHalves];
+      part(i / (2 * kHalves), 1, i % (2 * kHalves)) = queries.zero_points[i / 2 % kHalves];
     }
-    each_key_fragment(keys, [&](int piece, int column, uint32_t first, uint32_t last) {
-      const uint32_t *a = queries.fragments[piece].at, *b = queries.fragments[piece + 1].at;
+    each_key_fragment(keys, [&](int vector, int column, uint32_t first, uint32_t last) {
+      const uint32_t *a = queries.fragments[vector].at, *b = queries.fragments[vector + 1].at;
       if constexpr (kHalves == 1) {
         mma_bytes(sums[column][0], {{a[0], a[2], b[0], b[2]}}, first, last);
       } else {
@@ -108,10 +109,10 @@ struct WarpProducts {
     // Two terms of bfloat16 have both the range and the precision for a weight times a step.
     constexpr bool kNeedsRange = F::kIsCompact && kForm != Weights::kRounded;
     using Half = std::conditional_t<kNeedsRange, __nv_bfloat16, typename F::Half>;
-    constexpr int kValuePieces = F::kValuePieces / Share::kParts;
+    constexpr int kValueVectors = F::kValueVectors / Share::kParts;
     constexpr int kTerms = kForm == Weights::kTwoProducts ? 2 : 1;
     const int lane = threadIdx.x % kWarp;
-    keys += Stage::offset(lane % 16, lane / 16 + Share::part() * kValuePieces);
+    keys += Stage::offset(lane % 16, lane / 16 + Share::part() * kValueVectors);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       Fragment terms[kTerms] = {rounded<Half>(weights + 2 * tile)};
@@ -124,23 +125,23 @@ struct WarpProducts {
         for (const Fragment& term : terms) mma<Half>(sum, term, first_keys, last_keys);
       };
 #pragma unroll
-      for (int piece = 0; piece < kValuePieces; piece += 2) {
-        const Fragment v = load_matrices<true>(Stage::right_of(keys, F::kHeadPieces + piece) +
+      for (int vector = 0; vector < kValueVectors; vector += 2) {
+        const Fragment v = load_matrices<true>(Stage::right_of(keys, F::kHeadVectors + vector) +
                                                tile * kMmaKeys * kLineBytes);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          if constexpr (F::kIsWidened) {
+          if constexpr (F::kIsQuantized) {
 #pragma unroll
             for (int nibble = 0; nibble < F::kValuesPerByte; ++nibble) {
               // A word holds two dimensions of two keys. Sort its bytes by dimension.
-              const auto first = F::template widen_value<true, Half>(v.at[2 * i], nibble);
-              const auto last = F::template widen_value<true, Half>(v.at[2 * i + 1], nibble);
-              Accumulator* const pair = out + 2 * (nibble * kValuePieces + piece + i);
+              const auto first = F::template decode_value<true, Half>(v.at[2 * i], nibble);
+              const auto last = F::template decode_value<true, Half>(v.at[2 * i + 1], nibble);
+              Accumulator* const pair = out + 2 * (nibble * kValueVectors + vector + i);
               add(pair[0], first.at[0], last.at[0]);
               add(pair[1], first.at[1], last.at[1]);
             }
           } else {
-            add(out[piece + i], v.at[2 * i], v.at[2 * i + 1]);
+            add(out[vector + i], v.at[2 * i], v.at[2 * i + 1]);
           }
         }
       }
@@ -180,16 +181,16 @@ class NarrowAttention {
         group_(group),
         count_(count),
         stream_(args, group, group.memory().items[0].tokens ? count : 0,
-                /*is_read_once=*/max_item_rows(F::kSize) > kMostNarrowRows || !args.shape.share) {}
+                /*is_read_once=*/max_item_rows(F::kSize) > kMaxNarrowRows || !args.shape.share) {}
 
   __device__ void run() {
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
       const WorkItem& item = group_.memory().items[i];
       const int first_row = WarpShare<F, 2>(rows_of(args_, item)).first_row;
-      const RowPlaces<F> places(args_, item, group_.kv_head, first_row);
+      const RowPointers<F> pointers(args_, item, group_.kv_head, first_row);
       if (i == 0 && item.tokens) stream_.template fetch<true>(0);
-      Queries<F> queries(args_, places);
+      Queries<F> queries(args_, pointers);
       const ItemInputs inputs(args_, item, group_.kv_head);
       next_stage(/*fills_pipeline=*/i == 0 && kBuffers<F> > 2);
       Softmax softmax(args_, item, inputs.publish(args_, group_.memory()));
@@ -197,7 +198,7 @@ class NarrowAttention {
       if (tokens * args_.group.divisor <= kWarpRows / 2) {
         attend<Weights::kStacked>(item, queries, softmax);
       } else {
-        attend<F::kIsWidened ? Weights::kRounded : Weights::kTwoProducts>(item, queries, softmax);
+        attend<F::kIsQuantized ? Weights::kRounded : Weights::kTwoProducts>(item, queries, softmax);
       }
     }
   }
@@ -224,7 +225,7 @@ class NarrowAttention {
     constexpr int kHalves = kForm == Weights::kStacked ? 1 : 2;
     using Share = WarpShare<F, kHalves>;
     const Share share(rows_of(args_, item));
-    const int key_step = share.key_groups * Products::kKeys;
+    const int key_stride = share.key_groups * Products::kKeys;
     queries.template convert<kHalves, F::kIsCompact>(args_, softmax.scales);
     typename Share::Sums out = {};
 
@@ -233,19 +234,19 @@ class NarrowAttention {
       const Stages<kStageKeys<F>> stages(item);
       const int first_key = stages.key(stage), keys = min(kStageKeys<F>, item.end - first_key);
 #pragma unroll 1
-      for (int key = share.key_group * Products::kKeys; key < keys; key += key_step) {
+      for (int key = share.key_group * Products::kKeys; key < keys; key += key_stride) {
         const uint32_t tile = shared_address(group_.memory().stages[buffer_]) + key * kLineBytes;
         Accumulator scores[2 * Products::kTiles] = {};
-        const float* steps = group_.steps(buffer_) + 2 * key;
+        const float* kv_scales = group_.kv_scales(buffer_) + 2 * key;
         if constexpr (F::kIsCompact) {
           Products::template score_codes<kHalves>(scores, queries, tile);
         } else {
           Products::template score<kHalves>(scores, queries, tile);
         }
-        softmax.update<F, kHalves>(scores, steps, args_, item, share.first_row, first_key + key,
-                                   [&](const auto& kept) { scale_rows(out, kept); });
+        softmax.update<F, kHalves>(scores, kv_scales, args_, item, share.first_row, first_key + key,
+                                   [&](const auto& correction) { scale_rows(out, correction); });
         Products::template add_values<kForm, Share>(out, scores, tile);
-        if (kHalves == 1 && kStageKeys<F> <= Share::kMostGroups * Products::kKeys) break;
+        if (kHalves == 1 && kStageKeys<F> <= Share::kMaxGroups * Products::kKeys) break;
       }
       if (++stage >= stages.count) break;
     }
@@ -253,7 +254,7 @@ class NarrowAttention {
 #pragma unroll
       for (Accumulator& each : out) each.at[0] += each.at[2], each.at[1] += each.at[3];
     } else if constexpr (F::kIsCompact) {
-      scale_rows(out, softmax.units.of);
+      scale_rows(out, softmax.row_scales.of_row);
     }
     write_results<kHalves>(args_, group_, item, share, softmax, out,
                            group_.memory().stages[buffer_]);

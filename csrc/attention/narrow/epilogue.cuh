@@ -17,7 +17,7 @@ struct WarpShare {
                                 : kHalves == 1 ? std::max(kGroupWarps * kMmaKeys / kStageKeys<F>, 1)
                                                : 1;
   static constexpr bool kIsFixed = kHalves == 1 || kParts > 1;
-  static constexpr int kMostGroups = kGroupWarps / kParts;
+  static constexpr int kMaxGroups = kGroupWarps / kParts;
   using Sums = Accumulator[F::kSize / kParts / 8];
 
   int first_row, key_groups, key_group;
@@ -26,39 +26,39 @@ struct WarpShare {
     const int shift = rows <= kWarpRows ? 2 : rows <= 2 * kWarpRows ? 1 : 0;
     const int warp = thread_index() / kWarp;
     first_row = kIsFixed ? 0 : (warp >> shift) * kWarpRows;
-    key_groups = kIsFixed ? kMostGroups : 1 << shift, key_group = warp & (key_groups - 1);
+    key_groups = kIsFixed ? kMaxGroups : 1 << shift, key_group = warp & (key_groups - 1);
   }
 
-  __device__ static int part() { return kParts > 1 ? thread_index() / kWarp / kMostGroups : 0; }
+  __device__ static int part() { return kParts > 1 ? thread_index() / kWarp / kMaxGroups : 0; }
 };
 
 // The sums of 128 or fewer dimensions that one warp hands to the others.
-template <int kSteps>
-using WarpSums = float[kSteps][kWarpRows][16];
+template <int kDimBlocks>
+using WarpSums = float[kDimBlocks][kWarpRows][16];
 
 // Adds up one row over `kGroups` warps. Each of them takes a part of the dimensions.
-template <int kGroups, class Share, int kSteps>
+template <int kGroups, class Share, int kDimBlocks>
 __device__ inline void write_row(const AttentionArgs& args, Warpgroup group, const WorkItem& item,
-                                 const Share& share, int row, const WarpSums<kSteps>* sums,
+                                 const Share& share, int row, const WarpSums<kDimBlocks>* sums,
                                  int first_dimension) {
   const int first_warp = thread_index() / kWarp - share.key_group, column = kQuad * lane_column();
-  Weight parts[kGroups], total;
+  SoftmaxState parts[kGroups], total;
   float factors[kGroups];
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) {
-    parts[i] = group.memory().weights[first_warp + i][row];
-    total.top = fmaxf(total.top, parts[i].top);
+    parts[i] = group.memory().states[first_warp + i][row];
+    total.row_max = fmaxf(total.row_max, parts[i].row_max);
   }
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) {
-    factors[i] = power_of_two(parts[i].top - total.top);
-    total.sum += parts[i].sum * factors[i];
+    factors[i] = power_of_two(parts[i].row_max - total.row_max);
+    total.row_sum += parts[i].row_sum * factors[i];
   }
-  Quad quads[kSteps / kGroups] = {};
+  Quad quads[kDimBlocks / kGroups] = {};
 #pragma unroll
-  for (int i = 0; i < kSteps; ++i) {
-    const int warp = first_warp + i % kGroups, step = share.key_group + i / kGroups * kGroups;
-    const Quad part = load<kQuad>(sums[warp][step][row] + column);
+  for (int i = 0; i < kDimBlocks; ++i) {
+    const int warp = first_warp + i % kGroups, dim_block = share.key_group + i / kGroups * kGroups;
+    const Quad part = load<kQuad>(sums[warp][dim_block][row] + column);
 #pragma unroll
     for (int j = 0; j < kQuad; ++j) quads[i / kGroups].at[j] += part.at[j] * factors[i % kGroups];
   }
@@ -67,8 +67,8 @@ __device__ inline void write_row(const AttentionArgs& args, Warpgroup group, con
   const Member member = group.memory().members[divide(share.first_row + row, args.group).quotient];
   RowTarget(args, item, group.kv_head, share.first_row + row, member, group.memory().value_scale,
             total, leads)
-      .store_each<kSteps / kGroups>(args, first_dimension + 16 * share.key_group + column,
-                                    16 * kGroups, [&](int i) { return quads[i]; });
+      .store_each<kDimBlocks / kGroups>(args, first_dimension + 16 * share.key_group + column,
+                                        16 * kGroups, [&](int i) { return quads[i]; });
 }
 
 // All threads call this. `scratch` is a stage that no copy is on its way to. On a cache of bytes,
@@ -79,30 +79,30 @@ __device__ inline void write_results(const AttentionArgs& args, Warpgroup group,
                                      const Softmax& softmax, const Accumulator (&out)[N],
                                      char* scratch) {
   using Share = WarpShare<F, kHalves>;
-  constexpr int kSteps = N / 2 < 8 ? N / 2 : 8;
-  static_assert(kGroupWarps * sizeof(WarpSums<kSteps>) <= kStageBytes);
-  WarpSums<kSteps>* const sums = reinterpret_cast<WarpSums<kSteps>*>(scratch);
+  constexpr int kDimBlocks = N / 2 < 8 ? N / 2 : 8;
+  static_assert(kGroupWarps * sizeof(WarpSums<kDimBlocks>) <= kStageBytes);
+  WarpSums<kDimBlocks>* const sums = reinterpret_cast<WarpSums<kDimBlocks>*>(scratch);
   const int warp = thread_index() / kWarp, t = lane_column();
   const int rows = min(max(rows_of(args, item), 1) - share.first_row, kWarpRows);
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
-    const Weight weight = softmax.row_weight(half);
-    if (t == 0) group.memory().weights[warp][8 * half + lane_row()] = weight;
+    const SoftmaxState state = softmax.row_state(half);
+    if (t == 0) group.memory().states[warp][8 * half + lane_row()] = state;
   }
 
 #pragma unroll
-  for (int done = 0; done < N / 2; done += kSteps) {
+  for (int done = 0; done < N / 2; done += kDimBlocks) {
     group.sync();
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const int row = 8 * half + lane_row();
       if (row >= rows) break;
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const float* a = out[2 * (done + step)].at + 2 * half;
-        const float* b = out[2 * (done + step) + 1].at + 2 * half;
-        float* to = sums[warp][step][row];
-        if constexpr (F::kIsWidened) {
+      for (int dim_block = 0; dim_block < kDimBlocks; ++dim_block) {
+        const float* a = out[2 * (done + dim_block)].at + 2 * half;
+        const float* b = out[2 * (done + dim_block) + 1].at + 2 * half;
+        float* to = sums[warp][dim_block][row];
+        if constexpr (F::kIsQuantized) {
           store(to + 4 * t, Quad{{a[0], b[0], a[1], b[1]}});
         } else {
           store(to + 2 * t, Pack<float, 2>{{a[0], a[1]}});
@@ -116,7 +116,7 @@ __device__ inline void write_results(const AttentionArgs& args, Warpgroup group,
     for (int row = lane_row(); row < rows; row += 8) {
       if constexpr (Share::kIsFixed) {
         const int first = 16 * done + 8 * N * Share::part();
-        write_row<Share::kMostGroups>(args, group, item, share, row, sums, first);
+        write_row<Share::kMaxGroups>(args, group, item, share, row, sums, first);
       } else if (share.key_groups == 4) {
         write_row<4>(args, group, item, share, row, sums, 16 * done);
       } else if (kHasWgmma || share.key_groups == 2) {

@@ -10,12 +10,12 @@ constexpr int kStages = 3, kStageBytes = 32 * 1024, kItemsAtOnce = 24;
 
 // A row of a stage holds a key and then its value, as cached.
 template <class F>
-constexpr int kStageKeys = kStageBytes / (2 * F::kHeadPieces * kPieceBytes);
+constexpr int kStageKeys = kStageBytes / (2 * F::kHeadVectors * kVectorBytes);
 
 // Hopper has room for a compact cache's steps. Other GPUs give up their last stage for them.
 template <class F>
 constexpr int kBuffers = F::kIsCompact && !kHasWgmma ? kStages - 1 : kStages;
-constexpr int kStageSteps = 16 * kTileSteps;
+constexpr int kStageScales = 16 * kTileScales;
 
 struct alignas(1024) NarrowMemory {
   char stages[kStages][kStageBytes];
@@ -23,11 +23,11 @@ struct alignas(1024) NarrowMemory {
   // For the end of the current item. They wait here because the registers are full.
   Member members[kGroupRows];
   float value_scale;
-  Weight weights[kGroupWarps][kWarpRows];
+  SoftmaxState states[kGroupWarps][kWarpRows];
 };
 static_assert(sizeof(NarrowMemory) <= 99 * 1024, "sm_86 gives a thread block no more");
 
-constexpr int kNarrowBytes = sizeof(NarrowMemory) + kStages * kStageSteps * sizeof(float);
+constexpr int kNarrowBytes = sizeof(NarrowMemory) + kStages * kStageScales * sizeof(float);
 
 // A warpgroup's number in its thread block, and what follows from it.
 struct Warpgroup {
@@ -37,9 +37,9 @@ struct Warpgroup {
     return *reinterpret_cast<NarrowMemory*>(dynamic_shared_memory() + number * kNarrowBytes);
   }
 
-  __device__ float* steps(int buffer) const {
+  __device__ float* kv_scales(int buffer) const {
     void* const all = kHasWgmma ? static_cast<void*>(&memory() + 1) : memory().stages[kStages - 1];
-    return static_cast<float*>(all) + buffer * kStageSteps;
+    return static_cast<float*>(all) + buffer * kStageScales;
   }
 
   __device__ void sync() const {

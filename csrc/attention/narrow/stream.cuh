@@ -39,12 +39,13 @@ class KeyStream {
 
  private:
   using Run = KeyRun<F>;
+  using Stage = Swizzled<kStageKeys<F>>;
 
   // A team of threads copies `kRuns` runs of a stage, and as many rows at once. Each thread keeps
   // to one piece of a row. The lanes of a warp hold the runs of its next stages.
-  static constexpr int kRowPieces = 2 * F::kHeadPieces;
-  static constexpr int kTeam = kRowPieces > kWarp ? kRowPieces : kWarp;
-  static constexpr int kRuns = kTeam / kRowPieces;
+  static constexpr int kRowVectors = 2 * F::kHeadVectors;
+  static constexpr int kTeam = kRowVectors > kWarp ? kRowVectors : kWarp;
+  static constexpr int kRuns = kTeam / kRowVectors;
   static constexpr uint32_t kStagesAtOnce = kWarp / kRuns;
 
   __device__ static int team_row() { return thread_index() / kTeam * kRuns * kMmaKeys; }
@@ -59,9 +60,9 @@ class KeyStream {
     const int stage = stage_ + lane / kRuns;
     int index = 0, first_stage = 0;
 #pragma unroll
-    for (int step = kWarp / 2; step > 0; step /= 2) {
-      const int passed = __shfl_sync(kAllLanes, stop, index + step - 1);
-      if (passed <= stage) index += step, first_stage = passed;
+    for (int span = kWarp / 2; span > 0; span /= 2) {
+      const int passed = __shfl_sync(kAllLanes, stop, index + span - 1);
+      if (passed <= stage) index += span, first_stage = passed;
     }
     if (stage >= stages_) return;
     const WorkItem& item = items[index];
@@ -81,47 +82,45 @@ class KeyStream {
       const char* from = cache.data + group_.kv_head * cache.head + uint64_t{block} * cache.block +
                          run.offset(cache, row);
 #pragma unroll
-      for (int byte = 0; byte < F::kHeadPieces * kPieceBytes; byte += kLineBytes) {
+      for (int byte = 0; byte < F::kHeadVectors * kVectorBytes; byte += kLineBytes) {
         prefetch(from + byte);
       }
       if (F::kIsCompact && lane == 2 * run.begin())
-        prefetch(from - row * cache.slot + Run::kStepsOffset);
+        prefetch(from - row * cache.slot + Run::kScalesOffset);
     }
   }
 
   template <bool kIsFirst>
   __device__ void copy(const Run (&runs)[kRuns], int buffer) const {
-    const uint32_t piece = thread_index() % kRowPieces,
-                   own_row = thread_index() % kTeam / kRowPieces;
-    const PagedCache& cache = piece < F::kHeadPieces ? args_.key : args_.value;
+    const uint32_t vector = thread_index() % kRowVectors,
+                   own_row = thread_index() % kTeam / kRowVectors;
+    const PagedCache& cache = vector < F::kHeadVectors ? args_.key : args_.value;
     const char* const head =
-        cache.data + group_.kv_head * cache.head + piece % F::kHeadPieces * kPieceBytes;
+        cache.data + group_.kv_head * cache.head + vector % F::kHeadVectors * kVectorBytes;
     const uint32_t to = shared_address(group_.memory().stages[buffer]) +
-                        Swizzled<kStageKeys<F>>::offset(team_row() + own_row, piece);
+                        Stage::offset(team_row() + own_row, vector);
 
     const auto start_copies = [&](bool are_whole) {
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) {
         const Run& run = runs[i];
         const int block = are_whole ? run.block : checked(args_.blocks, run.block);
-        const uint32_t first = own_row - run.begin(),
-                       count = block < 0 ? 0 : run.end() - run.begin();
-        const uint64_t to_block = uint64_t{static_cast<uint32_t>(max(block, 0))} * cache.block;
+        const uint32_t first = own_row - run.begin(), count = run.valid_rows(block);
+        const uint64_t to_block = Run::block_offset(cache, block);
         if constexpr (F::kIsCompact) {
           const uint32_t lane = thread_index() % kWarp;
           copy_word_async(
-              shared_address(group_.steps(buffer) + 2 * team_row() + i * kTileSteps + lane),
+              shared_address(group_.kv_scales(buffer) + 2 * team_row() + i * kTileScales + lane),
               args_.key.data + group_.kv_head * cache.head + to_block + run.offset(cache, 0) +
-                  Run::kStepsOffset + lane * sizeof(float),
+                  Run::kScalesOffset + lane * sizeof(float),
               are_whole || lane % kMmaKeys - run.begin() < count);
-          if (piece >= F::kHeadPieces + F::kValuePieces) continue;
+          if (vector >= F::kHeadVectors + F::kValueVectors) continue;
         }
         const char* from = head + to_block + run.offset(cache, own_row);
 #pragma unroll
         for (uint32_t row = 0; row < kMmaKeys; row += kRuns) {
-          copy_async_with((to ^ row % 8 * kPieceBytes) + (i * kMmaKeys + row) * kLineBytes,
-                          from + uint64_t{row} * cache.slot, are_whole || first + row < count,
-                          policy_);
+          copy_async_with(Stage::below(to, i * kMmaKeys + row), from + uint64_t{row} * cache.slot,
+                          are_whole || first + row < count, policy_);
         }
       }
     };

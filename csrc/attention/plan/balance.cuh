@@ -46,15 +46,15 @@ class Queue {
     if (threadIdx.x == 0) largest_chunk = 1;
     __syncthreads();
     // Every pair starts an item, so the first of those is not part of the wide queue's total.
-    const int unpaid = is_wide ? item : 0;
+    const int uncounted = is_wide ? item : 0;
     total = prefix_sum(
         tiles,
         [&](int tile) {
           atomicMax(&largest_chunk, chunk(tile));
-          return item + reach(tile) + chunk(tile);
+          return item + cost_before_last(tile) + chunk(tile);
         },
-        [&](int tile, int64_t before) { start_of(tile) = before + item - unpaid; });
-    total -= unpaid, least = largest_chunk;
+        [&](int tile, int64_t before) { start_of(tile) = before + item - uncounted; });
+    total -= uncounted, least = largest_chunk;
   }
 
   __device__ int tiles() const { return tiles_; }
@@ -70,14 +70,14 @@ class Queue {
     const auto candidate = [&](int i) { return lowest + (highest - lowest) * i / (kWarp - 1); };
     const int lane = threadIdx.x % kWarp;
     for_each(0, tiles_ * kWarp, [&](int i) {
-      atomicAdd(needed + lane, static_cast<int>(reach(i / kWarp) / candidate(lane)) + 1);
+      atomicAdd(needed + lane, static_cast<int>(cost_before_last(i / kWarp) / candidate(lane)) + 1);
     });
     const int best =
         __reduce_min_sync(kAllLanes, fits(candidate(lane), needed[lane]) ? lane : kWarp);
     if (best == kWarp) return 0;
     const int64_t quota = quotas.usual = quotas.reduced = candidate(best);
     return prefix_sum(
-        tiles_, [&](int tile) { return reach(tile) / quota + 1; },
+        tiles_, [&](int tile) { return cost_before_last(tile) / quota + 1; },
         [&](int tile, int64_t before) { start_of(tile) = before * quota; });
   }
 
@@ -87,29 +87,31 @@ class Queue {
     for_each(begin, end, [&](int runner) { plan.items[runner] = first_item(runner); });
     for_each(0, tiles_, [&](int tile) {
       const int runner = quotas.runner_at(start_of(tile));
-      plan.tile_splits[whole(tile).split] = quotas.runner_at(last_start(tile)) - runner + 1;
-      whole(tile) = part(tile, runner);
+      plan.tile_splits[tile_item(tile).split] = quotas.runner_at(last_start(tile)) - runner + 1;
+      tile_item(tile) = part(tile, runner);
     });
   }
 
  private:
   __device__ int index_of(int tile) const { return args_.plan.first_items() + first_tile_ + tile; }
-  __device__ WorkItem& whole(int tile) const { return args_.plan.items[index_of(tile)]; }
+  __device__ WorkItem& tile_item(int tile) const { return args_.plan.items[index_of(tile)]; }
   __device__ int64_t& start_of(int tile) const {
     return args_.plan.tile_starts[first_tile_ + tile];
   }
 
   __device__ int chunk_keys() const { return kChunkKeys << is_wide_; }
   __device__ int chunk(int tile) const {
-    return Costs{args_.shape}.chunk(whole(tile).tokens) << is_wide_;
+    return Costs{args_.shape}.chunk(tile_item(tile).tokens) << is_wide_;
   }
   __device__ int chunks(int tile) const {
-    return divide_up(whole(tile).end - (whole(tile).begin & -kMmaKeys), chunk_keys());
+    return divide_up(tile_item(tile).end - (tile_item(tile).begin & -kMmaKeys), chunk_keys());
   }
 
   // The cost of all of a tile's chunks but the last.
-  __device__ int64_t reach(int tile) const { return int64_t{chunks(tile) - 1} * chunk(tile); }
-  __device__ int64_t last_start(int tile) const { return start_of(tile) + reach(tile); }
+  __device__ int64_t cost_before_last(int tile) const {
+    return int64_t{chunks(tile) - 1} * chunk(tile);
+  }
+  __device__ int64_t last_start(int tile) const { return start_of(tile) + cost_before_last(tile); }
 
   // How many tiles start before `position`.
   __device__ int tiles_before(int64_t position) const {
@@ -133,7 +135,7 @@ class Queue {
 
   // A runner's part of a tile.
   __device__ WorkItem part(int tile, int runner) const {
-    WorkItem item = whole(tile);
+    WorkItem item = tile_item(tile);
     const int64_t start = start_of(tile), cost = chunk(tile), all = chunks(tile);
     const auto chunks_within = [&](int64_t span) -> int {
       return min(divide_up(max(span, int64_t{0}), cost), all);
@@ -150,8 +152,8 @@ class Queue {
     // is its cost within the tile, modulo one period, they mostly find it in L2.
     const int64_t period = min(quotas.usual, all * cost);
     const int64_t time = max(start - quotas.start(runner), int64_t{0});
-    const int in_step = chunks_within((time + period - first * cost % period) % period);
-    if (first + in_step < stop) item.rotation = in_step * chunk_keys();
+    const int skipped = chunks_within((time + period - first * cost % period) % period);
+    if (first + skipped < stop) item.start_offset = skipped * chunk_keys();
     return item;
   }
 
@@ -169,7 +171,7 @@ class Balancer {
         wide_(args, true, narrow_tiles_, tiles - narrow_tiles_, costs_.wide_item()) {}
 
   __device__ void run() {
-    wide_.tiles() ? deal_both() : deal_narrow(0);
+    wide_.tiles() ? assign_both() : assign_narrow(0);
     narrow_.cut(0, plan_.partitions);
     wide_.cut(plan_.partitions, plan_.first_items());
   }
@@ -229,7 +231,7 @@ class Balancer {
     return found;
   }
 
-  __device__ void deal_both() {
+  __device__ void assign_both() {
     const int64_t quota = least_wide_quota();
     wide_.quotas = {plan_.partitions, quota, quota};
     const auto fits = [&](int64_t aligned, int pairs) {
@@ -239,13 +241,13 @@ class Balancer {
     if (wide_.tiles() <= plan_.pairs) {
       const int64_t lowest = quota - costs_.wide_item() - quota / 8;
       const int pairs = wide_.align(lowest, quota + quota / 32 + kLeastSlack, fits);
-      if (pairs) return deal_narrow(2 * pairs);
+      if (pairs) return assign_narrow(2 * pairs);
     }
     narrow_.quotas = beside(quota);
   }
 
   // To the partitions from `first` on.
-  __device__ void deal_narrow(int first) {
+  __device__ void assign_narrow(int first) {
     if (!narrow_.tiles()) return;
     // A small step leaves a third of the partitions idle, so that the combine can start early.
     const int all = plan_.partitions - first;

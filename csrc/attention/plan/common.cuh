@@ -52,8 +52,8 @@ struct Request {
   // blocks whole. Under a window, the first is rounded up to an eighth of the window, so that
   // requests of similar lengths begin to compare at the same column.
   __device__ int first_column(const StepShape& shape) const {
-    const int step = max(shape.window / 8 / shape.block_size, 1);
-    return divide_up(max(length - shape.window, 0), step * shape.block_size) * step;
+    const int granule = max(shape.window / 8 / shape.block_size, 1);
+    return divide_up(max(length - shape.window, 0), granule * shape.block_size) * granule;
   }
   __device__ int stop_column(const StepShape& shape) const {
     return tokens ? (length - tokens) / shape.block_size : 0;
@@ -69,15 +69,15 @@ struct Costs {
   __device__ int by_cache(int in_16_bits, int fp8, int compact) const {
     return shape.is_16_bit() ? in_16_bits : shape.is_fp8() ? fp8 : compact;
   }
-  __device__ int most_tokens() const { return max_item_rows(shape.head_size) / group(); }
-  __device__ int tiles(int tokens) const { return divide_up(tokens, most_tokens()); }
+  __device__ int max_tokens() const { return max_item_rows(shape.head_size) / group(); }
+  __device__ int tiles(int tokens) const { return divide_up(tokens, max_tokens()); }
   // Equal tiles keep pace, so that all but the first find their keys in L2. On a compact cache the
   // arithmetic matters more, and full tiles leave the least of it.
   __device__ int tile_tokens(int tokens) const {
-    return shape.is_compact() ? min(tokens, most_tokens()) : divide_up(tokens, tiles(tokens));
+    return shape.is_compact() ? min(tokens, max_tokens()) : divide_up(tokens, tiles(tokens));
   }
 
-  __device__ bool is_wide(int tokens) const { return tokens * group() > kMostNarrowRows; }
+  __device__ bool is_wide(int tokens) const { return tokens * group() > kMaxNarrowRows; }
 
   // Of reading 64 keys.
   __device__ int read() const { return shape.token_bytes / 8; }

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kSharedMembersPerToken = 4, kSharedPartialBytes = 128 << 20;
 
 int64_t partial_floats(const StepShape& shape) {
-  return int64_t{shape.query_heads} * (shape.head_size + sizeof(Weight) / sizeof(float));
+  return int64_t{shape.query_heads} * (shape.head_size + sizeof(SoftmaxState) / sizeof(float));
 }
 
 // A GPU's generation does not tell whether it runs the code with wgmma: it may be running PTX.
@@ -26,35 +26,53 @@ bool has_wgmma() {
   return attributes.maxThreadsPerBlock == kPairThreads;
 }
 
-// As many as the device runs at once.
-void count_partitions(Plan& plan, int kv_heads, bool may_be_wide) {
-  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
-  if (may_be_wide && has_wgmma()) {
-    plan.partitions = std::max(2 * multiprocessors / kv_heads, 2), plan.pairs = plan.partitions / 2;
-    return;
-  }
+// Returns how many narrow warpgroups fit on one SM.
+int warpgroups_per_sm() {
   const int block_bytes =
       sizeof(NarrowMemory) + device_attribute(cudaDevAttrReservedSharedMemoryPerBlock);
-  const int per_sm = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / block_bytes;
-  plan.partitions = std::max(multiprocessors * per_sm / kv_heads, 1);
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / block_bytes;
 }
 
 }  // namespace
 
 Plan lay_out_plan(const StepShape& shape, int32_t* buffer) {
   Plan plan{};
+  const int64_t tokens = shape.tokens;
+  const int64_t shared = std::min<int64_t>(
+      kSharedMembersPerToken * tokens, kSharedPartialBytes / sizeof(float) / partial_floats(shape));
+  plan.max_shared_members = shape.share && shape.requests > 1 ? shared : 0;
+  // Under a window, a token has unshared keys both before and after its shared ones. Every tile has
+  // a member, so this also bounds the tiles.
+  const int64_t members = shape.share ? shared + 2 * tokens : tokens;
+
+  // The arrays come in order of decreasing alignment, so they need no padding.
+  const auto take = [&](auto*& array, int64_t count) {
+    array = buffer ? reinterpret_cast<std::decay_t<decltype(array)>>(buffer + plan.ints) : nullptr;
+    plan.ints += count * sizeof(*array) / sizeof(int32_t);
+  };
+  take(plan.header, 1);
+  take(plan.items, kMaxPartitions + kMaxPartitions / 2 + members);
+  take(plan.combinations, tokens);
+  take(plan.tiles, members);
+  take(plan.members, members);
+  take(plan.tile_starts, members);
+  take(plan.tile_splits, members);
+  take(plan.token_partials, tokens);
+  return plan;
+}
+
+void fit_to_device(Plan& plan, const StepShape& shape) {
   const int tokens = shape.tokens, group = shape.query_heads / shape.kv_heads;
-  if (shape.share && shape.requests > 1) {
-    plan.max_shared_members =
-        std::min<int64_t>(kSharedMembersPerToken * tokens,
-                          kSharedPartialBytes / sizeof(float) / partial_floats(shape));
-  }
   const int shared = plan.max_shared_members;
   const int own_ranges = shared && shape.window < kMaxLength ? 2 : 1;
-  const int members = shared + own_ranges * tokens;  // This also bounds the tiles.
   const int item_tokens = std::min(shared ? tokens : shape.max_query_len, kMaxItemRows / group);
-  const bool has_many_rows = item_tokens * group > kMostRowsBesideWgmma;
-  count_partitions(plan, shape.kv_heads, has_many_rows && shape.head_size <= kLongestWholeHead);
+  const bool has_pairs = item_tokens * group > kMaxRowsBesideWgmma &&
+                         shape.head_size <= kLongestWholeHead && has_wgmma();
+  // There are as many partitions as the device runs at once.
+  const int warpgroups =
+      device_attribute(cudaDevAttrMultiProcessorCount) * (has_pairs ? 2 : warpgroups_per_sm());
+  plan.partitions = std::clamp(warpgroups / shape.kv_heads, has_pairs ? 2 : 1, kMaxPartitions);
+  plan.pairs = has_pairs ? plan.partitions / 2 : 0;
 
   // A token that shares has a partial result for each of its tiles. Splitting a tile between
   // two runners adds one for each of its tokens, or two if they had none. On a compact cache,
@@ -62,20 +80,6 @@ Plan lay_out_plan(const StepShape& shape, int32_t* buffer) {
   plan.max_partials =
       shared + own_ranges * std::min(tokens, shared) + plan.partitions * item_tokens +
       (shape.is_compact() ? tokens : std::min(tokens, plan.partitions * item_tokens));
-
-  const auto take = [&](auto*& array, int64_t count) {
-    array = buffer ? reinterpret_cast<std::decay_t<decltype(array)>>(buffer + plan.ints) : nullptr;
-    plan.ints += ceil_div(count * sizeof(*array), kPieceBytes) * kPiece<int32_t>;
-  };
-  take(plan.header, 1);
-  take(plan.items, plan.first_items() + members);
-  take(plan.combinations, tokens);
-  take(plan.members, members);
-  take(plan.tiles, members);
-  take(plan.tile_starts, members);
-  take(plan.tile_splits, members);
-  take(plan.token_partials, tokens);
-  return plan;
 }
 
 int64_t workspace_floats(const StepShape& shape, const Plan& plan) {

@@ -70,8 +70,8 @@ __device__ inline void list_own_tiles(const PlanArgs& args, Tiles& tiles, bool h
 // tokens for the combine. Until now, `Member::partial` has held the member's tile.
 __device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles) {
   const Plan& plan = args.plan;
-  __shared__ int most_partials;
-  if (threadIdx.x == 0) most_partials = 0;
+  __shared__ int longest_combination;
+  if (threadIdx.x == 0) longest_combination = 0;
   for_each(0, args.shape.tokens, [&](int token) { plan.token_partials[token] = 0; });
 #pragma unroll 1
   for (int level = 0; level < tiles.levels; ++level) {
@@ -96,13 +96,13 @@ __device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles)
         plan.token_partials[token] = is_direct(count) ? -1 : low_of(before);
         if (is_direct(count)) return;
         plan.combinations[high_of(before)] = {token, low_of(before), count};
-        atomicMax(&most_partials, count);
+        atomicMax(&longest_combination, count);
       });
   for_each(0, tiles.members,
            [&](int i) { plan.members[i].partial += plan.token_partials[plan.members[i].token]; });
   if (threadIdx.x > 0) return;
   const int offset = reinterpret_cast<int*>(plan.members) - reinterpret_cast<int*>(plan.header);
-  *plan.header = {high_of(total), most_partials, plan.first_items(), offset};
+  *plan.header = {high_of(total), longest_combination, plan.first_items(), offset};
 }
 
 __device__ inline void count_keys(int64_t* counts, const Tiles& tiles) {
@@ -110,7 +110,7 @@ __device__ inline void count_keys(int64_t* counts, const Tiles& tiles) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     unsigned long long sum = own[i];
-    for (int step = 1; step < kWarp; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    for (int delta = 1; delta < kWarp; delta *= 2) sum += __shfl_xor_sync(kAllLanes, sum, delta);
     if (threadIdx.x % kWarp == 0 && sum) {
       atomicAdd(reinterpret_cast<unsigned long long*>(counts) + i, sum);
     }

@@ -49,7 +49,7 @@ class SharingSearch {
     for_each(0, shape_.requests, [&](int r) {
       const Request request(args_, r);
       f_.column[r] = f_.covered[r] = f_.parent[r] = request.first_column(shape_);
-      if (costs_.tiles(request.tokens) > kMostTiles) f_.column[r] = kNone;
+      if (costs_.tiles(request.tokens) > kMaxTiles) f_.column[r] = kNone;
     });
 #pragma unroll 1
     for (int round = 1; round <= kMaxRounds && form_groups(); ++round) {
@@ -68,7 +68,7 @@ class SharingSearch {
   static constexpr int kNone = Forest::kNone;
   static constexpr int kMargin = 2;  // Sharing must save this many times its overhead.
   // A request with more tiles than this fills them by itself, so sharing would save no arithmetic.
-  static constexpr int kMostTiles = 4;
+  static constexpr int kMaxTiles = 4;
 
   __device__ int table(int request, int column) const {
     return entry(args_.table, request, column);
@@ -168,7 +168,7 @@ class SharingSearch {
   }
 
   // A run that is not shared here is not lost: it joins the runs of the groups below, if any.
-  __device__ bool pays(int leader, bool is_last_round) const {
+  __device__ bool is_worth_sharing(int leader, bool is_last_round) const {
     const int members = f_.members[leader], tokens = f_.tokens[leader];
     if (members < 2) return false;
     const int tiles = costs_.tiles(tokens), tile_tokens = costs_.tile_tokens(tokens);
@@ -190,7 +190,8 @@ class SharingSearch {
   // Gives each group that pays a place for its tiles and members. Returns whether all have room.
   __device__ bool list_groups(bool is_last_round) {
     const auto size_of = [&](int r) {
-      return pays(r, is_last_round) ? pair_of(costs_.tiles(f_.tokens[r]), f_.tokens[r]) : 0;
+      return is_worth_sharing(r, is_last_round) ? pair_of(costs_.tiles(f_.tokens[r]), f_.tokens[r])
+                                                : 0;
     };
     const int64_t total = prefix_sum(shape_.requests, size_of, [&](int r, int64_t before) {
       f_.first[r] = {size_of(r) ? tiles_.count + low_of(before) : kNone,

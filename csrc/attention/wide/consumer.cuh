@@ -16,19 +16,19 @@ template <class F>
 class Consumer {
  public:
   __device__ Consumer(const AttentionArgs& args, Warpgroup group, const WorkItem& first)
-      : args_(args), own_(group.number), kv_head_(group.kv_head), items_(group, first) {}
+      : args_(args), consumer_(group.number), kv_head_(group.kv_head), items_(group, first) {}
 
   __device__ void run() {
     int leader = 0;
-    if (own_ != leader) pass_turn();
+    if (consumer_ != leader) ping_pong_arrive();
 #pragma unroll 1
     do {
       const Stages<R::kKeys> stages(item());
-      is_alone_ = rows_of(args_, item()) <= kGroupRows;
-      if (!is_alone_ || leader == own_) attend(stages);
-      first_stage_ += stages.count, leader ^= is_alone_;
+      is_solo_ = rows_of(args_, item()) <= kGroupRows;
+      if (!is_solo_ || leader == consumer_) attend(stages);
+      first_stage_ += stages.count, leader ^= is_solo_;
     } while (items_.advance(args_.plan));
-    if (leader == own_) take_turn();
+    if (leader == consumer_) ping_pong_sync();
   }
 
  private:
@@ -39,22 +39,24 @@ class Consumer {
 
   __device__ const WorkItem& item() const { return items_.current(); }
   __device__ int first_row() const {
-    return (is_alone_ ? 0 : own_ * kGroupRows) + thread_index() / kWarp * kWarpRows;
+    return (is_solo_ ? 0 : consumer_ * kGroupRows) + thread_index() / kWarp * kWarpRows;
   }
 
-  __device__ void take_turn() const { sync_at(kTurnBarrier + own_, 2 * kWarpgroup); }
-  __device__ void pass_turn() const { arrive_at(kTurnBarrier + 1 - own_, 2 * kWarpgroup); }
+  __device__ void ping_pong_sync() const { sync_at(kPingPongBarrier + consumer_, 2 * kWarpgroup); }
+  __device__ void ping_pong_arrive() const {
+    arrive_at(kPingPongBarrier + 1 - consumer_, 2 * kWarpgroup);
+  }
 
   // Never call this before an item's first turn, when the ring may be more than a lap behind.
-  // The caller runs `publish_to_wgmma`, because that fence is slower in the producer.
+  // The caller runs `fence_for_wgmma`, because that fence is slower in the producer.
   __device__ Operand await_stage(bool is_value, int stage) const {
     const uint32_t number = first_stage_ + stage;
-    R::filled(is_value, number).await(R::lap(number));
+    R::full(is_value, number).await(R::phase(number));
     return Operand::at(shared_address(R::stage(is_value, number)), R::Stage::kPanelBytes);
   }
 
   __device__ void release_stage(bool is_value, int stage) const {
-    if (threadIdx.x % kWarp == 0) R::emptied(is_value, first_stage_ + stage).arrive(1 + is_alone_);
+    if (threadIdx.x % kWarp == 0) R::empty(is_value, first_stage_ + stage).arrive(1 + is_solo_);
   }
 
   // A stage's softmax runs beside the product with the values of the stage before.
@@ -64,97 +66,99 @@ class Consumer {
     Weights weights;
     Sums out = {};
 
-    take_turn();
-    const Operand first_keys = await_stage(kOfKeys, 0);
-    publish_to_wgmma();
+    ping_pong_sync();
+    const Operand first_keys = await_stage(kKeyRing, 0);
+    fence_for_wgmma();
     start_scores(scores, first_keys);
-    if (!is_alone_) pass_turn();
+    if (!is_solo_) ping_pong_arrive();
     await_wgmma<0>();
-    weigh(softmax, scores, 0, stages.key(0), [](const auto&) {});
+    run_softmax(softmax, scores, 0, stages.key(0), [](const auto&) {});
     round_weights(weights, scores);
 #pragma unroll 1
     for (int stage = 1; stage < stages.count; ++stage) {
-      const Operand keys = await_stage(kOfKeys, stage), values = await_stage(kOfValues, stage - 1);
-      publish_to_wgmma();
-      if (!is_alone_) take_turn();
+      const Operand keys = await_stage(kKeyRing, stage),
+                    values = await_stage(kValueRing, stage - 1);
+      fence_for_wgmma();
+      if (!is_solo_) ping_pong_sync();
       start_scores(scores, keys);
       start_values(out, weights, values);
-      if (!is_alone_) pass_turn();
+      if (!is_solo_) ping_pong_arrive();
       await_wgmma<1>();
-      Pack<float, 2> kept;
-      bool shrinks = false;
-      weigh(softmax, scores, stage, stages.key(stage),
-            [&](const auto& factors) { kept = factors, shrinks = true; });
-      pin(scores);
+      Pack<float, 2> correction;
+      bool rescales = false;
+      run_softmax(softmax, scores, stage, stages.key(stage),
+                  [&](const auto& factors) { correction = factors, rescales = true; });
+      fence_registers(scores);
       await_wgmma<0>();
-      pin(out), pin(weights);
-      release_stage(kOfValues, stage - 1);
-      if (shrinks) scale_rows(out, kept);
+      fence_registers(out), fence_registers(weights);
+      release_stage(kValueRing, stage - 1);
+      if (rescales) scale_rows(out, correction);
       round_weights(weights, scores);
     }
-    const Operand last_values = await_stage(kOfValues, stages.count - 1);
-    publish_to_wgmma();
-    if (!is_alone_) take_turn();
+    const Operand last_values = await_stage(kValueRing, stages.count - 1);
+    fence_for_wgmma();
+    if (!is_solo_) ping_pong_sync();
     start_values(out, weights, last_values);
-    pass_turn();
+    ping_pong_arrive();
     const Member members[] = {member_of(0), member_of(1)};
     const float value_scale = scale_of(args_.value_scale, kv_head_);
     await_wgmma<0>();
-    pin(out), pin(weights);
-    release_stage(kOfValues, stages.count - 1);
+    fence_registers(out), fence_registers(weights);
+    release_stage(kValueRing, stages.count - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float unit = F::kIsCompact ? softmax.units.of.at[half] : 1;
-      write_row(softmax.row_weight(half), out, half, members[half], value_scale * unit);
+      const float row_scale = F::kIsCompact ? softmax.row_scales.of_row.at[half] : 1;
+      write_row(softmax.row_state(half), out, half, members[half], value_scale * row_scale);
     }
   }
 
   __device__ Softmax load_queries() const {
-    const RowPlaces<F> places(args_, item(), kv_head_, first_row());
+    const RowPointers<F> pointers(args_, item(), kv_head_, first_row());
     pdl_wait();
-    Queries<F> queries(args_, places);
+    Queries<F> queries(args_, pointers);
     const float scale = scale_of(args_.query_scale, kv_head_) * scale_of(args_.key_scale, kv_head_);
     Softmax softmax(args_, item(), args_.scale * scale);
     queries.convert(args_, softmax.scales);
     const int row = thread_index() / kWarp * kWarpRows + lane_row();
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
-      const uint32_t byte = RowPlaces<F>::dimension(0, second) * sizeof(uint16_t);
-      const uint32_t first = R::QueryTile::offset(row, byte / kPieceBytes) + byte % kPieceBytes;
+      const uint32_t byte = RowPointers<F>::dimension(0, second) * sizeof(uint16_t);
+      const uint32_t first = R::QueryTile::offset(row, byte / kVectorBytes) + byte % kVectorBytes;
 #pragma unroll
-      for (int i = 0; i < 2 * Queries<F>::kSteps; ++i) {
-        const int step = i / 2, half = i % 2;
-        char* to = R::queries(own_) + R::QueryTile::right_of(first, 2 * step);
+      for (int i = 0; i < 2 * Queries<F>::kDimBlocks; ++i) {
+        const int dim_block = i / 2, half = i % 2;
+        char* to = R::queries(consumer_) + R::QueryTile::right_of(first, 2 * dim_block);
         *reinterpret_cast<uint32_t*>(to + 8 * half * kLineBytes) =
-            queries.fragments[step].at[2 * second + half];
+            queries.fragments[dim_block].at[2 * second + half];
       }
     }
-    publish_to_wgmma();
+    fence_for_wgmma();
     return softmax;
   }
 
   __device__ void start_scores(Scores& scores, Operand keys) const {
     using Half = typename F::Half;
-    constexpr int kColumnBytes = 16 * sizeof(Half), kPanelSteps = kLineBytes / kColumnBytes;
+    constexpr int kColumnBytes = 16 * sizeof(Half), kPanelBlocks = kLineBytes / kColumnBytes;
     constexpr int kQueryPanel = R::QueryTile::kPanelBytes, kKeyPanel = R::Stage::kPanelBytes;
-    const Operand queries = Operand::at(shared_address(R::queries(own_)), kQueryPanel);
+    const Operand queries = Operand::at(shared_address(R::queries(consumer_)), kQueryPanel);
     begin_wgmma();
     wgmma_transposed<Half, false>(scores, queries, keys);
 #pragma unroll
-    for (int step = 1; step < F::kSize / 16; ++step) {
-      const int panel = step / kPanelSteps, column = step % kPanelSteps * kColumnBytes;
+    for (int dim_block = 1; dim_block < F::kSize / 16; ++dim_block) {
+      const int panel = dim_block / kPanelBlocks, column = dim_block % kPanelBlocks * kColumnBytes;
       wgmma_transposed<Half, true>(scores, queries + (panel * kQueryPanel + column),
                                    keys + (panel * kKeyPanel + column));
     }
     commit_wgmma();
   }
 
-  template <class Shrink>
-  __device__ void weigh(Softmax& softmax, Scores& scores, int stage, int key, Shrink shrink) const {
-    pin(scores);
-    release_stage(kOfKeys, stage);
-    const float* const steps = R::steps(first_stage_ + stage);
-    softmax.update<F>(scores, steps, args_, item(), first_row(), key, shrink);
+  template <class Rescale>
+  __device__ void run_softmax(Softmax& softmax, Scores& scores, int stage, int key,
+                              Rescale rescale) const {
+    fence_registers(scores);
+    release_stage(kKeyRing, stage);
+    const float* const kv_scales = R::kv_scales(first_stage_ + stage);
+    softmax.update<F>(scores, kv_scales, args_, item(), first_row(), key, rescale);
   }
 
   __device__ static void round_weights(Weights& weights, const Scores& scores) {
@@ -166,14 +170,14 @@ class Consumer {
 
   __device__ static void start_values(Sums& out, Weights& weights, Operand values) {
     constexpr int kPanels = F::kSize > 64 ? 2 : 1, kParts = F::kSize / 64 / kPanels;
-    pin(out), pin(weights);
+    fence_registers(out), fence_registers(weights);
     begin_wgmma();
 #pragma unroll
     for (int i = 0; i < R::kKeys / kMmaKeys * kParts; ++i) {
-      const int step = i / kParts, panel = i % kParts * kPanels;
+      const int key_block = i / kParts, panel = i % kParts * kPanels;
       wgmma<typename F::Half, 8 * kPanels>(
-          out + 8 * panel, weights[step],
-          values + (panel * R::Stage::kPanelBytes + step * kMmaKeys * kLineBytes));
+          out + 8 * panel, weights[key_block],
+          values + (panel * R::Stage::kPanelBytes + key_block * kMmaKeys * kLineBytes));
     }
     commit_wgmma();
   }
@@ -185,21 +189,20 @@ class Consumer {
     return args_.plan.members[item().first_member + token];
   }
 
-  __device__ void write_row(const Weight& weight, const Sums& out, int half, Member member,
+  __device__ void write_row(const SoftmaxState& state, const Sums& out, int half, Member member,
                             float value_scale) const {
     if (row_of(half) >= rows_of(args_, item())) return;
-    RowTarget(args_, item(), kv_head_, row_of(half), member, value_scale, weight,
-              lane_column() == 0)
+    RowTarget(args_, item(), kv_head_, row_of(half), member, value_scale, state, lane_column() == 0)
         .store_each<F::kSize / 8>(args_, 2 * lane_column(), 8, [&](int i) {
           return Pack<float, 2>{{out[i].at[2 * half], out[i].at[2 * half + 1]}};
         });
   }
 
   const AttentionArgs& args_;
-  const int own_, kv_head_;
+  const int consumer_, kv_head_;
   PairItems<F> items_;
   int first_stage_ = 0;  // The current item's, counted over all items.
-  bool is_alone_;
+  bool is_solo_;
 };
 
 }  // namespace kvslice

@@ -19,11 +19,11 @@ class Producer {
     Run next = look_up(), previous = {};
     pdl_wait();
 #pragma unroll 1
-    for (int stage = 0; stage <= stages_ + F::kIsWidened; ++stage) {
+    for (int stage = 0; stage <= stages_ + F::kIsQuantized; ++stage) {
       const Run own = next;
       if (stage < stages_) next = look_up();
-      fill<kOfKeys>(stage, own);
-      fill<kOfValues>(stage - 1, previous);
+      fill<kKeyRing>(stage, own);
+      fill<kValueRing>(stage - 1, previous);
       previous = own;
     }
     commit_copies();
@@ -38,18 +38,14 @@ class Producer {
   // A thread's share of its team's keys or values: one piece of every `kRowsAtOnce`-th row.
   template <bool kIsValue>
   struct Share {
-    static constexpr int kPieces = kIsValue ? F::kValuePieces : F::kHeadPieces;
-    static constexpr int kRowsAtOnce = kTeam / kPieces;
+    static constexpr int kVectors = kIsValue ? F::kValueVectors : F::kHeadVectors;
+    static constexpr int kRowsAtOnce = kTeam / kVectors;
     const uint32_t thread = thread_index();
-    const uint32_t piece = thread % kPieces, row = thread % kTeam / kPieces;
+    const uint32_t vector = thread % kVectors, row = thread % kTeam / kVectors;
     const uint32_t stage_row = thread / kTeam * kMmaKeys + row;
 
-    // From the place of its piece of the first row, that of the piece `rows` below.
-    __device__ static uint32_t below(uint32_t first, uint32_t rows) {
-      return (first ^ rows % 8 * kPieceBytes) + rows * kLineBytes;
-    }
     __device__ uint32_t raw_offset(uint32_t rows) const {
-      return (rows / kRowsAtOnce * kWarpgroup + thread) * kPieceBytes;
+      return (rows / kRowsAtOnce * kWarpgroup + thread) * kVectorBytes;
     }
   };
 
@@ -73,18 +69,18 @@ class Producer {
 
   template <bool kIsValue>
   __device__ void fill(int stage, const Run& run) const {
-    if constexpr (F::kIsWidened) {
+    if constexpr (F::kIsQuantized) {
       if (exists(stage)) copy<kIsValue>(stage, run);
       commit_copies();
       await_copies<R::kRaw - 1>();
       // The copy that has now arrived is the one whose raw number is `kRaw` - 1 lower.
-      constexpr bool kWidensValues = kIsValue != (R::kRaw - 1) % 2;
-      const int ready = stage + (3 * kIsValue - (R::kRaw - 1) - 3 * kWidensValues) / 2;
-      if (exists(ready)) widen<kWidensValues>(ready);
+      constexpr bool kConvertsValues = kIsValue != (R::kRaw - 1) % 2;
+      const int ready = stage + (3 * kIsValue - (R::kRaw - 1) - 3 * kConvertsValues) / 2;
+      if (exists(ready)) convert<kConvertsValues>(ready);
     } else if (exists(stage)) {
-      R::emptied(kIsValue, stage).await(R::lap(stage) + 1);
+      R::empty(kIsValue, stage).await(R::phase(stage) + 1);
       copy<kIsValue>(stage, run);
-      R::filled(kIsValue, stage).arrive_after_copies();
+      R::full(kIsValue, stage).arrive_after_copies();
     }
   }
 
@@ -93,31 +89,31 @@ class Producer {
     const Share<kIsValue> share;
     const PagedCache& cache = kIsValue ? args_.value : args_.key;
     const int block = checked(args_.blocks, run.block);
-    const uint32_t count = block < 0 ? 0 : run.end() - run.begin();
-    const char* from = cache.data + kv_head_ * cache.head +
-                       uint64_t{static_cast<uint32_t>(max(block, 0))} * cache.block;
+    const uint32_t count = run.valid_rows(block);
+    const char* from = cache.data + kv_head_ * cache.head + Run::block_offset(cache, block);
     if constexpr (F::kIsCompact && !kIsValue) {
 #pragma unroll
-      for (uint32_t done = 0; done < kTileSteps; done += kTeam) {
-        const uint32_t step = done + share.thread % kTeam;
-        copy_word_async(shared_address(R::steps(stage) + share.thread / kTeam * kTileSteps + step),
-                        from + run.offset(cache, 0) + Run::kStepsOffset + step * sizeof(float),
-                        step % kMmaKeys - run.begin() < count);
+      for (uint32_t done = 0; done < kTileScales; done += kTeam) {
+        const uint32_t scale = done + share.thread % kTeam;
+        copy_word_async(
+            shared_address(R::kv_scales(stage) + share.thread / kTeam * kTileScales + scale),
+            from + run.offset(cache, 0) + Run::kScalesOffset + scale * sizeof(float),
+            scale % kMmaKeys - run.begin() < count);
       }
     }
-    from += run.offset(cache, share.row) + share.piece * kPieceBytes;
+    from += run.offset(cache, share.row) + share.vector * kVectorBytes;
     const uint32_t first = share.row - run.begin();
     const uint32_t to =
-        shared_address(R::stage(kIsValue, stage)) + R::Stage::offset(share.stage_row, share.piece);
+        shared_address(R::stage(kIsValue, stage)) + R::Stage::offset(share.stage_row, share.vector);
     // With so few rows, seldom does another item read the same keys, so they may leave L2 first.
     const uint64_t policy = l2_policy(rows_of(args_, items_.current()) <= kGroupRows);
 #pragma unroll
     for (uint32_t rows = 0; rows < kMmaKeys; rows += share.kRowsAtOnce) {
-      if constexpr (F::kIsWidened) {
+      if constexpr (F::kIsQuantized) {
         copy_async(shared_address(R::raw(raw_number(kIsValue, stage))) + share.raw_offset(rows),
                    from, first + rows < count);
       } else {
-        copy_async_with(share.below(to, rows), from, first + rows < count, policy);
+        copy_async_with(R::Stage::below(to, rows), from, first + rows < count, policy);
       }
       from += share.kRowsAtOnce * cache.slot;
     }
@@ -126,36 +122,36 @@ class Producer {
   // A piece becomes two adjacent ones. Threads whose pieces go to an odd panel store the second
   // one first, or they would meet the others in the same banks.
   template <bool kIsValue>
-  __device__ static void widen(int stage) {
+  __device__ static void convert(int stage) {
     const Share<kIsValue> share;
-    constexpr int kNibbles = F::kHeadPieces / share.kPieces;
+    constexpr int kNibbles = F::kHeadVectors / share.kVectors;
     const char* const from = R::raw(raw_number(kIsValue, stage));
     char* const to = R::stage(kIsValue, stage);
-    const bool is_swapped = share.kPieces > 4 && share.piece / 4 % 2;
-    const uint32_t first = R::Stage::offset(share.stage_row, 2 * share.piece + is_swapped);
-    auto next = load_words<kPieceBytes>(from + share.raw_offset(0));
-    R::emptied(kIsValue, stage).await(R::lap(stage) + 1);
+    const bool is_swapped = share.kVectors > 4 && share.vector / 4 % 2;
+    const uint32_t first = R::Stage::offset(share.stage_row, 2 * share.vector + is_swapped);
+    auto next = load_words<kVectorBytes>(from + share.raw_offset(0));
+    R::empty(kIsValue, stage).await(R::phase(stage) + 1);
 #pragma unroll
     for (uint32_t rows = 0; rows < kMmaKeys; rows += share.kRowsAtOnce) {
       const auto bytes = next;
       if (rows + share.kRowsAtOnce < kMmaKeys) {
-        next = load_words<kPieceBytes>(from + share.raw_offset(rows + share.kRowsAtOnce));
+        next = load_words<kVectorBytes>(from + share.raw_offset(rows + share.kRowsAtOnce));
       }
 #pragma unroll
       for (int i = 0; i < 2 * kNibbles; ++i) {
         const int half = i % 2, nibble = i / 2;
-        const auto widened = [&](int j) {
+        const auto converted = [&](int j) {
           const uint32_t word = is_swapped ? bytes.at[2 - 2 * half + j] : bytes.at[2 * half + j];
-          return kIsValue ? F::template widen_value<false>(word, nibble) : F::widen_key(word);
+          return kIsValue ? F::template decode_value<false>(word, nibble) : F::decode_key(word);
         };
-        const auto low = widened(0), high = widened(1);
+        const auto low = converted(0), high = converted(1);
         const uint32_t place =
-            R::Stage::right_of(share.below(first, rows), 2 * nibble * share.kPieces + half);
+            R::Stage::right_of(R::Stage::below(first, rows), 2 * nibble * share.kVectors + half);
         store(reinterpret_cast<uint32_t*>(to + place),
               Fragment{{low.at[0], low.at[1], high.at[0], high.at[1]}});
       }
     }
-    R::filled(kIsValue, stage).arrive();
+    R::full(kIsValue, stage).arrive();
   }
 
   const AttentionArgs& args_;

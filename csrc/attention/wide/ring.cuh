@@ -10,7 +10,7 @@
 
 namespace kvslice {
 
-constexpr bool kOfKeys = false, kOfValues = true;
+constexpr bool kKeyRing = false, kValueRing = true;
 
 template <class F>
 struct Ring {
@@ -20,17 +20,17 @@ struct Ring {
   using QueryTile = Swizzled<kGroupRows>;
 
   // As many as fit: the stages in each ring, and those on their way from a cache of bytes.
-  static constexpr int kDepth = F::kSize == 64 || (F::kSize == 128 && !F::kIsWidened) ? 3 : 2;
-  static constexpr int kRaw = !F::kIsWidened ? 0 : F::kSize <= 128 ? 3 : 2;
+  static constexpr int kDepth = F::kSize == 64 || (F::kSize == 128 && !F::kIsQuantized) ? 3 : 2;
+  static constexpr int kRaw = !F::kIsQuantized ? 0 : F::kSize <= 128 ? 3 : 2;
   // Steps are copied with their raw keys and last until their softmax, so no barrier guards them.
-  static constexpr int kStepStages = F::kIsCompact ? kRaw + kDepth : 1;
+  static constexpr int kScaleStages = F::kIsCompact ? kRaw + kDepth : 1;
 
   static constexpr int kStagesAt = 2 * kGroupRows * kRowBytes;
   static constexpr int kRawAt = kStagesAt + 2 * kDepth * kStageBytes;
-  static constexpr int kStepsAt = kRawAt + kRaw * kStageBytes / 2;
+  static constexpr int kScalesAt = kRawAt + kRaw * kStageBytes / 2;
   static constexpr int kItemsAt = kPairBytes - 1024;
   static constexpr int kBarriersAt = kItemsAt + kPairThreads / kWarp * sizeof(WorkItem);
-  static_assert(kStepsAt + kStepStages * 2 * kKeys * sizeof(float) <= kItemsAt);
+  static_assert(kScalesAt + kScaleStages * 2 * kKeys * sizeof(float) <= kItemsAt);
   static_assert(2 * kNarrowBytes <= kItemsAt, "Narrow items must not overwrite the barriers.");
 
   __device__ static char* queries(int consumer) {
@@ -42,22 +42,22 @@ struct Ring {
   __device__ static char* raw(uint32_t number) {
     return dynamic_shared_memory() + kRawAt + number % kRaw * (kStageBytes / 2);
   }
-  __device__ static float* steps(uint32_t number) {
-    return reinterpret_cast<float*>(dynamic_shared_memory() + kStepsAt) +
-           number % kStepStages * 2 * kKeys;
+  __device__ static float* kv_scales(uint32_t number) {
+    return reinterpret_cast<float*>(dynamic_shared_memory() + kScalesAt) +
+           number % kScaleStages * 2 * kKeys;
   }
   __device__ static WorkItem& item_of(int warp) {
     return reinterpret_cast<WorkItem*>(dynamic_shared_memory() + kItemsAt)[warp];
   }
 
   // Each of the producer's threads arrives at the first, and each consumer's warp at the second.
-  __device__ static PhaseBarrier filled(bool is_value, uint32_t number) {
+  __device__ static PhaseBarrier full(bool is_value, uint32_t number) {
     return barrier(2 * place(is_value, number));
   }
-  __device__ static PhaseBarrier emptied(bool is_value, uint32_t number) {
+  __device__ static PhaseBarrier empty(bool is_value, uint32_t number) {
     return barrier(2 * place(is_value, number) + 1);
   }
-  __device__ static uint32_t lap(uint32_t number) { return number / kDepth; }
+  __device__ static uint32_t phase(uint32_t number) { return number / kDepth; }
 
   // All threads call this.
   __device__ static void start() {

@@ -31,6 +31,7 @@ from vllm_kvslice.backends import compact as formats
 from vllm_kvslice.backends.cuda import dispatch, fusion, selfcheck, widened
 from vllm_kvslice.backends.cuda.adapters import compact as adapter
 from vllm_kvslice.backends.cuda.adapters import support_of
+from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import compact
 
 pytestmark = pytest.mark.skipif(
@@ -69,7 +70,7 @@ def assert_writes_and_attends_rightly(layer, metadata, common):
     layer.impl.forward(layer, query, None, None, stored.transpose(1, 2), metadata, out)
     for row, length in enumerate(common.seq_lens.tolist()):
         rows, own = slice(*starts[row : row + 2]), slots.view(-1, BLOCK)[table[row]].flatten()
-        keys, values = compact.read(stored, own[:length], size)
+        keys, values = compact.read(COMPACT[layer.kv_cache_dtype], stored, own[:length], size)
         assert (keys - key[own[:length]]).norm() <= 0.02 * keys.norm()
         expected, _ = exact(query[rows], keys, values, size**-0.5, window=layer.sliding_window)
         torch.testing.assert_close(out[rows].float(), expected, rtol=0.01, atol=0.01)

@@ -27,14 +27,14 @@ def widened_slots(monkeypatch, device):
     if device == "cpu":
         monkeypatch.setattr(fa_utils, "flash_attn_varlen_func", flash_attention, raising=False)
         monkeypatch.setattr(widened, "_flash_version", lambda: 3)
-    counts, widen = [], widened.widen_cache
+    counts, widen = [], widened.gather_slots
 
-    def counted(key, value, cache, slots):
+    def counted(key, value, key_cache, value_cache, slots, cache_format):
         key.fill_(torch.nan), value.fill_(torch.nan)
         counts.append(int((slots >= 0).sum()))
-        widen(key, value, cache, slots)
+        widen(key, value, key_cache, value_cache, slots, cache_format)
 
-    monkeypatch.setattr(widened, "widen_cache", counted)
+    monkeypatch.setattr(widened, "gather_slots", counted)
     return counts
 
 

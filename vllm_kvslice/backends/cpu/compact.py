@@ -8,15 +8,16 @@ from vllm_kvslice.backends.compact import CompactBytes
 from vllm_kvslice.backends.cpu import attention
 from vllm_kvslice.backends.cpu.limits import refuse
 from vllm_kvslice.backends.key_check import CompactImpl
-from vllm_kvslice.limits import COMPACT_HEAD_SIZES
+from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import compact
 
 
 class Impl(CompactImpl, attention.Impl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        size = self.head_size
-        refuse({f"{self.kv_cache_dtype} with heads of size {size}": size not in COMPACT_HEAD_SIZES})
+        self.cache_format = COMPACT[self.kv_cache_dtype]
+        size, allowed = self.head_size, self.cache_format.head_sizes
+        refuse({f"{self.kv_cache_dtype} with heads of size {size}": size not in allowed})
 
     def do_kv_cache_update(
         self,
@@ -26,12 +27,15 @@ class Impl(CompactImpl, attention.Impl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        compact.write(key, value, kv_cache.transpose(1, 2), slot_mapping)
+        compact.write(self.cache_format, key, value, kv_cache.transpose(1, 2), slot_mapping)
 
     def read(self, blocks: torch.Tensor) -> torch.Tensor:
         count, _, block_size, _ = blocks.shape
         halves = compact.read(
-            blocks.transpose(1, 2), torch.arange(count * block_size), self.head_size
+            self.cache_format,
+            blocks.transpose(1, 2),
+            torch.arange(count * block_size),
+            self.head_size,
         )
         return torch.cat(halves, dim=-1).unflatten(0, (count, block_size)).transpose(1, 2)
 

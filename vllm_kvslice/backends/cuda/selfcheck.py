@@ -10,9 +10,10 @@ from torch import Tensor
 from vllm_kvslice import ops
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import LayerKind, Reason
+from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.limits import SHORT_QUERY
 from vllm_kvslice.ops import compact
-from vllm_kvslice.ops.slices import widen_cache
+from vllm_kvslice.ops.slices import gather_slots
 from vllm_kvslice.slicing.reference import TOLERANCE
 
 Write = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # key, value, slots, scale -> the cache
@@ -87,13 +88,13 @@ def compact_error(kind: LayerKind, device: torch.device) -> float:
         for where in (device, "cpu")
     )
     ops.reshape_and_cache_flash(key, value, found, found, slots, kind.compact, key, key)
-    compact.write(key.cpu(), value.cpu(), expected, slots.cpu())
-    widen_cache(key, value, found, slots)
+    compact.write(COMPACT[kind.compact], key.cpu(), value.cpu(), expected, slots.cpu())
+    gather_slots(key, value, found, found, slots, COMPACT[kind.compact])
     found, is_written = found.cpu(), slots.cpu() >= 0
-    decoded = torch.stack(compact.read(found, slots.cpu()[is_written], size))
+    decoded = torch.stack(compact.read(COMPACT[kind.compact], found, slots.cpu()[is_written], size))
     if _worst_error(torch.stack([key, value]).cpu()[:, is_written], decoded) > tolerance(kind):
         return torch.inf
-    return compact.steps_apart(found, expected, size)
+    return compact.code_distance(COMPACT[kind.compact], found, expected, size)
 
 
 def _empty_cache(kind: LayerKind, blocks: int, heads: int, where: Any) -> tuple[Tensor, ...]:
@@ -138,7 +139,10 @@ def fusion_error(kind: LayerKind, device: torch.device) -> float:
         errors.append(_worst_error(query[None], exact_query[None]))
         if not kind.compact:
             errors.append(_worst_error(cache[None], exact_cache[None]))
-        elif compact.steps_apart(cache.cpu(), exact_cache, size) > compact.ONE_STEP:
+        elif (
+            compact.code_distance(COMPACT[kind.compact], cache.cpu(), exact_cache, size)
+            > compact.ONE_CODE
+        ):
             return torch.inf
     return max(errors)
 
@@ -163,7 +167,9 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
     if kind.compact:
         key, value = cache.flatten(0, 1).chunk(2, dim=-1)
         cache, _ = _empty_cache(kind, len(cache), kv_heads, "cpu")
-        compact.write(key, value, cache, torch.arange(len(key), device="cpu"))
+        compact.write(
+            COMPACT[kind.compact], key, value, cache, torch.arange(len(key), device="cpu")
+        )
 
     def attend(where: torch.device | str, shares: bool) -> Tensor:
         inputs = table, lengths, [0, *accumulate(tokens)]

@@ -14,8 +14,8 @@ from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.verdicts import Support
 from vllm_kvslice.backends.cuda.support.widening import Widening
 from vllm_kvslice.backends.cuda.views import as_batch
-from vllm_kvslice.ops.reference import SKIPPED, ZEROS
-from vllm_kvslice.ops.slices import merge_attention, widen_cache
+from vllm_kvslice.formats import COMPACT
+from vllm_kvslice.ops.slices import SKIPPED, ZEROS, gather_slots, merge_attention
 
 _FLASH_TILE_ROWS = 128
 # All layers share a piece's slots, at 4 bytes a key. Past this many pieces, each makes its own.
@@ -73,6 +73,7 @@ class WidenedCall:
 
     def __init__(self, step: Step, rows: range, support: Support) -> None:
         self.sizes, self.window = support.widening, support.kind.window
+        self.cache_format = COMPACT[support.kind.compact or ""]
         self.batches = list(self._batches(step, rows, support.engine.decode_len))
         self.keeps_pages = sum(len(batch.pieces) for batch in self.batches) <= _MOST_KEPT
 
@@ -140,7 +141,7 @@ class WidenedCall:
         pages = piece.kept or piece.pages(page, cache.shape[1])
         piece.kept = pages if self.keeps_pages else None
         keys, values = workspace.narrow(1, 0, pages.slots.shape[0]).unbind()
-        widen_cache(keys, values, cache, pages.slots)
+        gather_slots(keys, values, cache, cache, pages.slots, self.cache_format)
         paged = -1, page, *keys.shape[1:]
         result, lse = fa_utils.flash_attn_varlen_func(
             q=queries,

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionType
 
 from vllm_kvslice.backends.key_check import CompactImpl, cache_owner
+from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.limits import BLOCK_MULTIPLE
 from vllm_kvslice.ops import compact
 
@@ -122,6 +123,6 @@ def _mean_squared_errors(name: str, key: Tensor) -> Tensor:
     tokens, heads, size = key.shape
     cache = compact.zeros(name, tokens // BLOCK_MULTIPLE + 1, BLOCK_MULTIPLE, heads, size)
     cache, slots = cache.to(key.device), torch.arange(tokens, device=key.device)
-    compact.write(key, key, cache, slots)
-    stored, _ = compact.read(cache, slots, size)
+    compact.write(COMPACT[name], key, key, cache, slots)
+    stored, _ = compact.read(COMPACT[name], cache, slots, size)
     return (stored - key).square().mean(-1)

@@ -27,8 +27,9 @@ from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.features import Feature
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, Support
 from vllm_kvslice.backends.key_check import CompactImpl
-from vllm_kvslice.limits import BLOCK_MULTIPLE, COMPACT_HEAD_SIZES
-from vllm_kvslice.ops.compact import ONE_STEP
+from vllm_kvslice.formats import COMPACT
+from vllm_kvslice.limits import BLOCK_MULTIPLE
+from vllm_kvslice.ops.compact import ONE_CODE
 
 
 class KVSliceCompactImpl(CompactImpl, KVSliceImpl, AttentionImpl):
@@ -65,7 +66,7 @@ class KVSliceCompactImpl(CompactImpl, KVSliceImpl, AttentionImpl):
         return settings.for_compact_cache()
 
     def write_check(self, support: Support, device: torch.device) -> tuple[Any, float]:
-        return partial(selfcheck.compact_error, support.kind, device), ONE_STEP
+        return partial(selfcheck.compact_error, support.kind, device), ONE_CODE
 
     def self_check(self, support: Support, device: torch.device) -> None:
         super().self_check(support, device)
@@ -197,10 +198,11 @@ def choose(selected: Any, layer: Any) -> str:
         layer.head_size,
         selected and selected.name != backend.get_name() and selected.name,
     )
+    sizes = COMPACT[layer.kv_cache_dtype].head_sizes
     has_odd_blocks = (layer.block_size or 0) % BLOCK_MULTIPLE
     obstacles = {
         "the model has multi-head latent attention (MLA)": layer.use_mla,
-        f"it needs heads of 64, 128 or 256, not {size}": size not in COMPACT_HEAD_SIZES,
+        f"it needs heads of 64, 128 or 256, not {size}": size not in sizes,
         f"it needs a --block-size that {BLOCK_MULTIPLE} divides": has_odd_blocks,
         "the model's image tokens see each other. Add --language-model-only": layer.use_mm_prefix,
         f"only its own attention backend reads it, not {other}": other,
