@@ -33,7 +33,7 @@ _OFFLOADING = _any_value(
     "fs_backend": ("gds",),
     "canonical_layout": (False,),
 }
-# A tier sees only opaque rows of bytes. These three name their rows after the cache type.
+# A tier moves whole blocks. Only these three put the cache type into their keys or handshake.
 _TIERS = ("fs", "obj", "p2p")
 _SIMPLE_OFFLOADING = _any_value(
     "cpu_bytes_to_use cpu_bytes_to_use_per_rank cpu_hugepage_block_size disk_buffer_slots "
@@ -71,7 +71,7 @@ CONNECTORS: Mapping[str, Allowed] = {
     "UMBPStoreConnector": _UMBP,
     "MultiConnector": _any_value("connectors load_policy"),
 }
-# It puts layer i of a group at i times that layer's own size, so unequal layers overlap.
+# FSOffloadingSpec stores layer i at i times that layer's own size, so unequal layers overlap.
 UNEQUAL_LAYERS = (
     "FSOffloadingSpec corrupts blocks whose layers differ in size, as 16-bit and compact layers "
     'do. Use TieringOffloadingSpec with a tier of type "fs"'
@@ -108,7 +108,7 @@ def _extras(connector: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _obstacles(connector: Mapping[str, Any], config: Any) -> Iterator[str]:
-    """No message quotes a setting's value, which may be a secret."""
+    """Yield each cause for refusal. None quotes a setting's value, which may be a secret."""
     name, extras = str(connector.get("kv_connector")), _extras(connector)
     if name not in CONNECTORS:
         yield (

@@ -48,7 +48,7 @@ def for_peers(config: Any, caches: Any) -> str:
     """Return a fingerprint of each attention layer's format.
 
     Peers may differ in tensor parallelism and block size, since vLLM cuts a page between heads or
-    between blocks. It may cut a padded page elsewhere, so those pages must be equal.
+    between tiles. It can cut a padded page in the wrong place, so such pages must be equal.
     """
     layers = sorted(
         (*_layer_format(name, spec), spec.page_size_padded or 0)
@@ -89,8 +89,8 @@ def _is_uniform(config: Any, caches: Any) -> bool:
 def _keeps_folder(config: Any, caches: Any, extras: Any) -> bool:
     """Return whether native offloading may go on using the folder that vLLM names.
 
-    Earlier releases of the plugin wrote there whichever layers were skipped. A uniform cache keeps
-    its blocks only if any of those others would be a longer file, which we can then turn away.
+    Earlier releases of the plugin used that folder both with and without 16-bit layers. A uniform
+    cache may stay in it only if a 16-bit layer always makes a longer file, which a load can reject.
     """
     tiers = {tier["type"] for tier in extras.get("secondary_tiers") or ()}
     if "obj" in tiers or allowed.writes_files_directly(extras):
@@ -130,11 +130,11 @@ def _hook_offloading() -> None:
     def load_unless_longer(
         paths: list[str], view: Any, offsets: Any, size: int, *rest: Any
     ) -> None:
-        """vLLM would read the start of a longer file. It recomputes a block that is missing."""
+        """Delete longer files first. vLLM would misread them, but it recomputes missing ones."""
         for path in paths:
             with suppress(FileNotFoundError):
                 if os.path.getsize(path) > size:
-                    log.warning_once("deleting offloaded blocks of another layout, as they are met")
+                    log.warning_once("deleting offloaded blocks that were stored in another layout")
                     os.remove(path)  # If this raises, the load fails, which is safe too.
         load(paths, view, offsets, size, *rest)
 
