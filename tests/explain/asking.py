@@ -26,7 +26,7 @@ class Layers(list):
 
 
 def ask_all(questions):
-    """Each is (config, GPU, flags, environment). An answer is the layers or the error's text.
+    """Each is (config, GPU, flags, environment[, caches]). An answer is the layers or an error.
 
     With no config, the answer is `kvslice check`'s paths on that GPU, timed if there are `Flags`.
     `$MODEL` in a flag stands for the config's folder.
@@ -67,7 +67,7 @@ def _timing_nothing():
         yield
 
 
-def _answer(folder, config, gpu, flags, environment):
+def _answer(folder, config, gpu, flags, environment, caches=()):
     with mock.patch.dict(os.environ, environment):
         if config is None:
             mocked.install(*GPUS[gpu])
@@ -77,7 +77,8 @@ def _answer(folder, config, gpu, flags, environment):
             return {path.key: [path.active, path.why, path.microseconds] for path in paths}
         model = save(config, folder)
         try:
-            return probe.ask(model, [flag.replace("$MODEL", model) for flag in flags], GPUS[gpu])
+            flags = [flag.replace("$MODEL", model) for flag in flags]
+            return probe.ask(model, flags, GPUS[gpu], None, caches)
         except UserError as error:
             return str(error)
 

@@ -5,6 +5,7 @@ import json
 from scripts import support_table
 from tests.explain.families import FAMILIES, family
 from vllm_kvslice import backends, settings
+from vllm_kvslice.explain.estimate.report import caches
 
 IS_NEWEST = backends.vllm_release() == backends.NEWEST_VLLM
 QWEN3, FAST = FAMILIES["Qwen3"], {settings.FAST: "1"}
@@ -69,6 +70,8 @@ QUESTIONS = {
     ),
     **{name: (FAMILIES["GLM-4.7"], "H100", ["-q", name], {}) for name in ONLINE_BITS},
     "awq": (QWEN3 | {"quantization_config": AWQ}, "H100", [], {}),
+    "offloading": (QWEN3, "H100", ["--kv-offloading-size=8", "--cpu-offload-gb=1"], {}),
+    "small cache": (QWEN3, "H100", ["--kv-cache-memory-bytes=128M"], {}, caches()),
     "check fast": (None, "H100", [], FAST),
     "check timed": (None, "H100", {"window": 512}, FAST),
     "check timed in fp8": (None, "H100", {"cache_dtype": "fp8"}, FAST),
@@ -78,3 +81,5 @@ QUESTIONS = {
     "check blackwell": (None, "B200", [], FAST),
     "check invariant": (None, "H100", [], FAST | {"VLLM_BATCH_INVARIANT": "1"}),
 }
+for name in ("default", "experts", "hybrid", "mla"):  # Estimates are made for these.
+    QUESTIONS[name] += (caches(),)

@@ -2,13 +2,14 @@
 
 import json
 import re
+import shlex
 from copy import deepcopy
 
 import pytest
 
 from tests.explain.asking import states
 from tests.explain.families import save
-from tests.explain.questions import DRAFTS, FAST, GEMMA, IS_NEWEST, QUESTIONS, QWEN3
+from tests.explain.questions import DRAFTS, FAST, GEMMA, IS_NEWEST, NGRAM, QUESTIONS, QWEN3
 from vllm_kvslice import ops, settings
 from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
 from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
@@ -34,6 +35,14 @@ def explain(answers, capsys, monkeypatch, tmp_path):
         return json.loads(out) if "--json" in words else out
 
     return run
+
+
+@pytest.fixture
+def on_h100(monkeypatch):
+    monkeypatch.setattr(reports.devices, "pick", lambda *_, **__: "cuda")
+    monkeypatch.setattr(reports.devices, "name", str)
+    monkeypatch.setattr(reports, "_this_gpu", lambda: GPUS["H100"])
+    monkeypatch.setattr(ops, "extension_status", lambda: (True, ""))
 
 
 @pytest.mark.parametrize("method", DRAFTS)
@@ -99,17 +108,15 @@ def test_gaudi_slices_no_model_with_a_mask_of_its_own(explain, monkeypatch):
         ("ampere fp8", 100, {"slice": "does not support"}),
     ],
 )
-def test_the_gate_judges_the_model_and_its_flags(explain, answers, monkeypatch, name, ours, unmet):
+def test_the_gate_judges_the_model_and_its_flags(
+    explain, answers, on_h100, monkeypatch, name, ours, unmet
+):
     timed = []
 
     def build(flags):
         timed.append(flags)
         return None, Support(settings.load(), Engine(8192, 32768), LayerKind(8, 2, 128))
 
-    monkeypatch.setattr(reports.devices, "pick", lambda *_, **__: "cuda")
-    monkeypatch.setattr(reports.devices, "name", str)
-    monkeypatch.setattr(reports, "_this_gpu", lambda: GPUS["H100"])
-    monkeypatch.setattr(ops, "extension_status", lambda: (True, ""))
     monkeypatch.setattr(check, "attempt", lambda proof: Finding(True, ""))
     monkeypatch.setattr(check.cuda, "checks", dict)
     monkeypatch.setattr(plain_layer, "build", build)
@@ -126,26 +133,59 @@ def test_the_gate_judges_the_model_and_its_flags(explain, answers, monkeypatch, 
     ]
 
 
+@pytest.fixture
+def trace(tmp_path):
+    line = {"input_length": 4096, "output_length": 99, "hash_ids": list(range(8))}
+    (file := tmp_path / "trace.jsonl").write_text(f"{json.dumps(line)}\n" * 32)
+    return "--gpu", "H100", "--trace", str(file), "--concurrency", "32"
+
+
 @pytest.mark.parametrize(
     ("name", "caveat"),
     [("default", ""), ("experts", "mixture of experts"), ("hybrid", "hybrid"), ("mla", "backend")],
 )
-def test_an_estimate_ends_with_the_command_to_run(explain, answers, tmp_path, name, caveat):
-    line = {"input_length": 4096, "output_length": 99, "hash_ids": list(range(8))}
-    (file := tmp_path / "trace.jsonl").write_text(f"{json.dumps(line)}\n" * 32)
-    words = "--gpu", "H100", "--trace", str(file), "--concurrency", "32"
+def test_an_estimate_ends_with_the_command_to_run(explain, answers, trace, tmp_path, name, caveat):
     flags = "--vllm", "--served-model-name", "a; b", "--hf-token", "x"
-    traffic = explain(name, "--json", *words, *flags)["traffic"]
-    assert (traffic["attended_over_read"] > 20) == (name != "mla")
-    assert (traffic["speedup"]["auto"] == 1) >= (name == "mla") and caveat in str(
-        traffic["caveats"]
-    )
+    traffic = explain(name, "--json", *trace, *flags)["traffic"]
+    assert (traffic["attended_over_read"] > 4) == (name != "mla")
+    assert (traffic["speedup"]["auto"] == 1) >= (name == "mla")
+    assert caveat in str(traffic["caveats"]) and "stock_fp8" in traffic["speedup"]
     assert ("kvslice_int8" in traffic["speedup"]) == (IS_NEWEST and name != "mla")
+    assert ("no figure for kvslice_int8" in str(traffic["caveats"])) == (
+        IS_NEWEST and name == "mla"
+    )
     assert (0 < answers[name].engine["experts_used"] < 1) == (name == "experts")
+    assert (answers[name].engine["state_bytes"] > 0) == (name == "hybrid")
     command = f"vllm serve {tmp_path} --served-model-name 'a; b' --hf-token '(hidden)'"
-    text = explain(name, *words, *flags)
-    assert text.endswith(f"\n{f'{settings.FAST}=1 ' * (name != 'mla')}{command}\n")
-    assert "An estimate for 32 requests" in text
+    text = explain(name, *trace, *flags)
+    assert text.endswith(f"says (hidden).\n{f'{settings.FAST}=1 ' * (name != 'mla')}{command}\n")
+    assert "Over stock vLLM with its default cache, as in your flags:" in text
+    assert re.search(r"\dx  stock vLLM with --kv-cache-dtype fp8", text)
+
+
+def test_a_command_without_secrets_is_printed_whole(explain, trace, tmp_path):
+    flags = ["--long-prefill-token-threshold", "2048", "--max-num-batched-tokens=8K"]
+    flags += ["--speculative-config", NGRAM, "--tokenizer-mode", "auto"]
+    text = explain("default", *trace, "--vllm", *flags)
+    words = shlex.split(text.splitlines()[-1])
+    assert words == [f"{settings.FAST}=1", "vllm", "serve", str(tmp_path), *flags]
+    assert "hidden" not in text and settings.PREFILL_CHUNK_SIZE not in text
+
+
+def test_a_cache_too_small_for_one_request_would_stop_the_server(
+    explain, trace, on_h100, capsys, tmp_path
+):
+    text = explain("small cache", *trace)
+    assert "needs room for one request of 32,768" in text
+    assert text.endswith(" --max-model-len auto\n")
+    assert main(["check", str(tmp_path)]) == 2
+    assert "the server would not start: the cache holds about" in capsys.readouterr().err
+
+
+def test_offloading_is_noticed(answers):
+    plain, found = answers["default"].engine, answers["offloading"].engine
+    assert found["has_connector"] and "offloaded" in found["uncounted_memory"][0]
+    assert not plain["has_connector"] and not plain["uncounted_memory"]
 
 
 def test_a_compact_cache_needs_no_variable_or_is_refused(explain, answers):
@@ -170,8 +210,14 @@ def test_a_missing_folder_is_one_line(capsys):
 
 
 @pytest.mark.skipif(IS_NEWEST, reason="it imports vLLM once more, and one release shows enough")
-def test_the_command_from_end_to_end(tmp_path, capsys):
+def test_the_command_from_end_to_end(tmp_path, capsys, trace):
     (tmp_path / "serve.yaml").write_text("tensor-parallel-size: 4\n")
-    flags = ["--vllm", "--config", str(tmp_path / "serve.yaml")]
-    assert main(["explain", save(QWEN3, tmp_path / "it's; $HOME"), "--gpu", "H100", *flags]) == 0
-    assert "2 layers: 8/2 heads of size 128" in capsys.readouterr().out
+    flags = ["--config", str(tmp_path / "serve.yaml"), "--long-prefill-token-threshold", "2048"]
+    model = save(QWEN3, tmp_path / "it's; $HOME")
+    assert main(["explain", model, *trace, "--vllm", *flags]) == 0
+    text = capsys.readouterr().out
+    assert (
+        "2 layers: 8/2 heads of size 128" in text and "stock vLLM with --kv-cache-dtype fp8" in text
+    )
+    # vLLM has just accepted these same words.
+    assert shlex.split(text.splitlines()[-1])[1:] == ["vllm", "serve", model, *flags]

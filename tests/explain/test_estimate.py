@@ -1,6 +1,7 @@
 """The estimate beside measurements by `kvslice bench serve`, and where it must warn or refuse."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -17,20 +18,59 @@ from vllm_kvslice.traces.lines import Request
 WORKLOADS = workloads() | Traffic().workloads()
 
 
-def qwen3_4b(gpu="H100", available=True, layer=(), **engine):
-    """What `kvslice explain` says of it."""
+# By cache type: a token's bytes in all layers, a request's bytes of Mamba states, and the block.
+DENSE = {"auto": 147_456, "fp8": 73_728, "kvslice_int8": 76_032, "kvslice_k8v4": 57_600}
+DENSE = {name: (size, 0, 64) for name, size in DENSE.items()}
+HYBRID = {"auto": (32_768, 31_457_280, 320), "fp8": (16_384, 28_311_552, 576)}
+HYBRID |= {"kvslice_int8": (16_640, 28_753_920, 576)}
+TRACES = {
+    "rag": {"requests": 256, "concurrency": 64},
+    "chat": {"requests": 56, "concurrency": 16},
+    "agents": {"sessions": 4, "turns": 6, "concurrency": 4},
+}
+
+
+def qwen3_4b(gpu="H100", available=True, layer=(), caches=DENSE, cache_dtype="auto", **engine):
+    """Return what `kvslice explain` says of it."""
     sizes = {"layer_weights": 3_633_511_936, "layer_weight_bytes": 7_267_023_872, "layers": 36}
     sizes |= {"weight_bytes": 8_044_936_192, "hidden_size": 2560, "vocabulary": 151_936}
     sizes |= {"expert_share": 0, "experts_used": 1, "traits": [], "caches_prefixes": True}
-    sizes |= {"cache_dtype": "auto", "cache_bytes": 25 * 2**30, "max_cudagraph_capture_size": 256}
+    sizes |= {"cache_bytes": 25 * 2**30, "max_cudagraph_capture_size": 256, "block_size": 64}
     sizes |= {"gpu_memory_utilization": None, "max_model_len": 2**18, "max_num_seqs": 256}
+    sizes |= {
+        "fp8_share": 0,
+        "state_bytes": 0,
+        "pipeline_stages": 1,
+        "max_num_batched_tokens": 8192,
+    }
+    sizes |= {"uncounted_memory": [], "has_connector": False, "required_length": None}
     heads = {"count": 36, "query_heads": 32, "kv_heads": 8, "head_size": 128, "window": None}
     paths = {name: {"available": available} for name in TITLES}
-    return {
-        "device": {"name": f"NVIDIA {gpu}"},
-        "engine": sizes | {"max_num_batched_tokens": 8192} | engine,
-        "layers": [heads | {"draft": False, "flash_attention": 3, "paths": paths} | dict(layer)],
-    }
+
+    def answer(name, token_bytes, request_bytes, block):
+        capacity = {"token_bytes": token_bytes, "request_bytes": request_bytes}
+        capacity |= {"block_size": block, "prefix_hit_unit": block}
+        kind = {"draft": False, "flash_attention": 4 if name == "fp8" else 3, "cache_dtype": name}
+        return {
+            "engine": sizes | {"cache_dtype": name, "capacity": capacity} | engine,
+            "layers": [heads | kind | {"paths": paths} | dict(layer)],
+        }
+
+    answers = {name: answer(name, *capacity) for name, capacity in caches.items()}
+    return answers[cache_dtype] | {"device": {"name": f"NVIDIA {gpu}"}, "caches": answers}
+
+
+def qwen3_5_4b(caches=HYBRID):
+    layer = {"count": 8, "query_heads": 16, "kv_heads": 4, "head_size": 256}
+    sizes = {"layer_weights": 3_570_052_096, "layer_weight_bytes": 7_140_105_728, "layers": 32}
+    sizes |= {"vocabulary": 248_320, "state_bytes": 26_345_472}
+    return qwen3_4b(layer=layer, caches=caches, **sizes)
+
+
+def recorded(name):
+    if not (folder := os.environ.get("KVSLICE_TEST_TRACES")):
+        pytest.skip("set KVSLICE_TEST_TRACES to a folder with rag, chat and agents.jsonl")
+    return trace.load(Path(folder, f"{name}.jsonl"), trace.Options(max_output=1024, **TRACES[name]))
 
 
 def as_trace(name):
@@ -59,8 +99,8 @@ def as_trace(name):
     ],
 )
 def test_it_is_within_a_tenth_of_what_was_measured(name, exact, compact, attended_over_read):
-    found = report.build(qwen3_4b("H200", layer={"takes_compact": True}), as_trace(name))
-    assert list(found["speedup"]) == ["auto", "kvslice_int8", "kvslice_k8v4"]
+    found = report.build(qwen3_4b("H200"), as_trace(name))
+    assert list(found["speedup"]) == ["auto", "kvslice_int8", "kvslice_k8v4", "stock_fp8"]
     assert found["speedup"]["auto"] == pytest.approx(exact, rel=0.1)
     assert found["speedup"]["kvslice_int8"] == pytest.approx(compact, rel=0.1)
     if attended_over_read:  # The estimate shares every prefix, and the planner only those that pay.
@@ -68,25 +108,74 @@ def test_it_is_within_a_tenth_of_what_was_measured(name, exact, compact, attende
     assert "change the answers" in found["caveats"][-1]
 
 
-def test_fewer_bytes_gain_more_and_the_flag_changes_no_figure():
-    layer, long = {"takes_compact": True}, as_trace("long-contexts")
-    found = report.build(qwen3_4b(layer=layer), long)["speedup"]
-    assert 1.3 * found["auto"] < found["kvslice_int8"] < found["kvslice_k8v4"]
-    asked = report.build(qwen3_4b(layer=layer, cache_dtype="kvslice_int8"), long)["speedup"]
-    assert asked == pytest.approx({name: found[name] for name in ("kvslice_int8", "kvslice_k8v4")})
+@pytest.mark.parametrize(
+    ("gpu", "name", "stock_seconds", "speedups"),  # in 16 bits, int8, k8v4 and vLLM's fp8
+    [
+        ("H200", "rag", 22.7, (1.14, 1.23, 1.27, 1.14)),
+        ("H200", "chat", 28.3, (1.10, 1.25, 1.28, 1.05)),
+        ("H200", "agents", 50.2, (1.10, 1.58, 1.65, 1.54)),
+        ("H100", "rag", 24.8, (None, 1.27, None, 1.27 / 1.08)),
+        ("H100", "chat", 31.3, (None, 1.27, None, 1.27 / 1.14)),
+        ("H100", "agents", 55.9, (None, 1.56, None, 1.56 / 1.03)),
+    ],
+)
+def test_it_is_as_close_on_recorded_traffic_as_the_manual_says(gpu, name, stock_seconds, speedups):
+    found = report.build(qwen3_4b(gpu), recorded(name))
+    assert found["stock_seconds"] == pytest.approx(stock_seconds, rel=0.1)
+    for estimated, measured in zip(found["speedup"].values(), speedups, strict=True):
+        assert measured is None or estimated == pytest.approx(measured, rel=0.12)
+    assert found["speedup"]["kvslice_int8"] > found["speedup"]["stock_fp8"]
+
+
+@pytest.mark.parametrize(("name", "measured"), [("rag", 1.01), ("chat", 1.06), ("agents", 1.10)])
+def test_a_hybrid_model_gains_little_on_recorded_traffic(name, measured):
+    found = report.build(qwen3_5_4b(), recorded(name))["speedup"]
+    assert found["kvslice_int8"] == pytest.approx(measured, rel=0.05)
+
+
+def test_a_hybrid_models_larger_block_ends_prefix_hits_early():
+    found = report.build(qwen3_5_4b(), as_trace("system-prompt"))["speedup"]
+    assert found["kvslice_int8"] < 1 < found["auto"]
+    assert found["kvslice_int8"] / found["auto"] == pytest.approx(0.83 / 1.10, rel=0.1)
+    small = qwen3_5_4b(HYBRID | {"kvslice_int8": (16_640, 28_753_920, 320)})
+    assert report.build(small, as_trace("system-prompt"))["speedup"]["kvslice_int8"] > 1.05
+
+
+@pytest.mark.parametrize(
+    ("cache", "own", "baseline"),
+    [("fp8", "stock_fp8", "stock vLLM with fp8"), ("kvslice_int8", "kvslice_int8", "the plugin")],
+)
+def test_the_users_cache_is_a_second_baseline_and_changes_no_other_figure(cache, own, baseline):
+    long = as_trace("long-contexts")
+    plain, found = (report.build(qwen3_4b(cache_dtype=name), long) for name in ("auto", cache))
+    assert plain["speedup_over_flags"] == plain["speedup"]
+    assert 1.3 * plain["speedup"].pop("auto") < plain["speedup"]["kvslice_int8"]
+    assert plain["speedup"]["kvslice_int8"] < plain["speedup"]["kvslice_k8v4"]
+    assert found["stock_seconds"] == plain["stock_seconds"]
+    assert found["cache_tokens"] == 25 * 2**30 // DENSE[cache][0]
+    assert {name: found["speedup"][name] for name in plain["speedup"]} == pytest.approx(
+        plain["speedup"]
+    )
+    expected = {name: each / found["speedup"][own] for name, each in found["speedup"].items()}
+    assert found["speedup_over_flags"] == pytest.approx(expected)
+    assert found["baselines"]["speedup_over_flags"].startswith(baseline)
 
 
 def test_a_model_that_no_path_serves_gains_nothing():
-    found = report.build(qwen3_4b(available=False), as_trace("document"))
+    explained = qwen3_4b(available=False, caches={"auto": DENSE["auto"]})
+    found = report.build(explained, as_trace("document"))
     assert found["speedup"] == {"auto": 1} and found["attended_over_read"] == 1
 
 
-def test_an_8_bit_cache_is_compared_with_stocks_default_of_equal_bytes():
-    plain = report.build(qwen3_4b(), as_trace("long-contexts"))
-    fp8 = report.build(qwen3_4b(cache_dtype="fp8"), as_trace("long-contexts"))
-    assert fp8["stock_seconds"] == plain["stock_seconds"]
-    assert fp8["cache_tokens"] // 2 == plain["cache_tokens"]
-    assert fp8["speedup"]["fp8"] > 1.3 * plain["speedup"]["auto"]
+@pytest.mark.parametrize(("gpu", "is_faster"), [("H100", True), ("A100", False)])
+def test_fp8_weights_speed_up_prefills_where_the_gpu_multiplies_in_fp8(gpu, is_faster):
+    plain, fp8 = (report.build(qwen3_4b(gpu, fp8_share=n), as_trace("mixed")) for n in (0, 1))
+    assert (fp8["stock_seconds"] < plain["stock_seconds"]) == is_faster
+
+
+def test_each_pipeline_stage_holds_its_share_of_the_weights_and_the_cache():
+    explained = qwen3_4b(cache_bytes=None, weight_bytes=100 * 2**30, pipeline_stages=2)
+    assert report.build(explained, as_trace("document"))["cache_tokens"] == 56 * 2**30 // 147_456
 
 
 @pytest.mark.parametrize(
@@ -99,10 +188,13 @@ def test_an_8_bit_cache_is_compared_with_stocks_default_of_equal_bytes():
         (qwen3_4b(layer={"window": 128}), "document", "a sliding window"),
         (qwen3_4b(layer={"flash_attention": None}), "document", "other than FlashAttention 3"),
         (qwen3_4b(), "steady", "depends on the CPU"),
+        (qwen3_4b(has_connector=True), "document", "KV offloading"),
+        (qwen3_4b(uncounted_memory=["that"]), "document", "doubtful, because this is not counted"),
     ],
 )
 def test_it_says_where_it_is_outside_what_was_measured(explained, name, words):
-    caveats = report.build(explained, as_trace(name))["caveats"]
+    *caveats, last = report.build(explained, as_trace(name))["caveats"]
+    assert "change the answers" in last
     assert words in " ".join(caveats) if words else not caveats
 
 
@@ -130,6 +222,14 @@ def test_logged_text_shares_its_prefix_under_one_salt(tmp_path, salts, shares):
     found = report.build(qwen3_4b(), trace.load(file, trace.Options(4)))
     assert (found["attended_over_read"] > 3.5) if shares else (found["attended_over_read"] == 1)
     assert "bytes of logged text" in found["caveats"][-1]
+
+
+def test_guessed_outputs_and_dropped_requests_make_it_doubtful(tmp_path):
+    lines = [{"prompt": [1] * 9}, {"prompt": [2] * 9, "max_tokens": 5}, {"prompt": "long " * 999}]
+    (file := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    found = report.build(qwen3_4b(), trace.load(file, trace.Options(4, max_length=512)))
+    doubts = [each for each in found["caveats"] if each.endswith("the figures are doubtful.")]
+    assert len(doubts) == 3 and "1 of 3 requests are left out for --max-length" in doubts[-1]
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ def test_weights_count_as_they_are_after_loading(answers, name):
     (dense, expert), share = ONLINE_BITS[name], plain["expert_share"]
     expected = plain["layer_weights"] * (dense * (1 - share) + expert * share) / 8
     assert share > 0.25 and found["layer_weight_bytes"] == pytest.approx(expected, rel=0.002)
+    assert found["fp8_share"] == pytest.approx(float(name == "fp8"), abs=0.002)
     assert found["weight_bytes"] - found["layer_weight_bytes"] == 2 * 2 * 1024 * 1024
 
 

@@ -90,6 +90,18 @@ def test_a_full_cache_drops_the_end_of_the_oldest_prompt_and_holds_a_request_bac
     assert max(run.decodes for run in steps_of(requests[:2], 2, cache_tokens=40)) == 1
 
 
+def test_a_hit_ends_at_a_multiple_of_its_unit_and_only_whole_blocks_are_shared():
+    pair = [request([1, 2, 3, 4]), request([1, 2, 3, 5])]
+    first, run = steps_of(pair, 2, hit_unit=8, block_size=16)
+    assert first.prefills == [(40, 0), (16, 24)] and run.shared_keys == 16
+
+
+def test_each_requests_mamba_states_take_room_in_the_cache():
+    requests = [request([number]) for number in range(9)]
+    runs = steps_of(requests, 9, cache_tokens=100, request_tokens=20)
+    assert max(run.decodes for run in runs) == 3
+
+
 def test_a_window_bounds_each_decodes_keys():
     _, run = steps_of([request([1], output=4), request([2, 3, 4], output=4)], 2, windows=[20])
     assert run.keys == {20: 12 + 20, None: 12 + 32}

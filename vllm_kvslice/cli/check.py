@@ -90,6 +90,7 @@ def run(args: argparse.Namespace) -> int:
 def _server(args: argparse.Namespace) -> tuple[Flags, list[dict[str, Any]] | None]:
     """Return the server's flags and its layers. Raise a UserError if it would not start."""
     from vllm_kvslice.check import model, plain_layer
+    from vllm_kvslice.explain import memory
     from vllm_kvslice.explain import report as reports
 
     limits = {name: value for name in _LIMITS if (value := getattr(args, name))}
@@ -110,6 +111,10 @@ def _server(args: argparse.Namespace) -> tuple[Flags, list[dict[str, Any]] | Non
             explained = reports.build(folder, None, [*given, *args.vllm], args.device)
         except UserError as error:
             raise UserError(str(error).replace(folder, args.model or "a plain model")) from None
+    # With nothing kept back for activations, a shortage is certain.
+    size = args.model and explained["device"]["memory"]
+    if size and (cause := memory.shortage(explained, size, 0)):
+        raise UserError(f"the server would not start: {cause}")
     return model.flags_of(explained, flags), explained["layers"]
 
 

@@ -1,7 +1,6 @@
 """`kvslice explain`: which paths would serve a model's layers, and why the others would not."""
 
 import argparse
-import json
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +10,9 @@ from rich.text import Text
 
 from vllm_kvslice.cli import _traces
 from vllm_kvslice.cli._options import require_torch
-from vllm_kvslice.cli._output import Status, plain_console
+from vllm_kvslice.cli._output import Status, plain_console, print_result
 from vllm_kvslice.cli._serving import add_vllm_arguments
+from vllm_kvslice.explain import memory
 from vllm_kvslice.explain.gpus import GPUS
 from vllm_kvslice.servers import server_arguments
 from vllm_kvslice.tools import secrets
@@ -36,25 +36,27 @@ def run(args: argparse.Namespace) -> int:
 
     with Status() as status:
         status.show("vLLM is building the model without its weights")
-        report = reports.build(args.model, args.gpu, args.vllm)
+        caches = estimates.caches() if trace else ()
+        report = reports.build(args.model, args.gpu, args.vllm, caches=caches)
         if trace:
             status.show("Replaying the trace")
-            command = {"command": _command(args.model, args.vllm, report["export"])}
-            report["traffic"] = estimates.build(report, trace) | command
+            report["traffic"] = estimates.build(report, trace) | _command(report, args.vllm)
     del report["caches"]
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        print_report(report)
+    print_result(args, report, _print)
     return 0
 
 
-def _command(model: str, flags: list[str], variables: dict[str, str]) -> str:
-    words = ["vllm", "serve", model, *secrets.public_arguments(flags)]
-    return shlex.join([*(f"{name}={value}" for name, value in variables.items()), *words])
+def _command(report: dict[str, Any], flags: list[str]) -> dict[str, Any]:
+    """Return the command that starts this server, and say whether it hides a secret."""
+    words = ["vllm", "serve", report["model"], *flags]
+    if memory.shortage(report, report["device"]["memory"]):
+        words += ["--max-model-len", "auto"]
+    shown = secrets.public_arguments(words)
+    variables = [f"{name}={value}" for name, value in report["export"].items()]
+    return {"command": shlex.join([*variables, *shown]), "command_hides_secrets": shown != words}
 
 
-def print_report(report: dict[str, Any]) -> None:
+def _print(report: dict[str, Any]) -> None:
     console = plain_console()
     title = f"{report['model']} on {report['device']['name']}, with vLLM {report['vllm']}"
     console.print(Text(title, "bold"), "", sep="\n", soft_wrap=True)
@@ -78,11 +80,22 @@ def _estimate(traffic: dict[str, Any]) -> Iterator[str]:
     )
     yield f"  Keys attended over keys read: {traffic['attended_over_read']:.2f}"
     yield f"  Attention's share of stock's time: {traffic['attention_share']:.0%}"
-    for cache, speedup in traffic["speedup"].items():
-        yield f"  Speed-up with --kv-cache-dtype {cache}: {speedup:.2f}x"
+    baselines = {key: f"Over {name}" for key, name in traffic["baselines"].items()}
+    if baselines["speedup_over_flags"] == baselines["speedup"]:
+        baselines = {"speedup": f"{baselines['speedup']}, as in your flags"}
+    else:
+        baselines["speedup_over_flags"] += ", as in your flags"
+    for key, heading in baselines.items():
+        yield f"  {heading}:"
+        for cache, speedup in traffic[key].items():
+            server, dtype = ("stock vLLM", "fp8") if cache == "stock_fp8" else ("the plugin", cache)
+            yield f"    {speedup:.2f}x  {server} with --kv-cache-dtype {dtype}"
     yield "`kvslice bench serve --trace` measures it on your own GPU and CPU."
     yield from traffic["caveats"]
-    yield f"\n{traffic['command']}"
+    yield ""
+    if traffic["command_hides_secrets"]:
+        yield f"# Put your own value back where this command says {secrets.HIDDEN}."
+    yield traffic["command"]
 
 
 def _heading(layer: dict[str, Any]) -> str:

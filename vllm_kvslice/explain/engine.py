@@ -1,5 +1,6 @@
-"""The sizes of a model that vLLM has built, and the limits that it would serve it under."""
+"""Reads the sizes of a model that vLLM has built, and the limits of its engine."""
 
+import math
 from dataclasses import asdict
 from typing import Any
 
@@ -9,16 +10,25 @@ from vllm_kvslice.explain import survey, weights
 
 
 def describe(config: Any, model: Any) -> dict[str, Any]:
-    """Weights are one tensor-parallel rank's."""
+    """Return the sizes on one tensor-parallel rank, for all pipeline stages together."""
     cache, scheduler, described = config.cache_config, config.scheduler_config, config.model_config
-    ranks = config.parallel_config.tensor_parallel_size
-    attends = len(survey.attention_layers(config))
+    parallel, offload = config.parallel_config, config.offload_config
+    states = survey.mamba_states(config)
+    sizes, unknown_methods = weights.describe(model)
+    uncounted = {
+        "weights offloaded to the host": offload.uva.cpu_offload_gb
+        or offload.prefetch.offload_group_size,
+        "context parallelism": parallel.decode_context_parallel_size > 1,
+        "--num-gpu-blocks-override": cache.num_gpu_blocks_override,
+        **{f"what {name} saves": True for name in unknown_methods},
+    }
+    is_length_fitted = described.original_max_model_len == -1  # --max-model-len auto
     traits = {
         "a mixture of experts": described.is_moe,
-        "a hybrid model": attends < len(survey.layers_with_a_backend(config)),
+        "a hybrid model": states,
         "a multimodal model": described.is_multimodal_model,
         "quantized weights": described.quantization,
-        "several GPUs": config.parallel_config.world_size_across_dp > 1,
+        "several GPUs": parallel.world_size_across_dp > 1,
         "layers that skip the cache type": cache.kv_cache_dtype_skip_layers,
         "speculation": config.speculative_config,
         "eager mode": described.enforce_eager,
@@ -35,10 +45,15 @@ def describe(config: Any, model: Any) -> dict[str, Any]:
         "max_num_batched_tokens": scheduler.max_num_batched_tokens,
         "max_num_seqs": scheduler.max_num_seqs,
         "max_cudagraph_capture_size": config.compilation_config.max_cudagraph_capture_size or 0,
-        **weights.describe(model),
+        **sizes,
+        "state_bytes": sum(math.prod(shape) * dtype.itemsize for shape, dtype in states),
+        "pipeline_stages": parallel.pipeline_parallel_size,
+        "required_length": None if is_length_fitted else described.max_model_len,
+        "uncounted_memory": [name for name, is_present in uncounted.items() if is_present],
+        "has_connector": bool(config.kv_transfer_config),
         "layers": described.get_total_num_hidden_layers(),
         "hidden_size": described.get_hidden_size(),
-        "vocabulary": described.get_vocab_size() // ranks,
+        "vocabulary": described.get_vocab_size() // parallel.tensor_parallel_size,
         "traits": [name for name, is_present in traits.items() if is_present],
         "own_mask": known.own_mask(described),
     }

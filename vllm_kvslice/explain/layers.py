@@ -40,6 +40,7 @@ def _entry(layer: Any, config: Any, chosen: Settings, mixed_graphs: str | None) 
         "kv_heads": getattr(impl, "num_kv_heads", getattr(layer, "num_kv_heads", None)),
         "head_size": getattr(layer, "head_size", None),
         "window": getattr(layer, "sliding_window", None),
+        "cache_dtype": getattr(layer, "kv_cache_dtype", "auto"),
         "backend": backend,
         "draft": survey.is_draft(layer),
     }

@@ -13,7 +13,7 @@ import torch
 from vllm_kvslice import backends, formats, ops, settings
 from vllm_kvslice.backends.cuda.support.verdicts import SLICE, TITLES, VARIABLES, WRITE, Verdict
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.explain import failures, mocked
+from vllm_kvslice.explain import failures, memory, mocked
 from vllm_kvslice.explain.gpus import GPUS, Gpu
 from vllm_kvslice.explain.layers import all_off, verdict
 from vllm_kvslice.settings import Settings
@@ -41,9 +41,10 @@ def build(
     if device == "cuda":
         chosen = replace(chosen, cpu=False)
     obstacle = attachment.obstacle(chosen, device, needs_kernels=not gpu_name)
+    gpu_bytes = None
     if device == "cuda":
         gpu = GPUS[gpu_name] if gpu_name else _this_gpu()
-        answer, name = _ask(model, flags, gpu, obstacle, caches), gpu.name
+        answer, name, gpu_bytes = _ask(model, flags, gpu, obstacle, caches), gpu.name, gpu.memory
     elif chosen.cpu and not obstacle:
         answer, name = _ask(model, flags, None, None, ()), "the CPU"
     else:  # vLLM cannot build layers for an absent device, so an H100's give the shapes.
@@ -59,9 +60,11 @@ def build(
         _without_cuda(layers, chosen, device, answer["engine"].get("own_mask"), obstacle)
     elif obstacle:
         layers = answer["layers"] = [layer | {"paths": all_off(obstacle)} for layer in layers]
+    if gpu_bytes and (cause := memory.shortage(answer, gpu_bytes)):
+        answer["notes"].append(f"The server would probably not start: {cause}.")
     return {
         "model": model,
-        "device": {"type": device, "name": name},
+        "device": {"type": device, "name": name, "memory": gpu_bytes},
         "vllm": ".".join(map(str, backends.vllm_release())),
         **answer,
         "summary": _summary(layers, obstacle),

@@ -116,6 +116,14 @@ def attention_layers(config: Any) -> list[Any]:
     return [layer for layer in with_backend if hasattr(layer, "impl")] or with_backend
 
 
+def mamba_states(config: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """Return the shape and type of each state that a request has in Mamba or linear attention."""
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+    layers = [layer for layer in layers_with_a_backend(config) if isinstance(layer, MambaBase)]
+    return [s for x in layers for s in zip(x.get_state_shape(), x.get_state_dtype(), strict=False)]
+
+
 def require_kernels(config: Any) -> None:
     """A model that names its own backend is built on any GPU, and fails only when it first runs."""
     from vllm.platforms import current_platform

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 # An online method allocates the checkpoint's weights and quantizes them while they load. These are
 # the bits that it leaves for each weight, scales included, by a part of its class's name. The
 # first match counts, so a requantization's target comes before its source.
@@ -16,12 +18,15 @@ _ONLINE_BITS = {
 }
 
 
-def describe(model: Any) -> dict[str, Any]:
-    """Return the sizes. The layers' figures leave out the embedding and the output head."""
+def describe(model: Any) -> tuple[dict[str, Any], list[str]]:
+    """Return the sizes, and the quantization methods whose saving is unknown.
+
+    The layers' figures leave out the embedding and the output head.
+    """
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     seen: set[int] = set()  # Tied weights belong to several modules.
-    total_bytes = layer_bytes = layer_weights = expert_weights = 0
+    total_bytes = layer_bytes = layer_weights = expert_weights = fp8_weights = 0
     experts_used, unknown_methods = 1.0, set()
     for module in model.modules():
         own = [each for each in module.parameters(recurse=False) if id(each) not in seen]
@@ -38,7 +43,9 @@ def describe(model: Any) -> dict[str, Any]:
         elif own and method and hasattr(module, "input_size"):
             inputs = getattr(module, "input_size_per_partition", module.input_size)
             count = inputs * getattr(module, "output_size_per_partition", module.output_size)
+        is_fp8 = sum(each.numel() for each in own if each.dtype == torch.float8_e4m3fn) > count / 2
         if own and (name := _online_method(method)):
+            is_fp8 = name.startswith(("Fp8Per", "Fp8Ptpc"))
             if bits := next((b for part, b in _ONLINE_BITS.items() if part in name.lower()), None):
                 size = int(count * bits / 8)
             else:
@@ -46,14 +53,15 @@ def describe(model: Any) -> dict[str, Any]:
         total_bytes += size
         if not is_table:
             layer_bytes, layer_weights = layer_bytes + size, layer_weights + count
+            fp8_weights += count * is_fp8
     return {
         "weight_bytes": total_bytes,
         "layer_weights": layer_weights,
         "layer_weight_bytes": layer_bytes,
         "expert_share": expert_weights / layer_weights,
+        "fp8_share": fp8_weights / layer_weights,
         "experts_used": experts_used,  # the share of a layer's experts that one token goes to
-        "uncounted_quantization": sorted(unknown_methods),
-    }
+    }, sorted(unknown_methods)
 
 
 def _online_method(method: Any) -> str | None:

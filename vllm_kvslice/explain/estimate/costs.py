@@ -1,82 +1,129 @@
-"""A step's time: the GPU's, from its bytes and flops, or else the host's if that is longer.
+"""Prices a step: the GPU's time for its bytes and flops, or the host's time if that is longer.
 
-Attention's rates and shares are those of `kvslice bench layer`. The host's times are those of
-steps that are too small to keep the GPU busy.
+Attention's efficiencies come from `kvslice bench layer`. The host's times come from steps that are
+too small to keep the GPU busy.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vllm_kvslice import formats
+from vllm_kvslice import settings
+from vllm_kvslice.backends.cuda.support.features import Engine
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
+from vllm_kvslice.explain import memory
 from vllm_kvslice.explain.estimate.schedule import Steps
 
 
 class Rates(NamedTuple):
     memory: float  # bytes a second in a large copy
-    tensor: float  # flops a second in a large product
-    l2: float  # bytes a second that FlashAttention reads of a prefix that all requests share
+    tensor: float  # flops a second in a large matrix product
+    l2: float  # bytes a second at which FlashAttention reads a prefix that all requests share
+    fp8: float = 2  # how many times as fast a product with fp8 weights is, by the data sheet
 
 
-# Those that are not measured have the same share of their data sheet's rates as Hopper has.
+# The unmeasured GPUs are assumed to reach the same share of their data sheets' rates as Hopper.
 RATES = {
-    "A100": Rates(1.8e12, 205e12, 3.5e12),
+    "A100": Rates(1.8e12, 205e12, 3.5e12, fp8=1),
     "L40S": Rates(0.78e12, 240e12, 3.5e12),
     "H100": Rates(3.0e12, 650e12, 7.2e12),
     "H200": Rates(4.27e12, 650e12, 7.2e12),
     "B200": Rates(7.2e12, 1480e12, 12e12),
 }
 MEASURED = ("H100", "H200")
-PLAIN_CACHES = ("auto", "float16", "bfloat16")
 
-_KERNEL = 3e-6  # the least that one takes in a CUDA graph
-_KERNELS_A_LAYER, _KERNELS_FUSED_AWAY = 11, 2  # besides attention's
-# Shares of the memory's rate in a decode, and of the tensor cores' in a prefill.
-_STOCK_DECODE, _OUR_DECODE, _STOCK_PREFILL, _SLICED_PREFILL = 0.91, 0.97, 0.95, 1.05
-# On a compact cache: the decodes' share, and that of the tensor cores' rate on a shared prefix.
-_COMPACT_DECODE, _COMPACT_SHARED = {"kvslice_int8": 0.93, "kvslice_k8v4": 0.85}, 0.6
-_STOCK_LATENCY, _OUR_LATENCY = 10e-6, 5e-6  # of a decode with few keys
+
+class Kernel(NamedTuple):
+    """An attention kernel's efficiency, as shares of the GPU's rates."""
+
+    memory: float
+    tensor: float
+    latency: float  # the seconds that it takes on very few keys
+    is_balanced: bool = True  # It splits uneven requests evenly over the GPU.
+
+
+_STOCK = Kernel(0.91, 0.95, 10e-6)
+_FLASH_4_FP8 = Kernel(0.85, 1.2, 10e-6, is_balanced=False)
+_GATHERED = Kernel(0.91, 1.05, 10e-6)
+_OURS = Kernel(0.97, 1, 5e-6)
+_OURS_COMPACT = {"kvslice_int8": Kernel(0.93, 0.6, 5e-6), "kvslice_k8v4": Kernel(0.85, 0.6, 5e-6)}
+
+_HOPPER_MULTIPROCESSORS = 132
+_KERNEL = 3e-6  # the shortest time of any kernel in a CUDA graph
+_KERNELS_A_LAYER, _KERNELS_FUSED_AWAY = 11, 2  # Attention's own are not among them.
 # Each column of a weight matrix reads or writes an activation, as does the kernel next to it.
 _BYTES_AN_ACTIVATION = 4
-_BYTES_A_LOGIT = 16  # written, widened and sampled
+_BYTES_A_LOGIT = 16  # A logit is written, converted to float32 and sampled.
 _HOST_STEP, _HOST_REQUEST = 2e-3, 30e-6
-# In a step with a prefill, which no one CUDA graph holds. Our calls cost the host less.
-_STOCK_HOST_LAYER, _OUR_HOST_LAYER = 0.6e-3, 0.5e-3
-_IN_PIECEWISE_GRAPHS = 0.5  # of that
+# No full CUDA graph holds a step with a prefill, so the host launches each layer. Our calls cost
+# it less than vLLM's, and piecewise graphs halve the time.
+_STOCK_HOST_LAYER, _OUR_HOST_LAYER, _IN_PIECEWISE_GRAPHS = 0.6e-3, 0.5e-3, 0.5
 
 
-@dataclass(frozen=True)
 class Kind:
-    """Attention layers that are alike, on one rank."""
+    """Prices attention in layers that are alike, on one rank."""
 
-    count: int
-    key_bytes: int  # a token's key and value
-    pair_flops: int  # for one query token and one key
-    window: int | None
-    paths: frozenset[str]  # ours that serve them
-    compact: str | None
-    widened_bytes: int  # what a prefill on a compact cache reads and writes for each key
+    def __init__(
+        self, layer: Mapping[str, Any], engine: Mapping[str, Any], rates: Rates, is_stock: bool
+    ) -> None:
+        self.count, self.window, self.rates = layer["count"], layer["window"], rates
+        self.paths = {n for n, path in layer["paths"].items() if path["available"] is not False}
+        if is_stock:
+            self.paths.clear()
+        self.key_bytes, self.kv_heads = memory.key_bytes(layer), layer["kv_heads"] or 1
+        self.pair_flops = 4 * (layer["query_heads"] or 0) * (layer["head_size"] or 0)
+        # A gather reads each key from the cache, and writes it in 16 bits.
+        self.gather_bytes = self.key_bytes + memory.key_bytes({**layer, "cache_dtype": "auto"})
+        is_fp8 = layer["cache_dtype"].startswith("fp8")
+        self.stock = _FLASH_4_FP8 if is_fp8 and layer.get("flash_attention") == 4 else _STOCK
+        self.ours = _OURS_COMPACT.get(layer["cache_dtype"], _OURS)
+        self.compact = layer["cache_dtype"] in _OURS_COMPACT
+        sizes = Engine(engine["max_num_batched_tokens"], engine["max_model_len"])
+        self.slicing = Slicing.of(settings.load(), sizes)
 
-    @classmethod
-    def of(cls, layer: Mapping[str, Any], cache_dtype: str, with_plugin: bool) -> "Kind":
-        """From an entry of `kvslice explain`'s layers."""
-        heads, size = layer["query_heads"] or 0, layer["head_size"] or 0
-        kv_heads = layer["kv_heads"] or heads
-        paths = {name for name, path in layer["paths"].items() if path["available"] is not False}
-        in_16_bits, compact = 4 * kv_heads * size, cache_dtype in formats.COMPACT
-        key_bytes = in_16_bits if cache_dtype in PLAIN_CACHES else in_16_bits // 2
-        if compact:
-            key_bytes = kv_heads * formats.COMPACT[cache_dtype].token_bytes(size)
-        return cls(
-            layer["count"],
-            key_bytes,
-            4 * heads * size,
-            layer["window"],
-            frozenset(paths if with_plugin else ()),
-            cache_dtype if compact else None,
-            key_bytes + in_16_bits if compact else 0,
-        )
+    def seconds(self, steps: Steps) -> float:
+        """Return one layer's time in one step."""
+        seconds = 0.0
+        if steps.decodes:
+            seconds = self._decodes(steps, self.ours if "decode" in self.paths else self.stock)
+        gathered = [
+            (query, context)
+            for query, context in steps.prefills
+            if self.compact
+            or ("slice" in self.paths and self.slicing.takes(query, context + query))
+        ]
+        rest = [each for each in steps.prefills if each not in gathered]
+        return seconds + self._prefills(gathered, _GATHERED) + self._prefills(rest, self.stock)
+
+    def _decodes(self, steps: Steps, kernel: Kernel) -> float:
+        rates, keys = self.rates, steps.keys[self.window]
+        shared = 0 if self.window else steps.shared_keys
+        rate = rates.memory * kernel.memory
+        if kernel is self.ours and "share" in self.paths:
+            products = shared * self.pair_flops / (rates.tensor * kernel.tensor)
+            return kernel.latency + (keys - shared) * self.key_bytes / rate + products
+        in_l2 = shared * steps.crowding  # A request that runs beside it has just read these.
+        reading = (keys - in_l2) / rate + in_l2 / rates.l2
+        if not kernel.is_balanced:
+            # The longest request ends last. It draws twice its even share of the memory's rate,
+            # or else the share of one multiprocessor for each KV head.
+            share = max(2 / steps.decodes, self.kv_heads / _HOPPER_MULTIPROCESSORS)
+            longest = min(steps.longest, self.window or steps.longest)
+            reading = max(reading, longest / (share * rates.memory))
+        return kernel.latency + self.key_bytes * reading
+
+    def _prefills(self, prefills: Sequence[tuple[int, int]], kernel: Kernel) -> float:
+        seconds, rates = 0.0, self.rates
+        for query, context in prefills:
+            keys = min(context + query / 2, self.window or context + query)
+            products = query * keys * self.pair_flops / (rates.tensor * kernel.tensor)
+            seconds += max(products, keys * self.key_bytes / rates.memory)
+        if kernel is _GATHERED and prefills:
+            # A context that the prefills share is gathered once. The longest stands for it.
+            context = max(context for _, context in prefills)
+            keys = min(context, self.window or context) + sum(query for query, _ in prefills)
+            seconds += keys * self.gather_bytes / rates.memory
+        return seconds
 
 
 @dataclass(frozen=True)
@@ -84,14 +131,15 @@ class Server:
     engine: Mapping[str, Any]  # as in `kvslice explain --json`
     kinds: Sequence[Kind]
     rates: Rates
-    slicing: Slicing
+
+    @classmethod
+    def of(cls, answer: memory.Answer, rates: Rates, is_stock: bool) -> "Server":
+        engine, layers = answer["engine"], [x for x in answer["layers"] if not x["draft"]]
+        return cls(engine, [Kind(layer, engine, rates, is_stock) for layer in layers], rates)
 
     def seconds(self, steps: Steps) -> tuple[float, float, float]:
-        """For attention, for the GPU's other work, and for the GPU to wait for the host."""
-        attention = sum(
-            kind.count * (self._decodes(kind, steps) + self._prefills(kind, steps))
-            for kind in self.kinds
-        )
+        """Return the GPU's time in attention, in its other work, and waiting for the host."""
+        attention = sum(kind.count * kind.seconds(steps) for kind in self.kinds)
         host = _HOST_STEP + _HOST_REQUEST * steps.decodes
         is_ours = any("decode" in kind.paths for kind in self.kinds)
         layer = _OUR_HOST_LAYER if is_ours else _STOCK_HOST_LAYER
@@ -109,41 +157,13 @@ class Server:
         read = engine["layer_weight_bytes"] * (1 - experts * (1 - used) ** tokens)
         head = engine["vocabulary"] * engine["hidden_size"]
         activations = tokens * weights / engine["hidden_size"] * _BYTES_AN_ACTIVATION
+        # Each request's logits are sampled, and its Mamba states are read and written.
+        for_request = engine["vocabulary"] * _BYTES_A_LOGIT + 2 * engine["state_bytes"]
+        flops = 2 * weights * tokens * (1 - engine["fp8_share"] * (1 - 1 / rates.fp8))
         fused = sum(kind.count for kind in self.kinds if "fusion" in kind.paths)
         return (
-            max(read / rates.memory, 2 * weights * tokens / rates.tensor)
+            max(read / rates.memory, flops / rates.tensor)
             + max(2 * head / rates.memory, 2 * head * sampled / rates.tensor)
-            + (activations + sampled * engine["vocabulary"] * _BYTES_A_LOGIT) / rates.memory
+            + (activations + sampled * for_request) / rates.memory
             + (engine["layers"] * _KERNELS_A_LAYER - fused * _KERNELS_FUSED_AWAY) * _KERNEL
         )
-
-    def _decodes(self, kind: Kind, steps: Steps) -> float:
-        if not steps.decodes:
-            return 0
-        rates, keys = self.rates, steps.keys[kind.window]
-        shared = 0 if kind.window else steps.shared_keys
-        is_ours = "decode" in kind.paths
-        ours = _COMPACT_DECODE[kind.compact] if kind.compact else _OUR_DECODE
-        rate = rates.memory * (ours if is_ours else _STOCK_DECODE)
-        if "share" in kind.paths:
-            tensor = rates.tensor * (_COMPACT_SHARED if kind.compact else 1)
-            reading = (keys - shared) * kind.key_bytes / rate
-            return _OUR_LATENCY + reading + shared * kind.pair_flops / tensor
-        cached = shared * steps.crowding  # A request that runs beside it has just read them.
-        reading = kind.key_bytes * ((keys - cached) / rate + cached / rates.l2)
-        return (_OUR_LATENCY if is_ours else _STOCK_LATENCY) + reading
-
-    def _prefills(self, kind: Kind, steps: Steps) -> float:
-        # A context that a step's prefills share is widened once. The longest stands for it.
-        context = max((context for _, context in steps.prefills), default=0)
-        widened = min(context, kind.window or context) + sum(query for query, _ in steps.prefills)
-        seconds = widened * kind.widened_bytes / self.rates.memory
-        for query, context in steps.prefills:
-            keys = min(context + query / 2, kind.window or context + query)
-            is_sliced = "slice" in kind.paths and self.slicing.takes(query, context + query)
-            rate = self.rates.tensor * (
-                _SLICED_PREFILL if is_sliced or kind.compact else _STOCK_PREFILL
-            )
-            reading = keys * kind.key_bytes / self.rates.memory
-            seconds += max(query * keys * kind.pair_flops / rate, reading)
-        return seconds

@@ -1,45 +1,68 @@
 """Prices a trace's steps for stock vLLM and for the plugin, and says how far to trust that."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_kvslice import formats, settings
-from vllm_kvslice.backends.cuda.support.features import Engine
-from vllm_kvslice.backends.cuda.support.slicing import Slicing
+from vllm_kvslice import backends, formats
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.explain.estimate.costs import MEASURED, PLAIN_CACHES, RATES, Kind, Server
+from vllm_kvslice.explain import memory
+from vllm_kvslice.explain.estimate.costs import MEASURED, RATES, Server
 from vllm_kvslice.explain.estimate.schedule import Limits, Scheduler, Steps
 from vllm_kvslice.explain.gpus import GPUS
-from vllm_kvslice.traces.lines import Request
+from vllm_kvslice.traces.lines import Request, chained
 from vllm_kvslice.traces.trace import Trace
 
 Explained = Mapping[str, Any]  # `kvslice explain`'s report
+STOCK_FP8 = "stock_fp8"
+STOCK_DEFAULT = "stock vLLM with its default cache"
+
+_PLAIN_CACHES = ("auto", "float16", "bfloat16")
 _BYTES_A_TOKEN, _TEXT_BLOCK_TOKENS = 4, 64
 _MUCH_WAITING = 0.1
-_MOST_COMPARED = 4000  # Each size of cache takes a replay, so others get only this many requests.
-_ACTIVATIONS_AND_GRAPHS = 2**31  # about what vLLM keeps back from the cache
+# Each size of cache needs a replay of its own, so the alternatives get only this many requests.
+_MOST_COMPARED = 4000
+
+
+def caches() -> list[str]:
+    """Return the cache types with which vLLM must have built the model for an estimate."""
+    has_compact = backends.vllm_release() >= backends.COMPACT_VLLM
+    return ["auto", "fp8", *(formats.COMPACT if has_compact else ())]
 
 
 def build(explained: Explained, trace: Trace) -> dict[str, Any]:
-    """Each speed-up is with every option on, over stock vLLM with a 16-bit cache of equal bytes."""
+    """Estimate each server's speed-up. All have the same memory, and the plugin's options on."""
     gpu, engine = _gpu(explained), explained["engine"]
     has_text = any(each.text for each in trace.requests)
     trace = trace.with_requests([_counted(each) if each.text else each for each in trace.requests])
-    _check_lengths(trace, engine["max_model_len"])
-
-    def replay(cache_dtype: str, with_plugin: bool = True) -> _Replay:
-        return _Replay(_server(explained, gpu, cache_dtype, with_plugin), gpu)
+    if (longest := max(trace.requests, key=lambda each: each.length)).length > (
+        limit := engine["max_model_len"]
+    ):
+        raise UserError(
+            f"{trace.where(longest)} has {longest.length:,} tokens, but the server would take "
+            f"{limit:,}. Give --max-length {limit} to leave out such requests"
+        )
+    if error := explained["caches"]["auto"].get("error"):
+        raise UserError(f"there is no default cache to compare with: {error}")
 
     cache = engine["cache_dtype"]
-    stock, asked = replay("auto", with_plugin=False), replay(cache)
+    built = {name: each for name, each in explained["caches"].items() if "error" not in each}
+    stock, asked = _Replay(built["auto"], gpu, is_stock=True), _Replay(explained, gpu)
+    others = {n: _Replay(built[n], gpu) for n in formats.COMPACT if n in built and n != cache}
+    if "fp8" in built:
+        others[STOCK_FP8] = _Replay(built["fp8"], gpu, is_stock=True)
+    # Stock vLLM cannot run on a compact cache, so there the user's flags imply the plugin.
+    own = _Replay(explained, gpu, is_stock=cache not in formats.COMPACT)
     _run([stock, asked], trace)
-    speedup = {cache: stock.seconds / asked.seconds}
-    if others := {name: replay(name) for name in _compact_formats(explained) if name != cache}:
-        beginning = trace.with_requests(trace.requests[:_MOST_COMPARED])
-        _run([beside := replay(cache), *others.values()], beginning)
-        speedup |= {n: speedup[cache] * beside.seconds / each.seconds for n, each in others.items()}
+    beginning = trace.with_requests(trace.requests[:_MOST_COMPARED])
+    _run([sample := _Replay(explained, gpu), own, *others.values()], beginning)
+
+    scale = asked.seconds / sample.seconds
+    seconds = {cache: asked.seconds} | {name: scale * each.seconds for name, each in others.items()}
+    own_seconds = stock.seconds if cache in _PLAIN_CACHES else scale * own.seconds
+    own_name = f"{'the plugin' if cache in formats.COMPACT else 'stock vLLM'} with {cache}"
     return {
         "estimate": True,
         "file": trace.path.name,
@@ -49,16 +72,41 @@ def build(explained: Explained, trace: Trace) -> dict[str, Any]:
         "attended_over_read": asked.attended / asked.read if asked.read else 1.0,
         "attention_share": stock.attention / stock.seconds,
         "stock_seconds": stock.seconds,
-        "speedup": speedup,
-        "caveats": list(_caveats(explained, gpu, has_text, asked.waiting / asked.seconds)),
+        "speedup": {name: stock.seconds / each for name, each in seconds.items()},
+        "speedup_over_flags": {name: own_seconds / each for name, each in seconds.items()},
+        "baselines": {
+            "speedup": STOCK_DEFAULT,
+            "speedup_over_flags": STOCK_DEFAULT if cache in _PLAIN_CACHES else own_name,
+        },
+        "caveats": [
+            *_unmeasured(explained, gpu),
+            *(f"{doubt}, so the figures are doubtful." for doubt in trace.doubts()),
+            *_caveats(explained, has_text, asked.waiting / asked.seconds),
+        ],
     }
 
 
 class _Replay:
-    """One server's totals over the trace."""
+    """Adds up one server's time and keys over a trace."""
 
-    def __init__(self, server: Server, gpu: str) -> None:
-        self.server, self.limits = server, _limits(server, gpu)
+    def __init__(self, answer: memory.Answer, gpu: str, is_stock: bool = False) -> None:
+        engine, capacity = answer["engine"], answer["engine"]["capacity"] or {}
+        tokens, for_request = memory.cache_tokens(answer, GPUS[gpu].memory)
+        if tokens <= 0:
+            cause = memory.shortage(answer, GPUS[gpu].memory)
+            raise UserError(
+                cause or f"it cannot count the memory of {engine['uncounted_memory'][0]}"
+            )
+        self.server = Server.of(answer, RATES[gpu], is_stock)
+        self.limits = Limits(
+            engine["max_num_batched_tokens"],
+            engine["max_num_seqs"],
+            tokens,
+            engine["caches_prefixes"],
+            for_request,
+            capacity.get("block_size", engine["block_size"]),
+            capacity.get("prefix_hit_unit", engine["block_size"]),
+        )
         self.seconds = self.attention = self.waiting = self.attended = self.read = 0.0
 
     def add(self, steps: Steps) -> None:
@@ -73,19 +121,16 @@ class _Replay:
             self.read += steps.repeats * kind.count * (keys - shared)
 
 
-def _run(replays: Sequence[_Replay], trace: Trace) -> None:
-    """With equal caches, servers take the same steps."""
-    windows = {kind.window for kind in replays[0].server.kinds if kind.window}
-    for limits in dict.fromkeys(each.limits for each in replays):
-        alike = [each for each in replays if each.limits == limits]
+def _run(replays: Iterable[_Replay], trace: Trace) -> None:
+    """Schedule the trace once for all servers that have the same limits."""
+    by_limits = defaultdict(list)
+    for replay in replays:
+        by_limits[replay.limits].append(replay)
+    for limits, alike in by_limits.items():
+        windows = {kind.window for kind in alike[0].server.kinds if kind.window}
         for steps in Scheduler(trace, limits, windows).steps():
-            for each in alike:
-                each.add(steps)
-
-
-def _compact_formats(explained: Explained) -> Sequence[str]:
-    is_served = all(layer.get("takes_compact") for layer in explained["layers"])
-    return list(formats.COMPACT) if is_served else ()
+            for replay in alike:
+                replay.add(steps)
 
 
 def _gpu(explained: Explained) -> str:
@@ -98,76 +143,52 @@ def _gpu(explained: Explained) -> str:
 
 
 def _counted(request: Request) -> Request:
-    """A text's length and blocks go by its bytes: a tokenizer would take minutes on a long log."""
+    """Derive a text's length and blocks from its bytes, since a tokenizer would take minutes."""
     body = request.text or {}
     parts = [body.get(name) for name in ("tools", "documents", "prompt", "messages")]
     text = json.dumps([part for part in parts if part], ensure_ascii=False)
     data, size = text.encode(errors="surrogatepass"), _TEXT_BLOCK_TOKENS * _BYTES_A_TOKEN
-    ids = [hash(request.salt)]
-    for start in range(0, len(data), size):
-        ids.append(hash((ids[-1], data[start : start + size])))
+    ids = chained((data[start : start + size] for start in range(0, len(data), size)), request.salt)
     tokens = -(-len(data) // _BYTES_A_TOKEN)
     return replace(
-        request, prompt_tokens=tokens, block_ids=ids[1:], block_tokens=_TEXT_BLOCK_TOKENS, text=None
+        request, prompt_tokens=tokens, block_ids=ids, block_tokens=_TEXT_BLOCK_TOKENS, text=None
     )
 
 
-def _check_lengths(trace: Trace, limit: int) -> None:
-    if (longest := max(trace.requests, key=lambda each: each.length)).length > limit:
-        raise UserError(
-            f"{trace.where(longest)} has {longest.length:,} tokens, but the server would take "
-            f"{limit:,}. Give --max-length {limit} to leave out such requests"
-        )
-
-
-def _server(explained: Explained, gpu: str, cache_dtype: str, with_plugin: bool) -> Server:
-    engine = explained["engine"]
-    kinds = [
-        Kind.of(layer, cache_dtype, with_plugin)
-        for layer in explained["layers"]
-        if not layer["draft"]
-    ]
-    sizes = Engine(engine["max_num_batched_tokens"], engine["max_model_len"])
-    return Server(engine, kinds, RATES[gpu], Slicing.of(settings.load(), sizes))
-
-
-def _limits(server: Server, gpu: str) -> Limits:
-    engine = server.engine
-    usable = GPUS[gpu].memory * (engine["gpu_memory_utilization"] or 1) - _ACTIVATIONS_AND_GRAPHS
-    cache_bytes = engine["cache_bytes"] or usable - engine["weight_bytes"]
-    if cache_bytes <= 0:
-        raise UserError(
-            f"{engine['weight_bytes'] / 2**30:,.0f} GiB of weights leave no room for a cache on "
-            f"one {gpu}: give the server's --vllm --tensor-parallel-size"
-        )
-    # A windowed layer frees the blocks behind its window.
-    kept: Sequence[Kind] = [kind for kind in server.kinds if not kind.window] or server.kinds
-    token_bytes = max(sum(kind.count * kind.key_bytes for kind in kept), 1)
-    return Limits(
-        engine["max_num_batched_tokens"],
-        engine["max_num_seqs"],
-        int(cache_bytes // token_bytes),
-        engine["caches_prefixes"],
-    )
-
-
-def _caveats(explained: Explained, gpu: str, has_text: bool, idle_share: float) -> Iterator[str]:
+def _unmeasured(explained: Explained, gpu: str) -> Iterator[str]:
     engine, layers, name = explained["engine"], explained["layers"], explained["device"]["name"]
     cache = engine["cache_dtype"]
-    is_measured = gpu in MEASURED and not {"PCIe", "NVL"} & set(name.split())
     present = {
-        f"the {name}": not is_measured,
+        f"the {name}": gpu not in MEASURED or bool({"PCIe", "NVL"} & set(name.split())),
         "a sliding window": any(layer["window"] for layer in layers),
         "a backend other than FlashAttention 3": any(
-            layer.get("flash_attention") != 3 and "compact" not in layer for layer in layers
+            layer.get("flash_attention") != 3 for layer in explained["caches"]["auto"]["layers"]
         ),
-        f"--kv-cache-dtype {cache}": cache not in (*PLAIN_CACHES, *formats.COMPACT),
+        f"the plugin with --kv-cache-dtype {cache}": cache
+        not in (*_PLAIN_CACHES, *formats.COMPACT),
     }
     if outside := [*engine["traits"], *(text for text, holds in present.items() if holds)]:
-        yield f"It has not been compared with measurements for: {', '.join(outside)}."
+        yield f"The estimate is fitted to one dense model, and less sure for: {', '.join(outside)}."
+
+
+def _caveats(explained: Explained, has_text: bool, idle_share: float) -> Iterator[str]:
+    engine = explained["engine"]
+    if engine["has_connector"]:
+        yield (
+            "KV offloading and connectors can restore evicted prefixes, which the estimate "
+            "computes again. A smaller format may then gain much less."
+        )
+    if uncounted := engine["uncounted_memory"]:
+        yield f"The cache's size is doubtful, because this is not counted: {', '.join(uncounted)}."
     if idle_share > _MUCH_WAITING:
         yield f"The GPU would be idle {idle_share:.0%} of the time, so the gain depends on the CPU."
-    if _compact_formats(explained):
-        yield "Compact caches change the answers: judge that with `kvslice eval --kv-cache-dtype`."
+    refused = defaultdict(list)
+    for name, answer in explained["caches"].items():
+        if error := answer.get("error"):
+            refused[error.partition("cannot be served because ")[2] or error].append(name)
+    for cause, names in refused.items():
+        yield f"There is no figure for {' or '.join(names)}: {cause.rstrip('.')}."
+    if any("error" not in each for name, each in explained["caches"].items() if name != "auto"):
+        yield "Smaller formats change the answers: judge that with `kvslice eval --kv-cache-dtype`."
     if has_text:
-        yield f"It counts {_BYTES_A_TOKEN} bytes of logged text as a token."
+        yield f"The estimate counts {_BYTES_A_TOKEN} bytes of logged text as a token."

@@ -1,11 +1,12 @@
-"""The steps in which vLLM would serve a trace at a fixed concurrency.
+"""Models the steps in which vLLM would serve a trace at a fixed concurrency.
 
-First come, first served: each step has a token for every decode, and prompts fill the rest. A
-request waits until the cache has room for its prompt, and none is ever preempted. Steps between
-which no request starts or ends come as one run, so the work grows with the requests alone.
+Requests are served in order. Each step has a token for every decode, and prompts fill the rest. A
+request waits until the cache has room for its prompt, and none is ever preempted. Consecutive steps
+with the same requests are yielded as one run, so long outputs do not slow the replay down.
 """
 
 import heapq
+from bisect import bisect_left, insort
 from collections import OrderedDict, deque
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,17 +22,21 @@ class Limits(NamedTuple):
     sequences: int
     cache_tokens: int
     caches_prefixes: bool
+    request_tokens: int = 0  # the room that a long request's Mamba states and windows take
+    block_size: int = 1  # Requests share only whole blocks.
+    hit_unit: int = 1  # A prefix-cache hit is a multiple of this many tokens.
 
 
 class Steps(NamedTuple):
-    """A run of steps. The rest is for one of them, and for the middle one where they differ."""
+    """A run of `repeats` steps. The other fields describe the step in its middle."""
 
     repeats: int
     decodes: int
-    keys: dict[int | None, float]  # that the decodes attend to, under each window
-    shared_keys: float  # of those under no window, the ones that an earlier decode has read
-    crowding: float  # the chance that the decode next to it in the batch holds such a key
-    prefills: Sequence[tuple[int, int]]  # each one's query and context
+    keys: dict[int | None, float]  # by window, the keys that the decodes attend to
+    shared_keys: float  # without a window, the keys that another decode of the step also reads
+    crowding: float  # the chance that this other decode is a neighbour in the batch
+    longest: int  # the longest prompt among the decodes
+    prefills: Sequence[tuple[int, int]]  # the query's and the context's length for each
 
     @property
     def tokens(self) -> int:
@@ -39,21 +44,22 @@ class Steps(NamedTuple):
 
 
 class PrefixCache:
-    """Prompts' blocks. One that no request holds stays until its room is needed, oldest first."""
+    """Holds the prompts' blocks. Released blocks stay until their room is needed, oldest first."""
 
     def __init__(self) -> None:
         self._holders: dict[Hashable, int] = {}
         self._idle: OrderedDict[Hashable, int] = OrderedDict()
         self._idle_tokens = 0
-        # Sums over the held blocks' tokens: of 1, of the holders but one, and of that squared.
+        # `held` counts each held token once. `shared` counts it for each holder after the first,
+        # and `shared_squares` adds up the squares of those counts.
         self.held = self.shared = self.shared_squares = 0
 
     def lacks(self, blocks: Sequence[tuple[Hashable, int]]) -> int:
-        """How many of these tokens are not held yet."""
+        """Return how many of these tokens no request holds yet."""
         return sum(size for block, size in blocks if block not in self._holders)
 
     def hold(self, blocks: Sequence[tuple[Hashable, int]], holders: int) -> int:
-        """Returns how many leading tokens were there."""
+        """Add holders to the blocks, and return how many leading tokens were already cached."""
         hit, is_leading = 0, True
         for block, size in blocks:
             before = self._holders.get(block, 0)
@@ -69,7 +75,7 @@ class PrefixCache:
         return hit
 
     def release(self, blocks: Sequence[tuple[Hashable, int]], holders: int) -> None:
-        for block, size in reversed(blocks):  # A prompt's end is the first to go.
+        for block, size in reversed(blocks):  # vLLM evicts a prompt's end first.
             before = self._holders.pop(block)
             if before > holders:
                 self._holders[block] = before - holders
@@ -95,8 +101,10 @@ class _Job:
     request: Request
     blocks: Sequence[tuple[Hashable, int]]
     later_turns: Iterator[int]
-    computed: int | None = None  # prompt tokens; None while it waits
-    neighbours_keys: int = 0  # those that each of its decodes has in common with the one before
+    computed: int | None = None  # the prompt tokens so far, or None while the request waits
+    neighbours_keys: int = 0  # the keys that its decodes share with their neighbours in the batch
+    copied_keys: int = 0  # the end of its cached prefix, which lies in a block of its own
+    extra_room: int = 0  # the tokens' worth of cache that it takes besides its keys
 
 
 class Scheduler:
@@ -107,8 +115,11 @@ class Scheduler:
         self._prompts: deque[_Job] = deque()
         self._ending: list[tuple[int, int, _Job]] = []  # a heap of the decodes, by their last step
         self._step = self._decodes = self._decoded_jobs = 0
-        self._first_steps = self._prompt_keys = self._neighbours_keys = 0  # sums over the decodes
-        self._newest: _Job | None = None  # of those that run
+        # These are sums over the decodes.
+        self._first_steps = self._prompt_keys = self._neighbours_keys = self._copied_keys = 0
+        self._extra_room = 0  # the sum over all running jobs
+        self._lengths: list[int] = []  # the decodes' prompt lengths, sorted
+        self._newest: _Job | None = None  # the running job that was admitted last
         self._windowed_keys = dict.fromkeys(windows, 0.0)
         for session in islice(self._sessions, trace.options.concurrency):
             self._send(session)
@@ -122,12 +133,15 @@ class Scheduler:
             for job in complete:
                 self._count_decodes(job, self._step, 1)
                 self._decoded_jobs += 1
+                insort(self._lengths, job.request.prompt_tokens)
                 last_step = self._step + job.request.output_tokens - 1
                 heapq.heappush(self._ending, (last_step, self._decoded_jobs, job))
             while self._ending and self._ending[0][0] <= self._step:
                 job = heapq.heappop(self._ending)[2]
                 self._count_decodes(job, self._step - job.request.output_tokens + 1, -1)
                 self._cache.release(job.blocks, job.request.samples)
+                self._extra_room -= job.extra_room
+                del self._lengths[bisect_left(self._lengths, job.request.prompt_tokens)]
                 if job is self._newest:
                     self._newest = None
                 if not self._send(job.later_turns):
@@ -146,7 +160,7 @@ class Scheduler:
         return True
 
     def _prefills(self) -> tuple[list[tuple[int, int]], list[_Job]]:
-        """This step's prefills, and the jobs whose prompts they complete."""
+        """Return this step's prefills, and the jobs whose prompts they complete."""
         budget, sequences = self._limits.batched_tokens - self._decodes, self._decodes
         prefills, complete = [], []
         while self._prompts and budget > 0:
@@ -163,10 +177,15 @@ class Scheduler:
         return prefills, complete
 
     def _admit(self, job: _Job, sequences: int) -> bool:
-        request, cache = job.request, self._cache
-        room = self._limits.cache_tokens - self._generated()
+        request, cache, limits = job.request, self._cache, self._limits
+        # A short request does not fill its windows, and the last block is half empty on average.
+        filled = min(request.length / max(self._windowed_keys, default=1), 1)
+        job.extra_room = request.samples * int(
+            limits.request_tokens * filled + limits.block_size / 2
+        )
+        room = limits.cache_tokens - self._generated() - self._extra_room - job.extra_room
         if sequences and (
-            sequences + request.samples > self._limits.sequences
+            sequences + request.samples > limits.sequences
             or (
                 cache.held + request.prompt_tokens > room
                 and cache.held + cache.lacks(job.blocks) > room
@@ -174,8 +193,11 @@ class Scheduler:
         ):
             return False
         cache.shrink_to(room)
-        job.computed = min(cache.hold(job.blocks, request.samples), request.prompt_tokens - 1)
+        cached = min(cache.hold(job.blocks, request.samples), request.prompt_tokens - 1)
         cache.shrink_to(room)
+        job.computed = cached - cached % limits.hit_unit
+        job.copied_keys = cached % limits.block_size
+        self._extra_room += job.extra_room
         pairs = zip(job.blocks, self._newest.blocks if self._newest else (), strict=False)
         common = sum(size for (_, size), _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         job.neighbours_keys = common + (request.samples - 1) * request.prompt_tokens
@@ -191,6 +213,7 @@ class Scheduler:
         self._first_steps += decodes * first_step
         self._prompt_keys += decodes * request.prompt_tokens
         self._neighbours_keys += sign * job.neighbours_keys
+        self._copied_keys += decodes * job.copied_keys
         for window in self._windowed_keys:
             halfway = request.prompt_tokens + request.output_tokens / 2
             self._windowed_keys[window] += decodes * min(halfway, window)
@@ -203,6 +226,8 @@ class Scheduler:
         if decodes > 1 and cache.shared and self._limits.caches_prefixes:
             # Prompts that are still being computed hold blocks too, but do not decode yet.
             shared = min(cache.shared, self._prompt_keys * (1 - 1 / decodes))
+            shared = max(shared - self._copied_keys, 0)
             by_chance = cache.shared_squares / (decodes - 1)
             crowding = min(max(by_chance, self._neighbours_keys) / cache.shared, 1)
-        return Steps(repeats, decodes, keys, shared, crowding, prefills)
+        longest = self._lengths[-1] if decodes else 0
+        return Steps(repeats, decodes, keys, shared, crowding, longest, prefills)
