@@ -40,7 +40,7 @@ def time_requests(server: Server, calls: Sequence[Call], concurrency: int) -> Ti
     url, sessions = f"{server.url}/v1/completions", sessions_of(calls)
     bodies = [_body(server.model_name, call) for call in calls]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(OSError, ValueError):  # A request that gets no socket reports that itself.
+    with suppress(OSError, ValueError):  # Each request needs a socket, and fails if it gets none.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def send_all() -> Timing:

@@ -28,7 +28,7 @@ class Shape:
     block_size: int
     fp8: bool
     window: int | None = None
-    compact: str | None = None  # With a compact format for us, FlashAttention reads 16 bits.
+    compact: str | None = None  # This is only our format. FlashAttention still reads 16 bits.
 
 
 @dataclass(frozen=True)

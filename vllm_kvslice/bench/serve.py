@@ -37,7 +37,7 @@ class Comparison:
     vllm_arguments: Sequence[str]
     show: Callable[[str], object]  # takes a line of progress
     record: Callable[[str], object]  # takes a finished measurement, a warning or a failure
-    rounds_of: Mapping[str, int] = field(default_factory=dict)  # by workload, in place of `rounds`
+    rounds_of: Mapping[str, int] = field(default_factory=dict)  # overrides `rounds`, by workload
     only: Mapping[str, Collection[str]] = field(default_factory=dict)  # a variant's workloads
 
     def __post_init__(self) -> None:

@@ -16,7 +16,7 @@ from vllm_kvslice.servers.counters import Counters
 _CONFIDENCE = 0.95
 _HIT_RATE_SLACK = 0.1  # The cache matches only whole blocks.
 _ACCEPTANCE_SLACK = 0.02
-_SATURATED = 0.9  # of one core
+_SATURATED = 0.9  # the share of one CPU core at which the API server is the bottleneck
 _CPU_CLOCK_SECONDS = 0.5  # Over a shorter run, a process's CPU time is too coarse to judge.
 _PREEMPTIONS = "vllm:num_preemptions_total"
 

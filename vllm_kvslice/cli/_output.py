@@ -20,7 +20,8 @@ _QUIET_SECONDS = 15
 
 def plain_console(*, stderr: bool = False) -> Console:
     """Return a console that never reads a model's name, an answer or a log line as markup."""
-    file = sys.stderr if stderr else sys.stdout  # This is fixed now, as lm-eval redirects stderr.
+    # The stream is bound here, because `eval` later redirects stderr to silence lm-eval.
+    file = sys.stderr if stderr else sys.stdout
     return Console(file=file, markup=False, highlight=False, emoji=False)
 
 

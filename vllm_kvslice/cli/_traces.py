@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar=("FILE", "OPTION=VALUE"),
-        help="replay JSON Lines, in Mooncake's format or of OpenAI-style requests; repeatable",
+        help="replay JSON Lines that hold block ids or logged requests; repeatable",
     )
     for name, (parse, metavar, meaning) in _OPTIONS.items():
         group.add_argument(f"--{name}", type=parse, metavar=metavar, help=meaning)

@@ -106,6 +106,6 @@ def side_by_side(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
 
 
 def _quiet() -> AbstractContextManager[object]:
-    """Hide lm-eval's progress bars, and its warnings, which advise on flags that we lack."""
+    """Hide lm-eval's progress bars, and its warnings, which name flags that we do not have."""
     logging.getLogger("lm_eval").setLevel(logging.CRITICAL)
     return redirect_stderr(io.StringIO())

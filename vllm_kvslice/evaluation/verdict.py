@@ -44,7 +44,8 @@ def judge_task(
     moved = [difference for difference in noise.differences if difference]
     noise_mean = fmean(moved or [0.0])
     limit = max(_NOISE_FACTOR * noise_mean, _LEAST_LIMITS[precision])
-    tie_limit = max(2 * noise.largest, _TIE_FACTOR * limit)  # A gap adds two differences.
+    # Noise moves both tokens of a near tie, so their gap may be twice its largest difference.
+    tie_limit = max(2 * noise.largest, _TIE_FACTOR * limit)
     clear = [fork for fork in change.forks if fork.gap > tie_limit]
     paired = {
         name: paired_test(right, plugin.correct[name]) for name, right in baseline.correct.items()

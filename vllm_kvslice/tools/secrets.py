@@ -124,14 +124,14 @@ def _config_leaves(path: Path) -> Iterator[tuple[str, str]]:
         import yaml
 
         text = path.read_text(errors="replace") if path.is_file() else ""
-        yield from list(_leaves("", text))[1:]  # The parser's error may quote a value.
+        yield from list(_leaves("", text))[1:]  # This also works for broken YAML.
         yield from _leaves("", yaml.safe_load(text))
 
 
 def _is_secret(name: str, value: str) -> bool:
     if value.lower() in ("", "true", "false", "null", "none") or _ABOUT_A_SECRET.search(name):
         return False
-    if _NUMBER.fullmatch(value):  # The number after --long-prefill-token-threshold is no token.
+    if _NUMBER.fullmatch(value):  # The number after --long-prefill-token-threshold is not secret.
         name = "_" + re.split("[-_.]", name)[-1]
     return bool(_SECRET_NAME.search(name))
 

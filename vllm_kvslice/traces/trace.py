@@ -59,7 +59,7 @@ class Trace:
         counts = {
             "have no recorded usage, so they generate up to their max_tokens": capped,
             f"have neither usage nor max_tokens, so they generate {length}": assumed,
-            "have a prompt of another length than the log says, so its text may be incomplete": sum(
+            "differ from their logged prompt length, so the log's text may be incomplete": sum(
                 map(_differs_from_log, self.requests)
             ),
             "are left out for --max-length": self.too_long,
@@ -185,7 +185,7 @@ def _bytes(path: Path) -> bytes:
 
 
 def _differs_from_log(request: Request) -> bool:
-    """Allow for another tokenizer and chat template. A text is judged once it is tokenized."""
+    """Compare a tokenized prompt with its logged length, allowing for a different tokenizer."""
     low, high = sorted((request.prompt_tokens, request.logged_prompt_tokens))
     return low > 0 and high > 1.5 * low + 64
 

@@ -10,7 +10,7 @@ from vllm_kvslice.traces.lines import Request, chained
 
 
 class Histories:
-    """Remembers each session's last turn, because AIPerf gives only what a turn adds to it."""
+    """This keeps each session's last turn, because AIPerf records only what a turn adds."""
 
     def __init__(self) -> None:
         self._last: dict[str | None, Request] = {}
@@ -24,7 +24,7 @@ class Histories:
         else:
             if not (turn.text or turn.tokens or _repeats(turn, previous)):
                 turn = self._appended(turn, previous)
-            if turn.time is not None:  # A timestamp says more than a delay does.
+            if turn.time is not None:  # A turn's own timestamp overrides its delay.
                 turn = replace(turn, delay=None)
             elif previous.time is not None:
                 turn = replace(turn, time=previous.time + (turn.delay or 0))
