@@ -1,4 +1,4 @@
-"""The README's table of models by GPU. `python -m scripts.support_table` rewrites it."""
+"""`python -m scripts.support_table` rewrites the README's table of models by GPU."""
 
 import re
 
@@ -19,7 +19,7 @@ QUESTIONS = {
 
 
 def cell(layers):
-    """The paths that serve the model. A star marks one that serves only some of its layers."""
+    """Name the paths that serve the model. A star marks one that serves only some layers."""
     if isinstance(layers, str):
         assert layers.startswith("vLLM cannot"), layers
         return "not served by vLLM"

@@ -1,1 +1,1 @@
-"""What `kvslice check` runs: a report of the set-up, and proofs on the device at hand."""
+"""`kvslice check` reports the set-up, and tests the kernels on this device."""

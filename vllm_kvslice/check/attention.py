@@ -1,4 +1,4 @@
-"""Sliced attention on a device's own tile kernel, against float64."""
+"""Compares sliced attention on a device's own tile kernel with a float64 reference."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +31,7 @@ class Case:
     sink: float | None = None
 
     def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """bfloat16 views of [B, S, H, D] on the CPU, with NaN in the context's padding."""
+        """Return the query, key and value as [B, H, S, D] views. The context's padding is NaN."""
         generator = torch.Generator().manual_seed(0)
 
         def draw(tokens: int, heads: int, size: int) -> torch.Tensor:
@@ -86,6 +86,6 @@ def checks(device: str) -> dict[str, Check]:
 
 
 def _check(case: Case, device: str) -> Finding:
-    # FusedSDPA's fast mode rounds the scores too.
+    # Gaudi's limit is wider, because FusedSDPA's fast mode also rounds the scores to bfloat16.
     limit = BF16_LIMIT if device == "hpu" else TOLERANCE[torch.bfloat16]
     return within(case.error(kernel_for(device), device), limit)

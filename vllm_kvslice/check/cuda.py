@@ -1,4 +1,4 @@
-"""Attention from the paged cache as the CUDA backend serves it: decodes, and a long prefill."""
+"""Compares the CUDA backend's decodes and its sliced prefill with a float64 reference."""
 
 from functools import partial
 
@@ -28,7 +28,7 @@ _LAYERS = {
 
 
 def checks() -> dict[str, Check]:
-    """Only what a server could use here. Sliced prefill calls vLLM's FlashAttention 3."""
+    """Return a check for each path that a server could use on this GPU."""
     found: dict[str, Check] = {}
     if not ops.extension_status().loaded:
         return found
@@ -36,7 +36,7 @@ def checks() -> dict[str, Check]:
         found[f"decode, {name}"] = partial(_decode, layer, share=False)
         found[f"shared prefixes, {name}"] = partial(_decode, layer, share=True)
         if layer.compact:
-            found[f"write and widening, {name}"] = partial(_compact_write, layer)
+            found[f"write and dequantization, {name}"] = partial(_compact_write, layer)
     if has_flash_attention_3():
         found["sliced prefill, bfloat16"] = partial(_prefill, torch.bfloat16)
         found["sliced prefill, fp8"] = partial(_prefill, torch.float8_e4m3fn)
@@ -55,12 +55,12 @@ def _decode(layer: LayerKind, share: bool) -> Finding:
 
 
 def _compact_write(layer: LayerKind) -> Finding:
-    steps = selfcheck.compact_error(layer, torch.device("cuda"))
-    return Finding(steps <= ONE_CODE, f"codes differ by at most {steps:.0f} from the reference's")
+    codes = selfcheck.compact_error(layer, torch.device("cuda"))
+    return Finding(codes <= ONE_CODE, f"codes differ by at most {codes:.0f} from the reference's")
 
 
 def _prefill(cache_dtype: torch.dtype) -> Finding:
-    """One sequence in shuffled blocks, in several slices."""
+    """Check one sequence that lies in shuffled blocks and takes several slices."""
     from vllm_kvslice.backends.cuda.prefill import PrefillCall  # It imports vLLM.
 
     case, length = Case(heads=4, head_size=128), CONTEXT + QUERY

@@ -1,11 +1,11 @@
-"""The server that `kvslice check` is asked about."""
+"""Describes the server that `kvslice check` is asked about."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Flags:
-    """The limits that defaults depend on, as given to `vllm serve`, and one rank's heads."""
+    """These are the limits of `vllm serve` on which our defaults depend, and one rank's heads."""
 
     block_size: int
     max_num_batched_tokens: int
@@ -13,7 +13,7 @@ class Flags:
     heads: int = 32
     kv_heads: int = 8
     head_size: int = 128
-    # Only a model sets these. None leaves the choice to vLLM.
+    # These come only from a model. None leaves the choice to vLLM.
     window: int | None = None
     backend: str | None = None
     flash_attention: int | None = None

@@ -1,4 +1,4 @@
-"""A real model's paths: `explain`'s verdicts on its layers, and each kind's speed on this GPU."""
+"""Combines `explain`'s verdicts on a model's layers with their speed on this GPU."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ Layers = Sequence[Mapping[str, Any]]  # as in `kvslice explain --json`
 
 
 def flags_of(explained: Mapping[str, Any], defaults: Flags) -> Flags:
-    """The engine's limits, with the heads of its commonest kind of layer."""
+    """Return the engine's limits, with the heads of its commonest kind of layer."""
     engine, layers = explained["engine"], explained["layers"]
     names = "block_size", "max_num_batched_tokens", "max_model_len", "dtype", "cache_dtype"
     flags = replace(defaults, **{name: engine[name] for name in names if name in engine})
@@ -39,13 +39,13 @@ def _for_layer(flags: Flags, layer: Mapping[str, Any]) -> Flags:
 def judge(
     chosen: Settings, flags: Flags, layers: Layers, is_timed: bool
 ) -> tuple[dict[str, Verdict], DecodeTimes | None]:
-    """A path is active if it serves any layer. The times are those of the slowest kind."""
+    """Return the verdicts, and the slowest kind's times. A path is on if it serves any layer."""
     kinds, timings = [], []
     for layer in layers:
         verdicts = {
             n: Verdict(path["active"], path["reason"]) for n, path in layer["paths"].items()
         }
-        # A compact cache has no backend of vLLM's to be timed beside.
+        # vLLM cannot read a compact cache, so there is nothing to compare our speed with.
         if is_timed and layer["paths"][DECODE]["available"] and not layer.get("compact"):
             plain, times = plain_layer.judge(chosen, _for_layer(flags, layer), is_timed)
             timings += [times] if times else []

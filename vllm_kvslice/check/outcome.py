@@ -1,4 +1,4 @@
-"""The result of one check."""
+"""Runs one check and holds its result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ def within(error: float, limit: float, remark: str = "") -> Finding:
 
 
 def attempt(check: Check) -> Finding:
-    """A check that raises has failed, and the others still run."""
+    """Run a check. An exception counts as a failure, so that the other checks still run."""
     try:
         return check()
     except Exception as error:
@@ -28,6 +28,6 @@ def attempt(check: Check) -> Finding:
 
 
 def without_home(text: str) -> str:
-    """A report goes into bug trackers, and a home directory names its user."""
+    """Hide the home directory, which would put the user's name into a bug report."""
     home = str(Path.home())
     return text.replace(home, "~") if len(home) > 1 else text

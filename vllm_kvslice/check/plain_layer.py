@@ -1,4 +1,4 @@
-"""A plain layer as a server on this GPU would build it: its verdicts, and its speed."""
+"""Builds one attention layer as a server on this GPU would, to judge it and time its decodes."""
 
 import json
 import os
@@ -82,7 +82,7 @@ def build(flags: Flags) -> tuple[Any, Any]:
 
 
 def _time(config: Any, layer: Any, support: Support) -> DecodeTimes | None:
-    """None if decode attention fails its self-check, which the checks then report."""
+    """Time the decodes. Return None if they fail their self-check, which another check reports."""
     from vllm.config import set_current_vllm_config
 
     from vllm_kvslice.backends.cuda import private

@@ -1,4 +1,4 @@
-"""Runs everything that applies to a device, and gathers it as plain data."""
+"""Runs every check that applies to a device, and gathers the results as plain data."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -27,7 +27,7 @@ def build(
     required: Sequence[str] = (),
     layers: Layers | None = None,
 ) -> dict[str, Any]:
-    """`timed` is the request on which Gaudi's chunk sizes are compared; None skips all timing."""
+    """Return the report. Gaudi's chunk sizes are compared on `timed`, and None skips all timing."""
     chosen = settings.load()
     report: dict[str, Any] = {
         "versions": setup.versions(),
@@ -60,7 +60,8 @@ def build(
     report["unmet"] = _unmet(required, report)
     report["passed"] = all(finding.passed for finding in findings.values()) and not report["unmet"]
     if device == "hpu":
-        # These two have their own remedies: unsetting causal tiles, and the server's self-test.
+        # Slicing still works if these two fail: we then advise against causal tiles, and the
+        # server's self-test guards fp8.
         needed = set(findings) - {"causal statistics", "fp8"}
         report["timings"] = [asdict(timing) for timing in timings]
         report["export"] = tuning.exports(timings, passed=all(findings[n].passed for n in needed))
@@ -68,7 +69,7 @@ def build(
 
 
 def _unmet(required: Sequence[str], report: dict[str, Any]) -> dict[str, str]:
-    """Each required name that is not active, with the reason."""
+    """Return each required name that is not active, with the reason."""
     states = {path["key"]: (path["active"], path["why"]) for path in report["paths"]}
     states["kernels"] = report["kernels"]["loaded"], report["kernels"]["why"]
     is_attached, why_not = states["plugin"]

@@ -1,4 +1,4 @@
-"""Versions, settings, and the paths that a server in this environment would take."""
+"""Reports the versions, the settings, and the paths that a server here would take."""
 
 import platform
 from dataclasses import asdict, dataclass, replace
@@ -16,6 +16,7 @@ from vllm_kvslice.slicing.buckets import pad_ladder
 from vllm_kvslice.slicing.policy import resolve
 from vllm_kvslice.tools import attachment
 
+_PREFIX = "VLLM_KVSLICE_"
 _PACKAGES = ("torch", "vllm", "vllm-gaudi", "habana-torch-plugin", "neural-compressor-pt")
 
 
@@ -34,22 +35,12 @@ def versions() -> dict[str, str | None]:
 
 
 def setting_rows(chosen: Settings, device: str, flags: Flags) -> list[dict[str, Any]]:
-    """Each variable's value in effect and its source. No other variable is ever reported."""
+    """Return each of our variables' effective value and source. No other variable is reported."""
     slicing, _ = _slicing(chosen, device, flags)
     ladder = pad_ladder(chosen, flags.block_size, flags.max_num_batched_tokens, flags.max_model_len)
+    ours = (name for name in settings.VARIABLES if name.startswith(_PREFIX))
     values = {
-        settings.ENABLED: chosen.enabled,
-        settings.LAYOUT: chosen.layout,
-        settings.FAST: chosen.fast,
-        settings.FUSE: chosen.fuse,
-        settings.DECODE: chosen.decode,
-        settings.SHARE: chosen.share,
-        settings.PREFILL: chosen.prefill,
-        settings.PREFILL_THRESHOLD: chosen.prefill_threshold,
-        settings.PREFILL_CHUNK_SIZE: chosen.prefill_chunk_size,
-        settings.CAUSAL_TILES: chosen.causal_tiles,
-        settings.FINE_DIAGONAL: chosen.fine_diagonal,
-        settings.CPU: chosen.cpu,
+        **{name: getattr(chosen, name.removeprefix(_PREFIX).lower()) for name in ours},
         settings.SLICE_ENABLED: slicing.enabled,
         settings.SLICE_THRESHOLD: slicing.threshold,
         settings.SLICE_CHUNK_SIZE: slicing.chunk_size,
@@ -61,19 +52,19 @@ def setting_rows(chosen: Settings, device: str, flags: Flags) -> list[dict[str, 
             values[settings.bucket_variable(dimension, field)] = value
     rows = []
     for name, value in values.items():
-        judged = chosen.enabled or name == settings.ENABLED
-        given = settings.read(name) if judged else None
-        if given is None and judged and "_QUERY_" in name:
+        is_read = chosen.enabled or name == settings.ENABLED
+        given = settings.read(name) if is_read else None
+        if given is None and is_read and "_QUERY_" in name:
             given = settings.read(name.replace("_QUERY_", "_SEQ_"))
         source = "default" if given is None else "environment"
         if given is not None and given != value:
             source = f"environment, which gave {given}"
-        rows.append({"name": name, "value": value, "source": source if judged else "not read"})
+        rows.append({"name": name, "value": value, "source": source if is_read else "not read"})
     return rows
 
 
 def kernels() -> dict[str, Any]:
-    """Whether the CUDA kernels load, which takes no GPU."""
+    """Report whether the CUDA kernels load. This needs no GPU."""
     loaded, reason = ops.extension_status()
     return {
         "loaded": loaded,
@@ -102,7 +93,7 @@ def paths(
     elif device == "cuda":
         try:
             return found + _cuda_paths(chosen, flags, is_timed, layers)
-        except (ImportError, AttributeError) as error:  # as a server finds in an untested release
+        except (ImportError, AttributeError) as error:  # An untested release may lack a hook.
             why = without_home(f"this vLLM lacks a hook that the plugin needs ({error})")
             return [Path("plugin", False, why, "plugin")]
     else:
@@ -119,7 +110,7 @@ def paths(
 def _cuda_paths(
     chosen: Settings, flags: Flags, is_timed: bool, layers: model.Layers | None
 ) -> list[Path]:
-    """A server's verdicts. What only a start can tell counts as on."""
+    """Return a server's verdicts. A path counts as on if only a real start can tell."""
     try:
         if layers is None:
             verdicts, times = plain_layer.judge(chosen, flags, is_timed)

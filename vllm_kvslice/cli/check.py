@@ -1,14 +1,11 @@
-"""`kvslice check`: the set-up, and proof on this device. It exits with 1 on a failure."""
+"""`kvslice check` reports the set-up and tests this device. It exits with 1 on a failure."""
 
 import argparse
-import json
 import sys
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
@@ -22,6 +19,7 @@ from vllm_kvslice.cli._options import (
     require_torch,
     whole_number,
 )
+from vllm_kvslice.cli._output import plain_console, print_result, with_progress
 from vllm_kvslice.cli._serving import add_vllm_arguments
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.servers import server_arguments
@@ -67,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
     flags, layers = _server(args)
     limits = flags.block_size, flags.max_num_batched_tokens, flags.max_model_len
-    # The third full step of a long prompt, or as much of it as the model's length allows.
+    # Gaudi is timed on the third full step of a long prompt, cut to the model's length if need be.
     query = min(flags.max_num_batched_tokens, max(flags.max_model_len // 2, 1))
     context = min(2 * query, flags.max_model_len - query)
     timed = Case(query, context, flags.heads, flags.kv_heads, flags.head_size, "bfloat16", *limits)
@@ -76,14 +74,11 @@ def run(args: argparse.Namespace) -> int:
             devices.pick(args.device),
             flags,
             None if args.no_timing else timed,
-            partial(track, description="Checking", console=Console(stderr=True), transient=True),
+            partial(with_progress, description="Checking"),
             args.require,
             layers,
         )
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        _print(Console(markup=False, highlight=False), report)
+    print_result(args, report, _print)
     return 0 if report["passed"] else 1
 
 
@@ -111,14 +106,16 @@ def _server(args: argparse.Namespace) -> tuple[Flags, list[dict[str, Any]] | Non
             explained = reports.build(folder, None, [*given, *args.vllm], args.device)
         except UserError as error:
             raise UserError(str(error).replace(folder, args.model or "a plain model")) from None
-    # With nothing kept back for activations, a shortage is certain.
+    # A shortage that remains with no memory kept back for activations is certain to stop vLLM.
     size = args.model and explained["device"]["memory"]
     if size and (cause := memory.shortage(explained, size, 0)):
         raise UserError(f"the server would not start: {cause}")
     return model.flags_of(explained, flags), explained["layers"]
 
 
-def _print(console: Console, report: dict[str, Any]) -> None:
+def _print(report: dict[str, Any]) -> None:
+    console = plain_console()
+
     def section(title: str, rows: list[tuple[str | Text, ...]]) -> None:
         table = Table(show_header=False, box=None)
         for _ in rows[0]:

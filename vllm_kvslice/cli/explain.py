@@ -1,4 +1,4 @@
-"""`kvslice explain`: which paths would serve a model's layers, and why the others would not."""
+"""`kvslice explain` says which paths would serve a model's layers, and why others would not."""
 
 import argparse
 import shlex
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_torch()
-    server_arguments.check(args.model, ())  # No server starts, so it may have any flag.
+    server_arguments.check(args.model, ())  # No server starts, so every flag is allowed.
     trace = _traces.one(args)
     from vllm_kvslice.explain import report as reports
     from vllm_kvslice.explain.estimate import report as estimates

@@ -1,1 +1,1 @@
-"""`kvslice explain`: what the plugin would do for a model, from its config alone."""
+"""`kvslice explain` says what the plugin would do for a model, from its config alone."""

@@ -1,35 +1,37 @@
-"""Tells a refusal that a real server would give from a failure of our mocked GPU."""
+"""Separates the errors that a real server would also give from failures of our mocked GPU."""
 
 import dis
 import traceback
 from pathlib import Path
 
-# These judge a model's files and the flags. Torch and the kernel libraries see only the mock.
-_JUDGES = ("vllm", "vllm_kvslice.backends", "transformers", "huggingface_hub")
+# These packages validate a model's files and the flags. An error from torch or from a kernel
+# library says more about the mock.
+_VALIDATORS = ("vllm", "vllm_kvslice.backends", "transformers", "huggingface_hub")
 _REFUSALS = (ValueError, NotImplementedError, AssertionError, OSError)
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether a check raised it on purpose, as opposed to an operation that went wrong."""
+    """Return True if a validation raised the error on purpose, and False if an operation failed."""
     error = _unwrapped(error)
-    if hasattr(error, "errors"):  # pydantic's own, for a value of the wrong type or range
+    if hasattr(error, "errors"):  # pydantic has found a value of the wrong type or range.
         return True
     trace = error.__traceback__
     if trace is None or not isinstance(error, _REFUSALS):
         return False
     while trace.tb_next:
         trace = trace.tb_next
-    # Most assertions are about vLLM's own state, which we mock. Those on a remainder judge `-tp`.
+    # Most assertions are about vLLM's own state, which we mock. But one with a `%` checks that the
+    # tensor-parallel size divides a dimension.
     if isinstance(error, AssertionError) and " % " not in str(traceback.extract_tb(trace)[0].line):
         return False
     frame = trace.tb_frame
     is_raised = dis.opname[frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
     module = f"{frame.f_globals.get('__name__')}."
-    return is_raised and module.startswith(tuple(f"{judge}." for judge in _JUDGES))
+    return is_raised and module.startswith(tuple(f"{package}." for package in _VALIDATORS))
 
 
 def describe(error: BaseException, model: str) -> str:
-    """One line for the user."""
+    """Return the error as one line for the user."""
     error = _unwrapped(error)
     last = traceback.extract_tb(error.__traceback__)[-1]
     text = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
@@ -41,7 +43,7 @@ def describe(error: BaseException, model: str) -> str:
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """pydantic wraps what a config's checks raise."""
+    """Return the original error if pydantic has wrapped one from a config's validator."""
     inner = error.errors()[0].get("ctx", {}).get("error") if hasattr(error, "errors") else None
     return _unwrapped(inner) if isinstance(inner, BaseException) else error
 

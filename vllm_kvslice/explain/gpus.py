@@ -1,4 +1,4 @@
-"""The GPUs that `--gpu` can name, as far as vLLM's choices depend on them."""
+"""Lists the GPUs that `--gpu` can name, with the properties on which vLLM's choices depend."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ _GIB = 2**30
 class Gpu(NamedTuple):
     name: str
     capability: tuple[int, int]
-    memory: int  # vLLM's default batch limits depend on it
+    memory: int  # It also decides vLLM's default batch limits.
     multiprocessors: int
 
 

@@ -1,4 +1,4 @@
-"""Each kind of attention layer in a model that vLLM has built, with the verdict on each path."""
+"""Describes each kind of attention layer in a built model, with the verdict on each path."""
 
 import json
 from collections import Counter
@@ -22,8 +22,8 @@ def describe(config: Any, chosen: Settings) -> list[dict[str, Any]]:
 
 
 def _mixed_graphs(config: Any, layers: list[Any]) -> str | None:
-    """Why steps with prefills would run from full CUDA graphs. Every layer must allow that."""
-    from vllm_kvslice.backends.cuda import facts, private  # Only once vLLM's platform is settled.
+    """Return the setting that puts prefills into full CUDA graphs, if every layer allows that."""
+    from vllm_kvslice.backends.cuda import facts, private  # They must not load before the mock.
 
     impls = (impl for layer in layers for impl in private.impls(layer))
     can_capture = all(getattr(impl, "captures_prefills", bool)() for impl in impls)
@@ -35,7 +35,7 @@ def _entry(layer: Any, config: Any, chosen: Settings, mixed_graphs: str | None) 
     from vllm_kvslice.backends.cuda import models, private
 
     backend, impl = layer.get_attn_backend().get_name(), getattr(layer, "impl", None)
-    entry = {  # Some models' own layers give the heads of all ranks, and their impl one rank's.
+    entry = {  # In some models the layer counts the heads of all ranks, so the impl comes first.
         "query_heads": getattr(impl, "num_heads", getattr(layer, "num_heads", None)),
         "kv_heads": getattr(impl, "num_kv_heads", getattr(layer, "num_kv_heads", None)),
         "head_size": getattr(layer, "head_size", None),
@@ -53,7 +53,7 @@ def _entry(layer: Any, config: Any, chosen: Settings, mixed_graphs: str | None) 
     if support.kind.compact:
         entry["compact"], chosen = support.kind.compact, support.chosen
     elif chosen.layout == "paged":
-        entry["backend"] = "FLASH_ATTN"  # vLLM's choice, for which the paged layout stands in
+        entry["backend"] = "FLASH_ATTN"  # Our paged backend replaces this choice of vLLM's.
     elif version:
         entry["flash_attention"] = version
 
@@ -66,7 +66,7 @@ def _entry(layer: Any, config: Any, chosen: Settings, mixed_graphs: str | None) 
 
 
 def _takes_compact(support: Support, config: Any) -> bool:
-    """Whether these layers would be served on a compact cache. Both formats ask the same."""
+    """Return True if these layers could use a compact cache. All formats have the same needs."""
     kind = replace(support.kind, compact=next(iter(formats.COMPACT)))
     is_possible = (
         backends.vllm_release() >= backends.COMPACT_VLLM
@@ -82,7 +82,7 @@ def all_off(reason: str) -> dict[str, Any]:
 
 
 def verdict(now: Verdict, switched_on: Verdict) -> dict[str, Any]:
-    """`available` is what `active` would be with every option on."""
+    """Return a path's entry, in which `available` is what `active` is with every option on."""
     # A variable is not worth naming where setting it would change nothing.
     reason = switched_on.reason if switched_on.active is False else now.reason
     if caveat := now.caveat or switched_on.caveat:

@@ -1,6 +1,6 @@
-"""Makes vLLM believe in a GPU, so that its own code picks each layer's backend without one.
+"""Mocks a GPU, so that vLLM's own code can pick each layer's backend without one.
 
-This changes the process for good, and must come before vLLM is imported.
+The mock cannot be undone, and must be installed before vLLM is imported.
 """
 
 import sys
@@ -16,14 +16,14 @@ import torch
 
 from vllm_kvslice import ops
 
-# The process must start with these.
+# The process must start with these variables.
 ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",  # A real GPU is left alone, and vLLM then trusts Triton unasked.
-    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # Otherwise vLLM asks NVIDIA's server for them.
+    "CUDA_VISIBLE_DEVICES": "",  # This hides a real GPU, and makes vLLM skip its check of Triton.
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",  # Otherwise vLLM asks NVIDIA's server for the kernels.
     "VLLM_HOST_IP": "127.0.0.1",  # Otherwise it may open a socket to find its own address.
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # That library would compile kernels on import.
 }
-# vLLM's kernel libraries need the driver. Nothing is computed, so empty modules do.
+# vLLM's kernel libraries need the driver. Nothing is computed, so empty modules replace them.
 _COMPILED = ("_C*.so", "_*_C*.so", "vllm_flash_attn/*.so")
 _CACHING = ("vllm.v1.attention.selector", "vllm.utils.flashinfer", "vllm.utils.deep_gemm")
 _GPUS_ON_THE_HOST = 1024
@@ -52,13 +52,13 @@ def install(
         get_device_properties=lambda device=None: properties,
     )
     _replace_what_needs_a_driver()
-    if find_spec("humming") and find_spec("humming.device"):  # Its kernels ask the driver.
+    if find_spec("humming") and find_spec("humming.device"):  # That library asks the driver.
         version = 10 * capability[0] + capability[1]
         import_module("humming.device").current_device._value = SimpleNamespace(sm_version=version)
     for module in _CACHING:
         for value in vars(import_module(module)).values():
-            if type(value) is type(_replace_what_needs_a_driver):  # answers about the last GPU
-                value.cache_clear()
+            if type(value) is type(_replace_what_needs_a_driver):
+                value.cache_clear()  # It holds answers about the previous GPU.
 
 
 @cache
@@ -81,7 +81,7 @@ def _replace_what_needs_a_driver() -> None:
 
     torch.library.register_fake = unless_missing
 
-    # Some releases settle on a platform while they are imported, and a few modules keep that one.
+    # Some releases choose a platform during their import, and a few modules keep a reference to it.
     platform = _platform()
     vars(import_module("vllm.platforms")).update(_current_platform=platform)
     for name, module in list(sys.modules.items()):
@@ -95,14 +95,14 @@ def _replace_what_needs_a_driver() -> None:
 
 
 def _compiled_modules() -> set[str]:
-    """Whichever this release has. Some releases also look for `vllm._C`, which none ships."""
+    """Return this release's compiled modules, and `vllm._C`, which some import but none ships."""
     package = Path(find_spec("vllm").origin).parent  # type: ignore[arg-type, union-attr]
     files = (file.relative_to(package.parent) for each in _COMPILED for file in package.glob(each))
     return {"vllm._C", *(str(file).partition(".")[0].replace("/", ".") for file in files)}
 
 
 def _disconnect_the_ranks() -> None:
-    """With no NVLink between them, no layer tries to map the memory of a rank that is not there."""
+    """Report that there is no NVLink, so that no layer maps the memory of an absent rank."""
     name = "vllm.distributed.device_communicators.nvlink_fabric"
     if find_spec(name):
         vars(import_module(name)).update(
@@ -119,7 +119,7 @@ class _Kernels(mock.MagicMock):
 
 
 class _Idle:
-    """A stream or an event, which some layers make as they are built."""
+    """This replaces the CUDA streams and events that some layers create in their constructors."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -131,14 +131,14 @@ def _platform() -> Any:
 
     class MockedPlatform(NonNvmlCudaPlatform):
         @classmethod
-        def get_device_capability(cls, device_id: int = 0) -> Any:  # vLLM's caches its answer.
+        def get_device_capability(cls, device_id: int = 0) -> Any:  # vLLM's method caches this.
             return DeviceCapability(*torch.cuda.get_device_capability())
 
         @classmethod
         def device_count(cls) -> int:
             return _GPUS_ON_THE_HOST
 
-        def is_cumem_allocator_available(self) -> bool:  # Sleep mode asks.
+        def is_cumem_allocator_available(self) -> bool:  # Sleep mode requires it.
             return True
 
     return MockedPlatform()

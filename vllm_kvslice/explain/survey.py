@@ -34,18 +34,18 @@ def build(config: Any) -> Any:
 def build_draft(config: Any, target: Any) -> None:
     """Have vLLM's speculator add the draft model's layers, if there is a draft model."""
     draft = getattr(config.speculative_config, "draft_model_config", None)
-    if draft is None or draft is config.model_config:  # as for n-grams
+    if draft is None or draft is config.model_config:  # N-gram speculation has no model.
         return
     layers = config.compilation_config.static_forward_context
-    of_the_target = set(layers)
+    target_layers = set(layers)
     try:
         with _without_weights(config):
             _load_draft(config, target)
     except BaseException:
-        for name in layers.keys() - of_the_target:  # A half-built layer has no true verdict.
+        for name in layers.keys() - target_layers:  # A half-built layer would get wrong verdicts.
             del layers[name]
         raise
-    _draft_layers.update(layers[name] for name in layers.keys() - of_the_target)
+    _draft_layers.update(layers[name] for name in layers.keys() - target_layers)
 
 
 def is_draft(layer: Any) -> bool:
@@ -91,7 +91,7 @@ def _load(vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
 
     with set_default_torch_dtype(model_config.dtype):
         model = initialize_model(vllm_config, model_config=model_config, prefix=prefix)
-    # Loading ends with this, and it may set fields that a verdict depends on.
+    # vLLM calls this hook after loading, and it may set fields that a verdict depends on.
     for layer in model.modules():
         if isinstance(layer, Attention):
             finish = layer.process_weights_after_loading
@@ -100,7 +100,7 @@ def _load(vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
 
 
 def layers_with_a_backend(config: Any) -> list[Any]:
-    """Those of a model that is built."""
+    """Return the built model's attention, Mamba and linear-attention layers."""
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
     layers = config.compilation_config.static_forward_context.values()
@@ -108,11 +108,11 @@ def layers_with_a_backend(config: Any) -> list[Any]:
 
 
 def attention_layers(config: Any) -> list[Any]:
-    """Mamba and linear attention are not among them."""
+    """Return the layers that attend to a KV cache, without Mamba and linear attention."""
     from vllm.model_executor.layers.mamba.abstract import MambaBase
 
     with_backend = [x for x in layers_with_a_backend(config) if not isinstance(x, MambaBase)]
-    # One with no `impl` is a helper such as an indexer, unless the model brings all its own layers.
+    # A layer without an `impl` is a helper such as an indexer, unless no layer at all has one.
     return [layer for layer in with_backend if hasattr(layer, "impl")] or with_backend
 
 
@@ -125,7 +125,7 @@ def mamba_states(config: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
 
 
 def require_kernels(config: Any) -> None:
-    """A model that names its own backend is built on any GPU, and fails only when it first runs."""
+    """Refuse a GPU that a model's own backend lacks. vLLM finds that out only in the first step."""
     from vllm.platforms import current_platform
 
     capability = current_platform.get_device_capability()
@@ -153,14 +153,14 @@ def _be_the_first_rank(parallel: Any) -> None:
 
 
 class _Ranks:
-    """A torch process group. vLLM caches answers by group, so this and `_Group` are hashable."""
+    """This replaces a torch process group. vLLM caches by group, so it must be hashable."""
 
     def __init__(self, size: int) -> None:
         self.rank, self.size = lambda: 0, lambda: size
 
 
 class _Group:
-    """vLLM's GroupCoordinator."""
+    """This replaces vLLM's GroupCoordinator."""
 
     rank = rank_in_group = local_rank = 0
     is_first_rank = True
@@ -173,7 +173,7 @@ class _Group:
 
 
 class _WithoutData(TorchFunctionMode):
-    """Some layers name the GPU for a buffer, or read a value that no backend depends on."""
+    """This mode puts CUDA tensors on the meta device, and reads any meta tensor's values as 1."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -185,7 +185,7 @@ class _WithoutData(TorchFunctionMode):
         if function in (torch.Tensor.item, torch.Tensor.tolist) and args[0].is_meta:
             return function(torch.ones_like(args[0], device="cpu"))
         kwargs = {name: moved(value) for name, value in (kwargs or {}).items()}
-        kwargs.pop("pin_memory", None)  # That needs the driver.
+        kwargs.pop("pin_memory", None)  # Pinned memory needs the driver.
         if isinstance(kwargs.get("device"), int):
             kwargs["device"] = "meta"
         return function(*map(moved, args), **kwargs)

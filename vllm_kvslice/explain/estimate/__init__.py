@@ -1,1 +1,1 @@
-"""The gain on a trace, worked out without a GPU: `kvslice explain --trace`."""
+"""`kvslice explain --trace` estimates the gain on recorded traffic, without a GPU."""

@@ -34,7 +34,7 @@ MEASURED = ("H100", "H200")
 
 
 class Kernel(NamedTuple):
-    """An attention kernel's efficiency, as shares of the GPU's rates."""
+    """An attention kernel reaches these shares of the GPU's rates."""
 
     memory: float
     tensor: float
@@ -128,6 +128,8 @@ class Kind:
 
 @dataclass(frozen=True)
 class Server:
+    """Prices whole steps for one server."""
+
     engine: Mapping[str, Any]  # as in `kvslice explain --json`
     kinds: Sequence[Kind]
     rates: Rates

@@ -28,7 +28,7 @@ class Limits(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A run of `repeats` steps. The other fields describe the step in its middle."""
+    """This is a run of `repeats` steps. The other fields describe the step in its middle."""
 
     repeats: int
     decodes: int
