@@ -162,6 +162,8 @@ for group in (DECODING, ADAPTERS):
 INT8, IN_PIECES = {"kv_cache_dtype": "kvslice_int8"}, {"VLLM_KVSLICE_PREFILL_CHUNK_SIZE": "2048"}
 COMPACT = {}
 if backends.vllm_release() >= backends.COMPACT_VLLM:
+    SKIPPING = {"kv_cache_dtype_skip_layers": ["1"]}
+    ONE_PREFIX = HYBRID | EAGER | {"traffic": "turns"}
     COMPACT = {
         "qwen3.5 int8": ("qwen3.5", {}, INT8 | HYBRID),
         "llama int8": ("llama", IN_PIECES, INT8 | SMALL_CACHE),
@@ -172,7 +174,11 @@ if backends.vllm_release() >= backends.COMPACT_VLLM:
         "plain int8 draft": ("qwen3", {}, INT8 | GRAPHS | {"speculative_config": DRAFT}),
         "plain int8 ngram": ("qwen3", {}, INT8 | LONG_DRAFTS),
         "plain int8 offloading": ("qwen3", {}, INT8 | GRAPHS | {"kv_offloading_size": 0.25}),
-        "plain int8 skipping": ("qwen3", {}, INT8 | EAGER | {"kv_cache_dtype_skip_layers": ["1"]}),
+        "plain int8 skipping": ("qwen3", {}, INT8 | EAGER | SKIPPING),
+        "gemma int8 skipping": ("gemma", {}, INT8 | GRAPHS | SKIPPING),
+        "hybrid stock": ("qwen3.5", STOCK, ONE_PREFIX),
+        "hybrid int8": ("qwen3.5", {}, INT8 | ONE_PREFIX),
+        "hybrid int8 skipping": ("qwen3.5", {}, INT8 | ONE_PREFIX | SKIPPING),
         "crowd int8": ("qwen3", {}, INT8 | CROWD),
         "crowd k8v4": ("qwen3", {}, CROWD | {"kv_cache_dtype": "kvslice_k8v4"}),
     }

@@ -46,6 +46,18 @@ def test_offloaded_blocks_come_back(engines):
     assert engines.result("plain int8 offloading")["cached_tokens"] > 3000
 
 
+@pytest.mark.parametrize("name", ["hybrid int8", "hybrid int8 skipping"])
+def test_a_hybrid_model_keeps_the_prefix_hits_of_stock(engines, name):
+    assert (
+        engines.result(name)["cached_tokens"] >= engines.result("hybrid stock")["cached_tokens"] > 0
+    )
+
+
+@pytest.mark.parametrize("name", ["gemma int8 skipping", "hybrid int8 skipping"])
+def test_unequal_pages_are_packed(engines, name):
+    assert "Using BLHNC KV cache layout" in engines.log(name)
+
+
 def test_a_skipped_layer_keeps_16_bits(engines):
     kinds = engines.result("plain int8 skipping")["layers"]
     assert {kind.get("compact"): kind["count"] for kind in kinds} == {"kvslice_int8": 2, None: 1}

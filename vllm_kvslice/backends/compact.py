@@ -1,4 +1,4 @@
-"""Tells vLLM of the compact cache formats, on each device that can serve them."""
+"""Registers the compact cache formats with vLLM, on each device that can serve them."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -7,9 +7,13 @@ from vllm_kvslice import formats
 from vllm_kvslice.backends import compact_refusal
 from vllm_kvslice.limits import BLOCK_MULTIPLE
 
+PACKED_LAYOUT = (
+    "BLHNC"  # Each block holds its layers' pages side by side, so their sizes may differ.
+)
+
 
 def register() -> None:
-    """Only a backend that reads them calls this, so vLLM refuses the names anywhere else."""
+    """Make the formats' names valid for `--kv-cache-dtype`, on a device that can read them."""
     import torch
     from vllm.config import cache
 
@@ -27,12 +31,14 @@ def register() -> None:
 
 
 class CompactBytes:
-    """It comes first among a backend's bases.
+    """This mixin describes a compact format's bytes to vLLM. It must be a backend's first base.
 
     vLLM does not tell `customize_spec` the format, so each format has a class of its own.
     """
 
     name: ClassVar[str]
+    # vLLM asks for the layouts without a config, so `cuda/paging.py` leaves its choice here.
+    is_packed: ClassVar[bool] = False
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
@@ -54,7 +60,9 @@ class CompactBytes:
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        """A tile holds adjacent tokens of one head."""
+        """Return the layouts that keep a head's tokens adjacent, as a tile of 16 tokens needs."""
         from vllm.v1.attention.backends.utils import KVCacheLayout
 
+        if cls.is_packed:
+            return (KVCacheLayout[PACKED_LAYOUT],)
         return tuple(layout for layout in KVCacheLayout if layout.is_block_contiguous)

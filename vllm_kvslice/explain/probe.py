@@ -44,6 +44,7 @@ def ask(
                 raise
             cause = failures.describe(error, "the draft model")
             notes.append(f"{cause} Its layers are not listed.")
+        notes += survey.settle_cache(config)
         found = layers.describe(config, settings.load())
         answer = {"layers": found, "engine": engine.describe(config, target), "notes": notes}
     except (UserError, settings.SettingsError):

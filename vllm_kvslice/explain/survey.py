@@ -12,6 +12,7 @@ import torch
 from torch.fx.experimental import _config as fx_config
 from torch.overrides import TorchFunctionMode
 
+from vllm_kvslice import formats
 from vllm_kvslice.errors import UserError
 
 _draft_layers: WeakSet[Any] = WeakSet()
@@ -19,16 +20,27 @@ _draft_layers: WeakSet[Any] = WeakSet()
 
 def build(config: Any) -> Any:
     """Build the first tensor-parallel rank's share of every layer, whatever its pipeline stage."""
-    from vllm.platforms import current_platform
     from vllm.v1.worker import workspace
 
     _be_the_first_rank(config.parallel_config)
     workspace.reset_workspace_manager()
     workspace.init_workspace_manager(torch.device("meta"), 1 + config.parallel_config.enable_dbo)
     with _without_weights(config):
-        model = _load(config, config.model_config)
+        return _load(config, config.model_config)
+
+
+def settle_cache(config: Any) -> list[str]:
+    """Settle the block size once all layers are built, and return start-up's warnings about it."""
+    from vllm.platforms import current_platform
+
+    with _without_weights(config):
         current_platform.update_block_size_for_backend(config)
-    return model
+    dtypes = {getattr(layer, "kv_cache_dtype", None) for layer in layers_with_a_backend(config)}
+    if not current_platform.is_cuda() or dtypes.isdisjoint(formats.COMPACT):
+        return []
+    from vllm_kvslice.backends.cuda import paging
+
+    return [f"{text[0].upper()}{text[1:]}." for text in paging.warnings]
 
 
 def build_draft(config: Any, target: Any) -> None:

@@ -42,6 +42,8 @@ def install(chosen: settings.Settings) -> None:
     private.around_warm_up(lambda config: import_module(f"{__name__}.startup").warm_up(config))
     if not custom.is_overridden():
         register_backend(custom, ours[_FLASH])
+    if backends.vllm_release() >= backends.COMPACT_VLLM:
+        _plan_compact_paging(current_platform)
     private.after_loading(_require_own_layers)
     compact.register()
     has_options = chosen.layout != "flash" or bool(options(chosen))
@@ -76,6 +78,27 @@ def roll_back() -> None:
     if not AttentionBackendEnum.CUSTOM.is_overridden():
         stock = f"{__name__}.adapters.stock.FlashAttentionBackend"
         register_backend(AttentionBackendEnum.CUSTOM, stock)
+
+
+def _plan_compact_paging(platform: Any) -> None:
+    """Let `paging.py` and `grouping.py` arrange any cache that has a compact format."""
+    settle, builder = (
+        platform.update_block_size_for_backend,
+        platform.get_kv_cache_config_builder_cls,
+    )
+
+    def is_compact(config: Any) -> bool:
+        draft = getattr(config.speculative_config, "kv_cache_dtype", None)
+        return config.cache_config.cache_dtype in formats.COMPACT or draft in formats.COMPACT
+
+    platform.update_block_size_for_backend = lambda config: (
+        import_module(f"{__name__}.paging").settle(config, settle)
+        if is_compact(config)
+        else settle(config)
+    )
+    platform.get_kv_cache_config_builder_cls = lambda config: (
+        f"{__name__}.grouping.Builder" if is_compact(config) else builder(config)
+    )
 
 
 def _require_own_layers(config: Any) -> None:

@@ -1,0 +1,60 @@
+"""Lets a hybrid model's prefix-cache hits end wherever a Mamba block does.
+
+Its attention blocks are then several Mamba blocks long. vLLM serves that arrangement under decode
+context parallelism, so the lookup and the copy of a partly shared block are its own.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from vllm.v1.core import kv_cache_coordinator, kv_cache_utils
+from vllm.v1.core.kv_cache_utils import partial_hash_hits_enabled
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+
+
+def grant(layers: dict[str, Any]) -> dict[str, Any]:
+    """Return these full-attention and Mamba layers with the managers that grant such hits."""
+
+    def is_enabled(groups: Any, *args: Any, **kwargs: Any) -> bool:
+        is_ours = any(group.manager_cls is PartialHitManager for group in groups)
+        return is_ours or partial_hash_hits_enabled(groups, *args, **kwargs)
+
+    # vLLM's rule expects a Mamba block that is longer than a hit's unit.
+    for module in (kv_cache_utils, kv_cache_coordinator):
+        vars(module)["partial_hash_hits_enabled"] = is_enabled
+    ours = {FullAttentionManager: PartialHitManager, MambaManager: ResumingMambaManager}
+    return {
+        name: replace(x, manager_config=replace(x.manager_config, manager_cls=ours[x.manager_cls]))
+        for name, x in layers.items()
+    }
+
+
+class ResumingMambaManager(MambaManager):
+    """This manager keeps an output's last whole Mamba block, from which the next turn resumes."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Otherwise the kept state is the one at the end of the last whole attention block.
+        self.scheduler_block_size = self.block_size
+
+
+class PartialHitManager(FullAttentionManager):
+    """This manager enters an attention block in the prefix cache at each Mamba block's end.
+
+    vLLM's own enters only full blocks and the end of a prompt, so it does not see that two prompts
+    part inside a block.
+    """
+
+    def cache_blocks(self, request: Any, num_tokens: int, *args: Any, **kwargs: Any) -> None:
+        pool, size = self.block_pool, self.block_size
+        unit, blocks = pool.hash_block_size, self.req_to_blocks[request.request_id]
+        end = min(num_tokens // unit, len(request.block_hashes)) * unit
+        if not end or (blocks[(end - 1) // size].block_hash_num_tokens or 0) >= end:
+            return  # Most decode steps complete no unit.
+        start = self.num_cached_block.get(request.request_id, 0) * size
+        super().cache_blocks(request, num_tokens, *args, **kwargs)
+        # A block loses its entries when it gets a longer one, so the longest must come first.
+        for boundary in range(end, start, -unit):
+            if boundary % size:
+                block = blocks[boundary // size]
+                pool.cache_partial_block(request, block, boundary, self.kv_cache_group_id, size)
