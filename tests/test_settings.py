@@ -123,10 +123,9 @@ def test_threshold_and_chunk_size(environ, tokens, threshold, chunk):
     assert (slicing.threshold, slicing.chunk_size) == (threshold, chunk)
 
 
-def test_a_devices_chunk_default_yields_to_the_variable():
-    assert settings.load({}).slicing(8192, default_chunk_size=32768).chunk_size == 32768
-    chosen = settings.load({SLICE_CHUNK_SIZE: "2K"})
-    assert chosen.slicing(8192, default_chunk_size=32768).chunk_size == 2048
+def test_cuda_has_a_chunk_size_only_if_a_variable_gives_one():
+    assert settings.load({}).cuda_prefill(8192).chunk_size is None
+    assert settings.load({SLICE_CHUNK_SIZE: "2000"}).cuda_prefill(8192).chunk_size == 2048
 
 
 def test_graph_breaks_need_lazy_mode(warnings):

@@ -1,4 +1,4 @@
-"""The environment as one frozen, validated value. No other module reads `os.environ`."""
+"""Reads the environment into one frozen, validated value. No other module reads `os.environ`."""
 
 import difflib
 import os
@@ -28,7 +28,8 @@ SLICE_CHUNK_SIZE = "VLLM_HPU_FSDPA_SLICE_CHUNK_SIZE"
 SLICE_GRAPH_BREAKS = "VLLM_HPU_FSDPA_SLICE_WITH_GRAPH_BREAKS"
 STRATEGY = "VLLM_BUCKETING_STRATEGY"
 
-# Not a setting. Under `VLLM_`, a value that differs in each run would spoil the compile cache.
+# This is not a setting. Its value differs in each run, so with the prefix `VLLM_` it would change
+# vLLM's compile-cache key every time.
 _METRICS_FOLDER = "KVSLICE_METRICS_FOLDER"
 _OUR_PREFIXES = ("VLLM_KVSLICE_", "VLLM_HPU_FSDPA_SLICE_")
 _CHUNK_MULTIPLE = 1024
@@ -48,7 +49,7 @@ class SettingsError(ValueError):
 @dataclass(frozen=True)
 class _Kind:
     allowed: str
-    parse: Callable[[str], Any]  # None for a value that is not allowed
+    parse: Callable[[str], Any]  # This returns None for a value that is not allowed.
 
 
 def _parse_flag(text: str) -> bool | None:
@@ -62,7 +63,7 @@ def _choice(*names: str) -> _Kind:
 
 
 def parse_number(text: str) -> int | None:
-    """A whole number as vLLM's flags take it (`8_192`, `4096.0`, `8K`, `8k`), or else None."""
+    """Parse a whole number as vLLM's flags do (`8_192`, `4096.0`, `8K`, `8k`), or return None."""
     match = _NUMBER.fullmatch(text)
     if not match or len(text) > _LONGEST_NUMBER:
         return None
@@ -127,7 +128,7 @@ VARIABLES = tuple(_KINDS)
 
 @dataclass(frozen=True)
 class SliceSettings:
-    """The four slice variables with their defaults filled in."""
+    """These are the four slice variables, with their defaults filled in."""
 
     enabled: bool
     threshold: int
@@ -136,8 +137,17 @@ class SliceSettings:
 
 
 @dataclass(frozen=True)
+class CudaPrefill:
+    """These are the settings of sliced prefill on CUDA, from whichever variables gave them."""
+
+    threshold: int
+    chunk_size: int | None  # The default depends on the layer.
+    off_because: str | None
+
+
+@dataclass(frozen=True)
 class BucketOverrides:
-    """One dimension's `VLLM_PROMPT_*_BUCKET_*` values; None where unset."""
+    """These are one dimension's `VLLM_PROMPT_*_BUCKET_*` values. An unset one is None."""
 
     min: int | None = None
     step: int | None = None
@@ -148,21 +158,21 @@ class BucketOverrides:
 
 @dataclass(frozen=True)
 class GaudiMode:
-    """The choices of vllm-gaudi and its bridge that bear on slicing."""
+    """These settings of vllm-gaudi and of its PyTorch bridge affect slicing."""
 
     lazy: bool = False
     bucketing: bool = True
     merged_prefill: bool = False
     fused_sdpa: bool = True
     bucket_file: bool = False
-    full_warmup: bool = False  # after it, torch.compile skips most of its guards
-    strategy_override: str | None = None  # VLLM_EXPONENTIAL_BUCKETING's, which wins
-    window_kernel: bool = False  # with it, vllm-gaudi drops some buckets that have no context
+    full_warmup: bool = False  # After a full warm-up, torch.compile skips most of its guards.
+    strategy_override: str | None = None  # VLLM_EXPONENTIAL_BUCKETING overrides the strategy.
+    window_kernel: bool = False  # With it, vllm-gaudi drops some buckets that have no context.
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What the user set. None marks a default that depends on the engine: see `slicing`."""
+    """These are the user's settings. None stands for a default that depends on the engine."""
 
     enabled: bool = True
     layout: str = "flash"
@@ -179,38 +189,53 @@ class Settings:
     decode: bool = False
     fine_diagonal: bool = True
     batch_buckets: BucketOverrides = field(default_factory=BucketOverrides)
-    fast: bool = False  # `fuse`, `decode` and `share` already follow it; CUDA's slicing reads it
+    fast: bool = False  # `fuse`, `decode` and `share` already include its effect.
     share: bool = False
-    forces_decode: bool = False  # It is on by its own variable, so also where it is slower.
+    forces_decode: bool = False  # Its own variable turns it on, even where it is slower.
     prefill: bool | None = None  # These three are CUDA's, and win over the slice variables there.
     prefill_threshold: int | None = None
     prefill_chunk_size: int | None = None
 
-    def slicing(
-        self,
-        max_num_batched_tokens: int,
-        *,
-        lazy_mode: bool = False,
-        default_chunk_size: int | None = None,
-    ) -> SliceSettings:
-        """Resolve the slice variables for an engine. A device may bring its own chunk default."""
-        threshold = self.slice_threshold
-        if threshold is None:
-            threshold = min(max_num_batched_tokens, _MAX_DEFAULT_THRESHOLD)
-        wanted = self.strategy == "pad" if self.slice_enabled is None else self.slice_enabled
-        chunk_size = self.slice_chunk_size or default_chunk_size or max(threshold // 2, 1)
+    def slicing(self, max_num_batched_tokens: int, *, lazy_mode: bool = False) -> SliceSettings:
+        """Return the slice variables for an engine on Gaudi or the CPU, with their defaults."""
+        threshold = _first_set(
+            self.slice_threshold, min(max_num_batched_tokens, _MAX_DEFAULT_THRESHOLD)
+        )
         if self.slice_graph_breaks and not lazy_mode:
             log.warning_once(f"{SLICE_GRAPH_BREAKS} is ignored: it needs Gaudi's lazy mode")
+        wanted = _first_set(self.slice_enabled, self.strategy == "pad")
         return SliceSettings(
             enabled=self.enabled and wanted and threshold > 0,
             threshold=threshold,
-            chunk_size=-(-chunk_size // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE,
+            chunk_size=_whole_chunks(self.slice_chunk_size or max(threshold // 2, 1)),
             graph_breaks=lazy_mode and self.slice_graph_breaks is not False,
         )
 
+    def cuda_prefill(self, max_num_batched_tokens: int) -> CudaPrefill:
+        """Return CUDA's settings. Where one of its own variables is unset, Gaudi's applies."""
+        inherited = self.slicing(max_num_batched_tokens).threshold
+        threshold = _first_set(self.prefill_threshold, inherited)
+        chunk_size = self.prefill_chunk_size or self.slice_chunk_size
+        off_because = None
+        if threshold <= 0:
+            variable = SLICE_THRESHOLD if self.prefill_threshold is None else PREFILL_THRESHOLD
+            off_because = f"{variable} is {threshold}"
+        elif not _first_set(self.prefill, self.slice_enabled, self.fast or self.strategy == "pad"):
+            is_inherited = self.prefill is None and self.slice_enabled is False
+            off_because = f"{SLICE_ENABLED if is_inherited else PREFILL} is off"
+        return CudaPrefill(threshold, chunk_size and _whole_chunks(chunk_size), off_because)
+
+
+def _first_set(*values: Any) -> Any:
+    return next(value for value in values if value is not None)
+
+
+def _whole_chunks(tokens: int) -> int:
+    return -(-tokens // _CHUNK_MULTIPLE) * _CHUNK_MULTIPLE
+
 
 def read(name: str, environ: Mapping[str, str] = os.environ) -> Any:
-    """The parsed value of one of `VARIABLES`, or None if it is unset or empty."""
+    """Return the parsed value of one of `VARIABLES`, or None if it is unset or empty."""
     raw = environ.get(name, "")
     text = raw.strip()
     while len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
@@ -225,13 +250,16 @@ def read(name: str, environ: Mapping[str, str] = os.environ) -> Any:
 
 
 def for_compact_cache() -> Settings:
-    """Such a cache changes rounding anyway, and only our attention reads it."""
+    """Return the settings for compact layers, whose options default to on.
+
+    Such a cache changes rounding anyway. Only our attention can read it, so that is always on.
+    """
     fast = "0" if read(FAST) is False else "1"
     return load({**os.environ, FAST: fast, DECODE: "1", PREFILL: "1", PREFILL_THRESHOLD: "1"})
 
 
 def load(environ: Mapping[str, str] = os.environ) -> Settings:
-    """Read every variable. A plugin that is switched off judges no other value."""
+    """Read every variable. If the plugin is switched off, no other value is even validated."""
     if read(ENABLED, environ) is False:
         return Settings(enabled=False)
     _warn_of_misspellings(environ)
@@ -272,10 +300,10 @@ def load(environ: Mapping[str, str] = os.environ) -> Settings:
 
 
 def gaudi_mode(environ: Mapping[str, str] = os.environ) -> GaudiMode:
-    """What a server in this environment would choose. A running one is asked instead."""
+    """Predict vllm-gaudi's settings from the environment. In a server, ask vllm-gaudi instead."""
 
     def flag(name: str, default: bool) -> bool:
-        # vllm-gaudi's rule: anything but a word for true is false.
+        # vllm-gaudi reads anything but a word for true as false.
         return environ[name].lower() in _TRUE if name in environ else default
 
     exponential = "VLLM_EXPONENTIAL_BUCKETING"
@@ -294,12 +322,12 @@ def gaudi_mode(environ: Mapping[str, str] = os.environ) -> GaudiMode:
 
 
 def allowed_plugins(environ: Mapping[str, str] = os.environ) -> list[str] | None:
-    """The entry points that `VLLM_PLUGINS` limits vLLM to, or None if it loads them all."""
+    """Return the entry points that `VLLM_PLUGINS` allows, or None if vLLM loads them all."""
     return environ["VLLM_PLUGINS"].split(",") if "VLLM_PLUGINS" in environ else None
 
 
 def metrics_folder(environ: Mapping[str, str] = os.environ, ours_only: bool = False) -> str | None:
-    """Where a server's processes keep their metrics. Given Prometheus's, vLLM serves no other."""
+    """Return the folder for the metrics' files. If Prometheus's is set, vLLM serves only that."""
     shared = None if ours_only else environ.get("PROMETHEUS_MULTIPROC_DIR")
     return shared or environ.get(_METRICS_FOLDER) or None
 
@@ -310,7 +338,7 @@ def set_metrics_folder(folder: str | None) -> None:
 
 
 def given(environ: Mapping[str, str] = os.environ) -> list[str]:
-    """Those of `VARIABLES` that are set."""
+    """Return those of `VARIABLES` that are set."""
     return [name for name in VARIABLES if name in environ]
 
 
@@ -319,7 +347,7 @@ def normalize_environment(
 ) -> None:
     """Rewrite each variable in its plainest form, for the other programs that read it.
 
-    Unless `strict`, a value that we cannot read is left for them to judge.
+    Unless `strict` is set, a value that we cannot parse is left unchanged for them.
     """
     for name in VARIABLES:
         try:
@@ -335,7 +363,7 @@ def normalize_environment(
 
 
 def child_environment(overrides: Mapping[str, str]) -> dict[str, str]:
-    """This process's environment with `overrides` on top, for a program that we start."""
+    """Return this process's environment with `overrides` applied, for a program that we start."""
     return {**os.environ, **overrides}
 
 

@@ -120,9 +120,9 @@ def main(spec, result_file):
     if spec.get("speculative_config", {}).get("method") == "draft_model":
         spec["speculative_config"]["model"] = spec["model"]
     if spec.pop("splits_mixed_steps", False):  # These models have too few keys to earn it.
-        from vllm_kvslice.backends.cuda import dispatch
+        from vllm_kvslice.backends.cuda import router
 
-        dispatch._MIN_MIXED_BYTES = 1
+        router._MIN_MIXED_BYTES = 1
     traffic = TRAFFIC[spec.pop("traffic", None)]
     preemptions = record_calls(Scheduler, "_preempt_request")
     evictions = record_calls(BlockPool, "_maybe_evict_cached_block")

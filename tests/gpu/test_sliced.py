@@ -3,7 +3,11 @@
 import pytest
 import torch
 
-from vllm_kvslice.backends.cuda.support.slicing import Slicing
+from vllm_kvslice import formats
+from vllm_kvslice.backends.cuda.step import Step
+from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
+from vllm_kvslice.backends.cuda.support.verdicts import Support
+from vllm_kvslice.settings import Settings
 
 pytestmark = pytest.mark.gpu
 HEADS, KV_HEADS, SIZE, BLOCK = 8, 2, 128, 16
@@ -14,7 +18,7 @@ HEADS, KV_HEADS, SIZE, BLOCK = 8, 2, 128, 16
 def test_error_and_memory(dtype, query_len, context):
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
-    from vllm_kvslice.backends.cuda import prefill
+    from vllm_kvslice.backends.cuda import prefill, speedcheck
 
     torch.manual_seed(0)
     length, scale, fp8 = query_len + context, SIZE**-0.5, dtype.itemsize == 1
@@ -47,8 +51,11 @@ def test_error_and_memory(dtype, query_len, context):
             f"{n}_descale": s.expand(1, KV_HEADS) for n, s in zip("qkv", scales, strict=True) if fp8
         },
     )
-    slicing = Slicing(threshold=1, min_query=2, chunk_size=1024, longest_slice=1500, may_merge=True)
-    call = prefill.PrefillCall(slice(0, query_len), length, table[0], slicing)
+    kind = LayerKind(HEADS, KV_HEADS, SIZE, format=formats.BY_NAME[str(dtype).split(".")[1]])
+    support = Support(Settings(prefill_chunk_size=1024), Engine(query_len, length), kind)
+    step = Step(speedcheck.uniform_batch(table, query_len, length))
+    call = prefill.PrefillCall(step, step.requests, support)
+    slices = len(call.groups[0].slices)
     ours = torch.empty_like(stock)
 
     def peak(work):
@@ -57,15 +64,14 @@ def test_error_and_memory(dtype, query_len, context):
         work()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
-    used = peak(
-        lambda: call.launch(query, *caches, ours, scale=scale, descales=scales if fp8 else None)
-    )
-    assert used <= peak(lambda: prefill.claim_memory(slicing, query, ours, KV_HEADS))
+    given = {f"{name}_scale": s for name, s in zip("qkv", scales, strict=True) if fp8}
+    used = peak(lambda: call.launch(ours, query, *caches, scale=scale, **given))
+    assert used <= peak(lambda: prefill.claim_memory(support, query, ours))
 
     def error(result):
         return (result - exact).norm(dim=(0, 2)) / exact.norm(dim=(0, 2))
 
-    print(f"{len(call.plan.tiles)} tiles: {error(ours).max():.5f}, paged {error(stock).max():.5f}")
-    # FlashAttention rounds each tile's result, so a merge makes three roundings of two.
-    allowed = 1.02 if len(call.plan.tiles) == 1 else 1.4
+    print(f"{slices} slices: {error(ours).max():.5f}, paged {error(stock).max():.5f}")
+    # FlashAttention rounds each slice's result, so a merge makes three roundings of two.
+    allowed = 1.02 if slices == 1 else 1.4
     assert (error(ours) <= allowed * error(stock)).all()

@@ -135,12 +135,15 @@ class Step:
         }
         return ops.plan_attention(self.table, self.seq_lens, self.query_starts, **sizes | changes)
 
+    @property
+    def caches(self):
+        return [self.cache] * 2 if self.dtype in COMPACT else self.cache.chunk(2, dim=-1)
+
     def run(self, **changes):
         out = torch.full_like(self.query, torch.nan, dtype=self.out_dtype)
         lse = torch.full(out.shape[:2], torch.nan, device=self.device)
-        caches = [self.cache] * 2 if self.dtype in COMPACT else self.cache.chunk(2, dim=-1)
         plan = self.plan(**changes)
-        ops.paged_attention(out, self.query, *caches, plan, lse=lse, **self.options)
+        ops.paged_attention(out, self.query, *self.caches, plan, lse=lse, **self.options)
         return out, lse
 
     def read(self, slots):

@@ -3,7 +3,8 @@ import torch
 
 from tests.slicing.cases import random_qkv
 from vllm_kvslice import sliced_attention
-from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
+from vllm_kvslice.ops.tolerances import TOLERANCE
+from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
 
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

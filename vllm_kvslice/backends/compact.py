@@ -41,6 +41,15 @@ class CompactBytes:
     is_packed: ClassVar[bool] = False
 
     @classmethod
+    def for_each_format(cls, namespace: dict[str, Any]) -> dict[str, Any]:
+        """Derive a backend for each format, and put it into a module so that vLLM can import it."""
+        backends = {}
+        for name in formats.COMPACT:
+            members = {"name": name, "__module__": namespace["__name__"]}
+            backends[name] = namespace[name] = type(name, (cls,), members)
+        return backends
+
+    @classmethod
     def customize_spec(cls, spec: Any) -> Any:
         if spec.dtype.itemsize > 1:  # vLLM also asks about the layers that it leaves uncompressed.
             return spec

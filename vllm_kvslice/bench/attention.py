@@ -7,10 +7,11 @@ from functools import partial
 import torch
 
 from vllm_kvslice.bench.attention_peers import gaudi_schedule, gaudi_tiles
+from vllm_kvslice.ops.tolerances import TOLERANCE
 from vllm_kvslice.slicing.masks import Masks
 from vllm_kvslice.slicing.merge import Partial
 from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Causal, Kind, Span, plan_tiles
-from vllm_kvslice.slicing.reference import BF16_LIMIT, TOLERANCE
+from vllm_kvslice.slicing.reference import BF16_LIMIT
 from vllm_kvslice.slicing.runner import rows, run_plan, unpadded_source
 from vllm_kvslice.slicing.unsliced import full_mask, unsliced_attention
 from vllm_kvslice.tools import device as devices

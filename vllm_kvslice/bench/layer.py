@@ -1,4 +1,4 @@
-"""One layer's attention from the paged cache: ours beside the FlashAttention that vLLM picks."""
+"""Times one layer's attention on the paged cache, beside the FlashAttention that vLLM picks."""
 
 import random
 from collections.abc import Callable
@@ -10,7 +10,6 @@ import torch
 from vllm_kvslice import formats, ops
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
-from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.backends.cuda.support.verdicts import Support
 from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench import peers
@@ -18,11 +17,12 @@ from vllm_kvslice.bench.layer_steps import Batch, Shape
 from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import attention_reference, compact
 from vllm_kvslice.ops.attention_reference import own_item
+from vllm_kvslice.ops.tolerances import TOLERANCE
 from vllm_kvslice.settings import Settings
-from vllm_kvslice.slicing.reference import TOLERANCE, worst_head_error
+from vllm_kvslice.slicing.reference import worst_head_error
 
 OURS = "kvslice"
-TENSOR_FLOPS = 650e12  # about what FlashAttention 3 reaches on a long prefill
+TENSOR_FLOPS = 650e12  # FlashAttention 3 reaches about this on a long prefill.
 # The calls of one replay read this much, many times any L2 cache, so that each reads from memory.
 _CACHE_BYTES = 2**30
 _FEWEST_CALLS, _MOST_CALLS, _PREFILL_CALLS, _ROUNDS = 4, 96, 2, 7
@@ -32,12 +32,12 @@ _FP8_TOLERANCE = 0.08  # FlashAttention rounds its weights to fp8 too.
 
 @dataclass(frozen=True)
 class Figure:
-    error: float  # against float64, for the worst head
-    microseconds: float | None  # None for a wrong result, which is no rival
+    error: float  # This is the worst head's distance from float64.
+    microseconds: float | None  # A wrong result is not timed.
 
 
 class Inputs:
-    """A step's inputs. Each call that is timed has blocks of its own, in random order."""
+    """This holds a step's inputs. Each timed call has blocks of its own, in random order."""
 
     def __init__(self, shape: Shape, step: Batch) -> None:
         generator = random.Random(0)
@@ -46,11 +46,8 @@ class Inputs:
         self.lengths = [step.prefix_len + max(keys, step.query_len) for keys in own]
         dtype = torch.float8_e4m3fn if shape.fp8 else torch.bfloat16
         block = shape.block_size, shape.kv_heads, 2 * shape.head_size
-        self.key_bytes = shape.kv_heads * 2 * shape.head_size * dtype.itemsize
-        if shape.compact:
-            self.key_bytes = shape.kv_heads * formats.COMPACT[shape.compact].token_bytes(
-                shape.head_size
-            )
+        self.format = formats.BY_NAME[shape.compact or str(dtype).removeprefix("torch.")]
+        self.key_bytes = shape.kv_heads * self.format.token_bytes(shape.head_size)
         self.flash_version = peers.flash_attention_version(shape.head_size, shape.fp8)
         torch.manual_seed(0)
         with torch.device("cuda"):
@@ -81,7 +78,7 @@ class Inputs:
         return cache, cache
 
     def _block_table(self) -> torch.Tensor:
-        """The distinct blocks, numbered from 0. Requests take the prefixes in turn."""
+        """Return a table with blocks numbered from 0. The requests take the prefixes in turn."""
         step, size = self.step, self.shape.block_size
         rows, columns = torch.arange(step.requests), torch.arange(-(-max(self.lengths) // size))
         owners = torch.where(
@@ -119,26 +116,18 @@ class Inputs:
         # These import vLLM.
         from vllm_kvslice.backends.cuda.prefill import PrefillCall
         from vllm_kvslice.backends.cuda.speedcheck import uniform_batch
-        from vllm_kvslice.backends.cuda.widened import WidenedCall
 
-        shape, chosen, engine = (
-            self.shape,
-            Settings(prefill_chunk_size=chunk_size),
-            Engine(query_len, length),
-        )
-        if shape.compact:
-            kind = LayerKind(shape.heads, shape.kv_heads, shape.head_size, compact=shape.compact)
-            step = Step(uniform_batch(table, query_len, length))
-            widened = WidenedCall(step, step.rows, Support(chosen, engine, kind))
-            call = partial(widened.launch, self.query, self.our_caches[0], self.out, scale)
-            call()  # The first finds the slots, as a step's first layer does for the others.
-            return call
-        slicing = Slicing.of(chosen, engine)
-        prefill = PrefillCall(slice(0, query_len), length, table[0], slicing)
-        return partial(prefill.launch, self.query, *self.caches, self.out, scale=scale)
+        heads = self.shape.heads, self.shape.kv_heads, self.shape.head_size
+        settings, engine = Settings(prefill_chunk_size=chunk_size), Engine(query_len, length)
+        support = Support(settings, engine, LayerKind(*heads, format=self.format))
+        step = Step(uniform_batch(table, query_len, length))
+        launch = PrefillCall(step, step.requests, support).launch
+        call = partial(launch, self.out, self.query, *self.our_caches, scale=scale)
+        call()  # The first call finds the slots, as a step's first layer does for the others.
+        return call
 
     def errors(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-        """Of calls on the first table, over a sample of the requests and of their tokens."""
+        """Return each call's error on the first table, over a sample of requests and tokens."""
         query_len, items = self.step.query_len, []
         for request in _sample(self.step.requests, _CHECKED_REQUESTS):
             length, first = self.lengths[request], request * query_len
@@ -170,7 +159,7 @@ class Inputs:
         return errors
 
     def limit(self) -> dict[str, float]:
-        """The distinct bytes that the step reads, and the least time that it can take."""
+        """Return the distinct bytes that the step reads, and the least time that it can take."""
         step, shape = self.step, self.shape
         reach = shape.window or max(self.lengths)
         firsts = [max(length - step.query_len + 1 - reach, 0) for length in self.lengths]
@@ -189,7 +178,7 @@ class Inputs:
         return replay_in_turns({OURS: calls}, _ROUNDS)[OURS]
 
     def figures(self, chunk_sizes: list[int]) -> dict[str, Figure]:
-        """Check each against float64, then time the right ones in turns."""
+        """Check each kernel against float64, and then time the correct ones in turns."""
         makers: dict[str, Callable[..., Callable[[], object]]] = {
             f"FlashAttention {self.flash_version}": self.stock,
             OURS: self.ours,
@@ -214,7 +203,7 @@ def _sample(count: int, most: int) -> list[int]:
 
 @cache
 def copy_rate() -> float:
-    """The bytes that a large copy reads and writes in a second."""
+    """Return the bytes that a large copy reads and writes in a second."""
     source, target = torch.randint(256, (2, _CACHE_BYTES), dtype=torch.uint8, device="cuda")
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     target.copy_(source)

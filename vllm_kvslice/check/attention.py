@@ -6,15 +6,11 @@ from functools import partial
 import torch
 
 from vllm_kvslice.check.outcome import Check, Finding, within
+from vllm_kvslice.ops.tolerances import TOLERANCE
 from vllm_kvslice.slicing.attention import kernel_for
 from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.plan import plan_tiles
-from vllm_kvslice.slicing.reference import (
-    BF16_LIMIT,
-    TOLERANCE,
-    reference_attention,
-    worst_head_error,
-)
+from vllm_kvslice.slicing.reference import BF16_LIMIT, reference_attention, worst_head_error
 from vllm_kvslice.slicing.runner import run_plan, tensor_source
 
 QUERY, CONTEXT, CHUNK = 384, 768, 256

@@ -6,24 +6,28 @@ import torch
 
 from vllm_kvslice import formats, ops
 from vllm_kvslice.backends.cuda import selfcheck
+from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
-from vllm_kvslice.backends.cuda.support.slicing import Slicing
+from vllm_kvslice.backends.cuda.support.verdicts import Support
 from vllm_kvslice.check.attention import CONTEXT, QUERY, Case
 from vllm_kvslice.check.outcome import Check, Finding, within
 from vllm_kvslice.ops.compact import ONE_CODE
+from vllm_kvslice.ops.tolerances import TOLERANCE
 from vllm_kvslice.settings import Settings
-from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
+from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
 from vllm_kvslice.tools.device import has_flash_attention_3
 
 _BLOCK = 16
 _LAYERS = {
     "bfloat16": LayerKind(8, 2, 128),
-    "float16, capped logits": LayerKind(8, 2, 128, dtype="float16", features=(features.SOFT_CAP,)),
-    "fp8, heads of 128": LayerKind(8, 2, 128, features=(features.FP8_CACHE,)),
-    "fp8, heads of 256": LayerKind(8, 2, 256, features=(features.FP8_CACHE,)),
+    "float16, capped logits": LayerKind(
+        8, 2, 128, dtype="float16", features=(features.SOFT_CAP,), format=formats.FLOAT16
+    ),
+    "fp8, heads of 128": LayerKind(8, 2, 128, format=formats.FP8_E4M3),
+    "fp8, heads of 256": LayerKind(8, 2, 256, format=formats.FP8_E4M3),
     "window and sinks": LayerKind(16, 2, 64, window=128, features=(features.SINKS,)),
-    **{name: LayerKind(8, 2, 128, compact=name) for name in formats.COMPACT},
+    **{name: LayerKind(8, 2, 128, format=each) for name, each in formats.COMPACT.items()},
 }
 
 
@@ -35,7 +39,7 @@ def checks() -> dict[str, Check]:
     for name, layer in _LAYERS.items():
         found[f"decode, {name}"] = partial(_decode, layer, share=False)
         found[f"shared prefixes, {name}"] = partial(_decode, layer, share=True)
-        if layer.compact:
+        if not layer.format.vllm_can_read:
             found[f"write and dequantization, {name}"] = partial(_compact_write, layer)
     if has_flash_attention_3():
         found["sliced prefill, bfloat16"] = partial(_prefill, torch.bfloat16)
@@ -61,7 +65,9 @@ def _compact_write(layer: LayerKind) -> Finding:
 
 def _prefill(cache_dtype: torch.dtype) -> Finding:
     """Check one sequence that lies in shuffled blocks and takes several slices."""
-    from vllm_kvslice.backends.cuda.prefill import PrefillCall  # It imports vLLM.
+    # These import vLLM.
+    from vllm_kvslice.backends.cuda.prefill import PrefillCall
+    from vllm_kvslice.backends.cuda.speedcheck import uniform_batch
 
     case, length = Case(heads=4, head_size=128), CONTEXT + QUERY
     query, key, value = (x.to(cache_dtype) for x in case.inputs())
@@ -69,10 +75,13 @@ def _prefill(cache_dtype: torch.dtype) -> Finding:
     key_cache, value_cache = (
         x[0].transpose(0, 1).unflatten(0, (-1, _BLOCK))[order].cuda() for x in (key, value)
     )
-    slicing = Slicing.of(Settings(prefill_chunk_size=1024), Engine(QUERY, length))
+    cache_format = formats.BY_NAME[str(cache_dtype).removeprefix("torch.")]
+    kind = LayerKind(case.heads, key.shape[1], case.head_size, format=cache_format)
+    support = Support(Settings(prefill_chunk_size=1024), Engine(QUERY, length), kind)
     tokens = query[0].transpose(0, 1).cuda()
     out = torch.empty_like(tokens, dtype=torch.bfloat16)
-    prefill = PrefillCall(slice(0, QUERY), length, order.argsort().int().cuda(), slicing)
-    prefill.launch(tokens, key_cache, value_cache, out, scale=case.head_size**-0.5)
+    step = Step(uniform_batch(order.argsort()[None].int().cuda(), QUERY, length))
+    prefill = PrefillCall(step, step.requests, support)
+    prefill.launch(out, tokens, key_cache, value_cache, scale=case.head_size**-0.5)
     expected = reference_attention(query.float(), key.float(), value.float())
     return within(worst_head_error(out.transpose(0, 1)[None], expected), TOLERANCE[torch.bfloat16])

@@ -36,8 +36,8 @@ def judge(
         times = _time(config, layer, found) if is_timed and found.allows(DECODE) else None
     support = Support(chosen, found.engine, found.kind)
     if times:
-        times.judge(support)
-    return support.verdicts, times
+        support = times.judge(support)
+    return dict(support.verdicts), times
 
 
 @contextmanager
@@ -95,4 +95,4 @@ def _time(config: Any, layer: Any, support: Support) -> DecodeTimes | None:
         shape = 1, kind.kv_heads, spec.block_size, 2 * kind.head_size
         layer.kv_cache = torch.empty_permuted(shape, order, dtype=spec.dtype, device=device)
         builder = backend.get_builder_cls()(spec, [layer.layer_name], config, device)
-        return builder.time_decodes(support) if support.allows(DECODE) else None
+        return builder.time_decodes(kind) if builder.verdicts_on(layer).allows(DECODE) else None

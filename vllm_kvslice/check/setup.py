@@ -1,11 +1,11 @@
 """Reports the versions, the settings, and the paths that a server here would take."""
 
 import platform
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from vllm_kvslice import __version__, backends, ops, settings
-from vllm_kvslice.backends.cuda.support import slicing as cuda_slicing
+from vllm_kvslice.backends.cuda.support.slicing import DEFAULT_CHUNK_SIZE
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE, TITLES, Verdict
 from vllm_kvslice.backends.hpu import known
 from vllm_kvslice.check import model, plain_layer
@@ -133,7 +133,10 @@ def _cuda_paths(
 
 def _slicing(chosen: Settings, device: str, flags: Flags) -> tuple[SliceSettings, str | None]:
     if device == "cuda" and not chosen.cpu:
-        slicing = cuda_slicing.resolve(chosen, flags.max_num_batched_tokens)
-        return replace(slicing, enabled=slicing.enabled and chosen.layout == "flash"), None
+        asked = chosen.cuda_prefill(flags.max_num_batched_tokens)
+        is_on = not asked.off_because and chosen.layout == "flash"
+        return SliceSettings(
+            is_on, asked.threshold, asked.chunk_size or DEFAULT_CHUNK_SIZE, False
+        ), None
     mode = settings.gaudi_mode() if device == "hpu" else settings.GaudiMode()
     return resolve(chosen, mode, flags.max_num_batched_tokens)

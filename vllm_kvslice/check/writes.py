@@ -7,7 +7,8 @@ import torch
 from vllm_kvslice import ops
 from vllm_kvslice.check.outcome import Check, Finding, within
 from vllm_kvslice.ops.reference import norm_and_rotate
-from vllm_kvslice.slicing.reference import TOLERANCE, worst_head_error
+from vllm_kvslice.ops.tolerances import TOLERANCE
+from vllm_kvslice.slicing.reference import worst_head_error
 
 # 40 heads of 128 are more than a writer that stops at 512 pieces a token would reach.
 _HEADS, _SIZE, _BLOCKS, _BLOCK = 40, 128, 6, 16

@@ -50,30 +50,24 @@ def _entry(layer: Any, config: Any, chosen: Settings, mixed_graphs: str | None) 
         cause = models.obstacle(config) if backend in ADAPTERS else None
         cause = cause or f"the plugin has no adapter for the {backend} backend"
         return entry | {"paths": all_off(cause)}
-    if support.kind.compact:
-        entry["compact"], chosen = support.kind.compact, support.chosen
+    if not support.kind.format.vllm_can_read:
+        entry["compact"], chosen = support.kind.format.name, support.settings
     elif chosen.layout == "paged":
         entry["backend"] = "FLASH_ATTN"  # Our paged backend replaces this choice of vLLM's.
     elif version:
         entry["flash_attention"] = version
 
     all_on = replace(chosen, fuse=True, decode=True, share=True, prefill=True)
-    now, best = (Support(each, support.engine, support.kind) for each in (chosen, all_on))
-    for each in (now, best) if mixed_graphs else ():
-        each.meet_mixed_graphs(str(mixed_graphs))
+    now, best = (replace(support, settings=s, mixed_graphs=mixed_graphs) for s in (chosen, all_on))
     paths = {name: verdict(now.verdicts[name], best.verdicts[name]) for name in TITLES}
     return entry | {"takes_compact": _takes_compact(support, config), "paths": paths}
 
 
 def _takes_compact(support: Support, config: Any) -> bool:
     """Return True if these layers could use a compact cache. All formats have the same needs."""
-    kind = replace(support.kind, compact=next(iter(formats.COMPACT)))
-    is_possible = (
-        backends.vllm_release() >= backends.COMPACT_VLLM
-        and kind.head_size in formats.INT8.head_sizes
-        and not allowed.obstacle(config)
-    )
-    return is_possible and not Support(for_compact_cache(), support.engine, kind).missing_path()
+    kind = replace(support.kind, format=formats.INT8)
+    is_possible = backends.vllm_release() >= backends.COMPACT_VLLM and not allowed.obstacle(config)
+    return is_possible and not Support(for_compact_cache(), support.engine, kind).unserved()
 
 
 def all_off(reason: str) -> dict[str, Any]:

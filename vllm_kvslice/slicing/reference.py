@@ -2,10 +2,8 @@
 
 import torch
 
-# A correct result stays within these relative errors. Rounding to bfloat16 alone causes 0.0017.
-TOLERANCE = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 2e-5, torch.float64: 1e-12}
-# FusedSDPA needs wider limits, because it rounds its scores and, in fp8, its probabilities. On the
-# self-tests' inputs, a tile with a wrong weight or mask causes an error of 0.15 or more.
+# FusedSDPA has wide error limits, because it rounds its scores and, in fp8, its probabilities. On
+# the self-tests' inputs, a tile with a wrong weight or mask causes an error of 0.15 or more.
 BF16_LIMIT, FP8_LIMIT = 0.02, 0.08
 
 

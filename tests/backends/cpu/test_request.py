@@ -4,7 +4,8 @@ import torch
 from tests.slicing.cases import random_qkv
 from vllm_kvslice import settings
 from vllm_kvslice.backends.cpu.request import Tiling, attend
-from vllm_kvslice.slicing.reference import TOLERANCE, reference_attention, worst_head_error
+from vllm_kvslice.ops.tolerances import TOLERANCE
+from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
 
 PAD = {"VLLM_BUCKETING_STRATEGY": "pad"}
 SET_UPS = {

@@ -5,12 +5,12 @@ from vllm_kvslice import metrics
 
 @pytest.fixture
 def any_keys_are_enough(monkeypatch):
-    monkeypatch.setattr("vllm_kvslice.backends.cuda.dispatch._MIN_MIXED_BYTES", 1)
+    monkeypatch.setattr("vllm_kvslice.backends.cuda.router._MIN_MIXED_BYTES", 1)
 
 
 @pytest.fixture
 def no_prefill_joins(monkeypatch):
-    monkeypatch.setattr("vllm_kvslice.backends.cuda.dispatch._MAX_JOINING_FLOPS", 0)
+    monkeypatch.setattr("vllm_kvslice.backends.cuda.router._MAX_JOINING_FLOPS", 0)
 
 
 @pytest.fixture

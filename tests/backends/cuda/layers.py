@@ -27,7 +27,7 @@ def building(flash_version=3):
         device_config=DeviceConfig("cpu"), compilation_config=CompilationConfig(custom_ops=["none"])
     )
     config.compilation_config.mode = CompilationMode.VLLM_COMPILE
-    impl.shared_support.cache_clear()  # Start-up changes verdicts, and each engine has its own.
+    impl.self_checked.clear()
     torch.set_default_dtype(torch.bfloat16)
     try:
         with (

@@ -14,10 +14,10 @@ from vllm.v1.attention.backends import fa_utils, flash_attn, triton_attn
 from tests.backends.cuda.layers import KV_HEADS, attention, building
 from vllm_kvslice import log, metrics, settings
 from vllm_kvslice.backends import ranks
-from vllm_kvslice.backends.cuda import private, speedcheck, startup
+from vllm_kvslice.backends.cuda import prefill, private, speedcheck, startup
 from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.adapters.flash import KVSliceFlashBackend
-from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep, Rest
+from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep, StockCall
 from vllm_kvslice.backends.cuda.decode import DecodeCall
 from vllm_kvslice.backends.cuda.prefill import PrefillCall
 
@@ -41,19 +41,21 @@ def exact(q, k, v, scale, causal=True, window=None, softcap=0):
 
 
 def flash_attention(q, k, v, out, softmax_scale, causal, softcap, block_table=None, **more):
-    dtype = q.dtype
+    dtype = torch.bfloat16 if q.itemsize == 1 else q.dtype
     q, k, v = (
         x.float() * (1 if (scale := more.get(f"{n}_descale")) is None else scale.max())
         for n, x in zip("qkv", (q, k, v), strict=True)
     )
-    if block_table is None:
-        result, lse = exact(q, k, v, softmax_scale, causal, softcap=softcap)
-        return result.bfloat16() if out is None else out.copy_(result), lse
+    if block_table is None:  # The keys are those of one request, which is like one long page.
+        first, length = more["cu_seqlens_k"].tolist()
+        assert first == 0 and more["cu_seqlens_k"].dtype == torch.int32
+        k, v, block_table, more["seqused_k"] = k[None], v[None], [[0]], torch.tensor([length])
     starts, lengths = more["cu_seqlens_q"].tolist(), more["seqused_k"].tolist()
     window = more["window_size"][0] + 1
     if (made_for := more.get("scheduler_metadata")) is not None:
         assert made_for.tolist() == [window, *lengths]
-    out, lse = torch.empty_like(q, dtype=dtype) if out is None else out, torch.empty(q.shape[1::-1])
+    out = torch.empty_like(q, dtype=dtype) if out is None else out
+    lse = torch.empty(q.shape[1::-1], dtype=torch.float32)
     for row, length in enumerate(lengths):
         rows = slice(starts[row], starts[row + 1])
         assert length <= more["max_seqlen_k"] and len(q[rows]) <= more["max_seqlen_q"]
@@ -95,6 +97,7 @@ def engine(
             log, info_once=said.append, warning_once=said.append, _has_sliced=False
         ),
         mock.patch.object(fa_utils, "flash_attn_varlen_func", flash_attention, create=True),
+        mock.patch.object(prefill, "_flash_version", lambda: 3),
         mock.patch.object(triton_attn, "unified_attention", flash_attention),
         mock.patch.multiple(
             flash_attn,
@@ -200,15 +203,20 @@ def build(running, common, prefix=0):
     return metadata, dict(counted)
 
 
+def routed_by(running, layer=0):
+    """The verdicts on a layer, after all that start-up has found."""
+    return running.builder.verdicts_on(running.layers[layer])
+
+
 def calls_of(metadata, layer):
-    return metadata.calls[support_of(layer)]
+    return metadata.calls[support_of(layer).kind]
 
 
 def paths_of(metadata, layer):
     """Who makes each of a layer's calls."""
     if not isinstance(metadata, DividedStep):
         return ["stock"]
-    names = {DecodeCall: "decode", PrefillCall: "slice", Rest: "stock"}
+    names = {DecodeCall: "decode", PrefillCall: "slice", StockCall: "stock"}
     return [names[type(call)] for call in calls_of(metadata, layer)]
 
 

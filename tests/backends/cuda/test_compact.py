@@ -28,9 +28,9 @@ from tests.backends.cuda.steps import (
 from tests.backends.cuda.test_install import platform  # noqa: F401
 from vllm_kvslice import backends, ops, plugin, settings
 from vllm_kvslice.backends import compact as formats
-from vllm_kvslice.backends.cuda import dispatch, fusion, selfcheck, widened
+from vllm_kvslice.backends.cuda import decode, fusion, router, selfcheck
 from vllm_kvslice.backends.cuda.adapters import compact as adapter
-from vllm_kvslice.backends.cuda.adapters import support_of
+from vllm_kvslice.backends.cuda.adapters import impl, support_of
 from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import compact
 
@@ -47,7 +47,6 @@ def unregistered(monkeypatch):
     others = [name for name in cache.KV_CACHE_DTYPES if name not in adapter.BACKENDS]
     monkeypatch.setattr(cache, "KV_CACHE_DTYPES", others)
     monkeypatch.setattr(cache, "is_known_kv_cache_dtype", others.__contains__)
-    monkeypatch.setattr(widened, "_flash_version", lambda: 3)
 
 
 @contextmanager
@@ -93,7 +92,7 @@ def test_every_request_is_served_with_no_variable(name, window, step, counted, a
         assert_writes_and_attends_rightly(running.layers[0], metadata, common)
 
 
-def test_decodes_with_few_keys_are_widened_with_the_prefills():
+def test_decodes_with_few_keys_are_gathered_with_the_prefills():
     with serving(change=LARGE_STEPS) as running:
         metadata, paths = build(running, common := batch([1, 4, 600], [150, 9, 700]))
         assert paths == {"slice": 605}
@@ -103,7 +102,7 @@ def test_decodes_with_few_keys_are_widened_with_the_prefills():
 @pytest.mark.parametrize("seed", range(12))
 def test_any_step_is_served_rightly_however_it_is_divided(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(dispatch, "_MIN_MIXED_BYTES", rng.choice((1, 2**30)))
+    monkeypatch.setattr(router, "_MIN_MIXED_BYTES", rng.choice((1, 2**30)))
     queries = [rng.randint(1, 8) for _ in range(rng.randint(0, 3))]
     queries += [rng.choice((1, 9, 70, 300, 300)) for _ in range(3)]
     lengths = [query + rng.choice((0, rng.randint(1, 800))) for query in queries]
@@ -141,9 +140,10 @@ def test_a_checkpoints_fp8_scales_change_nothing(strategy, any_keys_are_enough):
         assert_writes_and_attends_rightly(layer, metadata, common)
 
 
-def test_decodes_beyond_the_workspace_are_widened():
+def test_decodes_beyond_the_workspace_are_gathered():
     with serving() as running:
-        running.builder.dispatchers[0].most_tokens = 20
+        (only,) = running.builder.routers.values()
+        only.most_tokens = 20
         metadata, paths = build(running, common := batch([8] * 4, [50] * 4))
         assert paths == {"decode": 16, "slice": 16}
         assert_writes_and_attends_rightly(running.layers[0], metadata, common)
@@ -199,12 +199,18 @@ def test_a_step_that_is_not_causal_is_never_served():
 def test_a_failed_self_check_stops_the_start(check):
     with serving() as running:
         (layer,), cpu = running.layers, torch.device("cpu")
-        layer.impl.self_check(support_of(layer), cpu)
+        adapter.require_served(layer.impl.self_check(support_of(layer), cpu))
         with (
             mock.patch.object(selfcheck, check, return_value=2.0),
+            mock.patch.object(decode, "reserve"),
             pytest.raises(ValueError, match=f"^{REFUSED}it failed its self-check"),
         ):
-            layer.impl.self_check(support_of(layer), cpu)
+            layer.impl.bound = None
+            impl.self_checked.clear()
+            with mock.patch.object(
+                selfcheck, "run", lambda s, _, *w, run=selfcheck.run: run(s, cpu, *w)
+            ):
+                layer.impl.bind(layer, SimpleNamespace(type="cuda"))
 
 
 def choose(platform, selected=None, **changes):  # noqa: F811
@@ -218,8 +224,8 @@ def test_the_flag_alone_picks_our_backend(platform, selected):  # noqa: F811
     backends.install(settings.Settings())
     assert CacheConfig(cache_dtype=INT8).cache_dtype == INT8
     sinks = {"has_sink": True, "has_sliding_window": True, "use_per_head_quant_scales": True}
-    assert choose(platform, selected, **sinks).endswith("KVSliceInt8Backend")
-    assert choose(platform, kv_cache_dtype=K8V4).endswith("KVSliceK8V4Backend")
+    assert choose(platform, selected, **sinks).endswith(INT8)
+    assert choose(platform, kv_cache_dtype=K8V4).endswith(K8V4)
 
 
 @pytest.mark.parametrize(

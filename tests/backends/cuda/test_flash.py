@@ -1,7 +1,6 @@
 """How a step is divided, what its segments compute, and what is counted."""
 
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,9 +21,8 @@ from tests.backends.cuda.steps import (
     speculating,
 )
 from vllm_kvslice import metrics, ops, settings
-from vllm_kvslice.backends.cuda import decode, dispatch, prefill
-from vllm_kvslice.backends.cuda.adapters import support_of
-from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep, Rest
+from vllm_kvslice.backends.cuda import decode, prefill, router
+from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep, StockCall
 
 pytestmark = pytest.mark.vllm
 WINDOW, FP8, CAPPED = (
@@ -69,8 +67,8 @@ def test_each_layer_of_a_cache_group_has_its_own_verdicts_and_window(environ):
 
 @pytest.mark.parametrize("fewest_bytes", [1, 30_000])
 def test_random_steps_are_right_and_count_each_token_once(monkeypatch, fewest_bytes):
-    monkeypatch.setattr(dispatch, "_MIN_MIXED_BYTES", fewest_bytes)
-    monkeypatch.setattr(dispatch, "_MAX_JOINING_TOKENS", 32)
+    monkeypatch.setattr(router, "_MIN_MIXED_BYTES", fewest_bytes)
+    monkeypatch.setattr(router, "_MAX_JOINING_TOKENS", 32)
     rng = random.Random(0)
     with engine({}, WINDOW) as running:
         for _ in range(25):
@@ -136,10 +134,9 @@ def test_start_up_is_neither_counted_nor_logged_as_traffic():
         assert any(line.startswith("first sliced prefill") for line in running.said)
 
 
-def test_a_sequence_past_the_default_chunk_says_so():
-    with engine() as running:
-        support = support_of(running.layers[0])
-        support.slicing = replace(support.slicing, may_merge=False)
+def test_a_sequence_past_the_default_chunk_says_so(monkeypatch):
+    monkeypatch.setattr("vllm_kvslice.backends.cuda.support.slicing.DEFAULT_CHUNK_SIZE", 1024)
+    with engine(environ=FAST | {settings.PREFILL_CHUNK_SIZE: ""}) as running:
         assert build(running, batch([60, 40], [1055, 70]))[1] == {"slice": 40, "long_sequence": 60}
         unknown = batch([60], [90], seq_lens_cpu_upper_bound=None)
         assert build(running, unknown)[1] == {"no_lengths": 60}
@@ -164,7 +161,7 @@ def test_a_draft_step_refreshes_our_plans_and_vllms_schedules():
         assert_attends_rightly(running.layers[0], metadata, common)
         common.seq_lens += 1
         for (call,) in metadata.calls.values():
-            if isinstance(call, Rest):
+            if isinstance(call, StockCall):
                 call.metadata.max_seq_len += 1
         running.builder.update_draft_decode_metadata(metadata)
         for layer in running.layers:
@@ -196,7 +193,7 @@ def test_short_prefills_join_the_decodes(options, any_keys_are_enough):
 
 @pytest.mark.parametrize("limit", ["_MAX_JOINING_TOKENS", "_MAX_JOINING_FLOPS", "MAX_REQUESTS"])
 def test_larger_prefills_do_not_join(limit, monkeypatch, any_keys_are_enough):
-    monkeypatch.setattr(dispatch, limit, 4)
+    monkeypatch.setattr(router, limit, 4)
     with engine() as running:
         metadata, _ = build(running, batch(*SHORT_MIXED))
         assert paths_of(metadata, running.layers[0]) == ["decode", "stock"]
@@ -307,10 +304,10 @@ def test_vllms_tensors_may_be_longer_than_the_batch():
 
 
 @pytest.mark.parametrize(("size", "bytes_each"), [(64, 1), (128, 2)])
-def test_an_fp8_prefill_is_widened_where_that_is_faster(size, bytes_each):
+def test_an_fp8_prefill_is_converted_where_that_is_faster(size, bytes_each):
     with (
         engine(FP8 | {"size": size}) as running,
-        mock.patch.object(prefill, "gather_cache", wraps=prefill.gather_cache) as gather,
+        mock.patch.object(prefill, "gather_slots", wraps=prefill.gather_slots) as gather,
     ):
         metadata, _ = build(running, common := batch([60], [900]))
         assert_attends_rightly(running.layers[0], metadata, common)

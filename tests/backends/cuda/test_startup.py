@@ -7,8 +7,8 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
-from tests.backends.cuda.steps import DECODES, FAST, batch, build, engine
-from vllm_kvslice import metrics, ops, settings
+from tests.backends.cuda.steps import DECODES, FAST, batch, build, engine, routed_by
+from vllm_kvslice import formats, metrics, ops, settings
 from vllm_kvslice.backends import ranks
 from vllm_kvslice.backends.cuda import selfcheck, startup
 from vllm_kvslice.backends.cuda.adapters import support_of
@@ -86,7 +86,7 @@ def test_all_ranks_decide_on_their_mean(own, other, is_on):
             return [{kind: times._replace(ours=there) for kind, times in found.items()}]
 
         with engine(times=(here, 10.0), other_ranks=other_ranks) as running:
-            assert support_of(running.layers[0]).allows("decode") == is_on
+            assert routed_by(running).allows("decode") == is_on
 
 
 def test_a_speed_check_that_cannot_run_is_said_and_stops_nothing():
@@ -107,7 +107,7 @@ def off_after_self_check():
         mock.patch.object(FlashAttentionImpl, "do_kv_cache_update", write_as_vllm),
     ):
         support = support_of(layer := running.layers[0])
-        layer.impl.self_check(support, CPU)
+        support = layer.impl.self_check(support, CPU)
     return {name: v.label for name, v in support.verdicts.items() if v.active is False}
 
 
@@ -140,7 +140,7 @@ def test_a_wrong_kernel_switches_off_all_that_rests_on_it(monkeypatch, op, off):
 
 def test_the_decode_check_covers_the_layers_features(monkeypatch):
     right = ops.paged_attention
-    kind = LayerKind(4, 2, 64, window=128, features=(features.FP8_CACHE, features.SINKS))
+    kind = LayerKind(4, 2, 64, window=128, features=(features.SINKS,), format=formats.FP8_E4M3)
     assert selfcheck.decode_error(kind, CPU) <= selfcheck.tolerance(kind)
 
     def without_sinks(*args, sinks, **options):

@@ -1,14 +1,17 @@
 """The kept views of a cache never go stale, and never keep it in memory."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from vllm_kvslice.backends.cuda.views import halves
+from vllm_kvslice import formats
+from vllm_kvslice.backends.cuda.views import keys_and_values
 
 pytestmark = pytest.mark.vllm
+halves = partial(keys_and_values, formats.BFLOAT16)
 
 
 def cache(blocks=3, heads=2):

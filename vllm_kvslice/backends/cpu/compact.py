@@ -46,12 +46,4 @@ class _Backend(CompactBytes, attention.KVSliceCpuBackend):
         return Impl
 
 
-class Int8Backend(_Backend):
-    name = "kvslice_int8"
-
-
-class K8V4Backend(_Backend):
-    name = "kvslice_k8v4"
-
-
-BACKENDS = {each.name: each for each in (Int8Backend, K8V4Backend)}
+BACKENDS = _Backend.for_each_format(globals())

@@ -1,7 +1,7 @@
-"""vLLM's objects as the plain facts that `support` judges.
+"""Turns vLLM's objects into the plain facts that the `support` package judges.
 
-The names below, and those in each adapter, are all the fields that the supported releases have and
-that we have read the use of. Any other field that is set becomes a feature, which no path supports.
+This module and the adapters list every field of the supported releases whose effect we know. Any
+other field that is set becomes a feature that no path supports, so its work is left to vLLM.
 """
 
 from collections.abc import Collection, Mapping
@@ -38,7 +38,7 @@ _IN_ANY_IMPL = names("""
     need_to_return_lse_for_decode dcp_combine dcp_world_size dcp_rank pcp_world_size pcp_rank
     total_cp_world_size total_cp_rank
     config bound is_fused
-""")  # The last line is ours.
+""")  # Our adapters add the fields on the last line.
 _IN_ANY_METADATA = names("""
     num_actual_tokens max_query_len query_start_loc max_seq_len seq_lens block_table slot_mapping
     causal use_cascade common_prefix_len cu_prefix_query_lens prefix_kv_lens suffix_kv_lens
@@ -50,27 +50,28 @@ _IN_A_STEP = names("""
     slot_mapping positions mm_req_doc_ranges logits_indices_padded num_logits_indices
     max_logits_per_req dcp_local_seq_lens dcp_local_seq_lens_cpu dcp_local_seq_lens_cpu_upper_bound
     mamba_prefill_checkpoints replayssm_decode_base_cpu
-""").union(private.BY_REQUEST, private.DERIVED)
+""").union(private.PER_REQUEST_FIELDS, private.CACHED_FIELDS)
 _ATTENTION_TYPES = {
     AttentionType.DECODER: None,
     AttentionType.ENCODER: has.ENCODER,
     AttentionType.ENCODER_ONLY: has.ENCODER,
     AttentionType.ENCODER_DECODER: has.CROSS_ATTENTION,
 }
+_CACHE_TYPES = {"fp8": formats.FP8_E4M3, "fp8_e4m3": formats.FP8_E4M3} | formats.COMPACT
 _DTYPES = {"float16": None, "bfloat16": None, "float32": has.FLOAT32}
 
 
 def of_environment() -> tuple[Feature, ...]:
-    """The features that any engine started here would have."""
+    """Return the features that any engine started here would have."""
     return (has.BATCH_INVARIANCE,) if envs.VLLM_BATCH_INVARIANT else ()
 
 
 def of_engine(config: Any) -> Engine:
-    if config is None:  # a layer that was built outside an engine
+    if config is None:  # The layer was built outside an engine.
         return Engine(1, 1, features=of_environment())
     model, parallel = config.model_config, config.parallel_config
     scheduler, speculation = config.scheduler_config, config.speculative_config
-    present = {
+    flags = {
         has.SPECULATION: speculation is not None,
         has.ADAPTIVE_VERIFICATION: getattr(speculation, "enable_adaptive_verification", False),
         has.CONTEXT_PARALLELISM: parallel.decode_context_parallel_size > 1
@@ -84,7 +85,7 @@ def of_engine(config: Any) -> Engine:
         max_model_len=model.max_model_len if model else scheduler.max_num_batched_tokens,
         max_requests=scheduler.max_num_seqs,
         graph_tokens=config.compilation_config.max_cudagraph_capture_size or 0,
-        features=those(present) + of_environment(),
+        features=present(flags) + of_environment(),
         not_compiled=_not_compiled(config),
         decode_len=1 + config.num_speculative_tokens + private.extra_draft_slots(speculation),
         caches_prefixes=bool(config.cache_config.enable_prefix_caching),
@@ -95,7 +96,7 @@ def of_engine(config: Any) -> Engine:
 def _not_compiled(config: Any) -> Reason | None:
     if config.compilation_config.mode == CompilationMode.VLLM_COMPILE:
         return None
-    if private.has_breakable_graphs(config):  # First, since dropping a flag would not help.
+    if private.has_breakable_graphs(config):  # Then dropping a flag would not help.
         cause = "vLLM runs this model with breakable CUDA graphs instead"
     elif config.model_config is not None and config.model_config.enforce_eager:
         cause = "--enforce-eager turns that off"
@@ -105,9 +106,9 @@ def _not_compiled(config: Any) -> Reason | None:
 
 
 def mixed_graphs(compilation: Any) -> str | None:
-    """What makes vLLM capture steps with prefills whole, if anything does.
+    """Return the setting that makes vLLM capture steps with prefills in full CUDA graphs, if any.
 
-    vLLM withdraws that once it knows its backends, if one of them cannot be captured so.
+    vLLM turns that mode off again if it finds that one of its backends does not support it.
     """
     if compilation.cudagraph_mode.mixed_mode() != CUDAGraphMode.FULL:
         return None
@@ -116,15 +117,20 @@ def mixed_graphs(compilation: Any) -> str | None:
 
 
 def of_layer(layer: Any, impl: Any, config: Any, more: tuple[Feature, ...]) -> LayerKind:
-    """The facts that all backends have in common, with `more` features from the adapters."""
-    earlier = impl.sliding_window[0]
-    shape = impl.num_heads, impl.num_kv_heads, impl.head_size, None if earlier < 0 else earlier + 1
-    compact = impl.kv_cache_dtype if impl.kv_cache_dtype in formats.COMPACT else None
+    """Read the facts that all backends have in common, and add `more` features from an adapter."""
+    earlier_keys = impl.sliding_window[0]
+    shape = (
+        impl.num_heads,
+        impl.num_kv_heads,
+        impl.head_size,
+        None if earlier_keys < 0 else earlier_keys + 1,
+    )
+    named = _CACHE_TYPES.get(impl.kv_cache_dtype)
     if not isinstance(layer, Attention):
         foreign = has.unknown(f"a layer of {type(layer).__name__}")
-        return LayerKind(*shape, features=(foreign,), compact=compact)
+        return LayerKind(*shape, features=(foreign,), format=named or formats.BFLOAT16)
     model, dtype = config and config.model_config, str(layer.dtype).removeprefix("torch.")
-    present = {
+    flags = {
         has.WINDOW: tuple(impl.sliding_window) != (-1, -1),
         has.SOFT_CAP: impl.logits_soft_cap,
         has.LARGE_CAP: (impl.logits_soft_cap or 0) > MAX_SOFTCAP,
@@ -136,19 +142,18 @@ def of_layer(layer: Any, impl: Any, config: Any, more: tuple[Feature, ...]) -> L
         has.DRAFT: private.is_draft_layer(layer),
         has.unknown("values of another size than the keys"): layer.head_size_v != layer.head_size,
     }
-    cache_types = {"auto": None, dtype: None, "fp8": has.FP8_CACHE, "fp8_e4m3": has.FP8_CACHE}
-    cache_types |= dict.fromkeys(formats.COMPACT)
+    cache_types = dict.fromkeys(("auto", dtype, *_CACHE_TYPES))
     # torch keeps its own state under private names.
     options = {name: value for name, value in vars(layer).items() if not name.startswith("_")}
     features = (
         *one_of(_ATTENTION_TYPES, layer.attn_type, "attention of the type"),
-        *those(present),
+        *present(flags),
         *one_of(_DTYPES, dtype, "the type"),
         *one_of(cache_types, impl.kv_cache_dtype, "a cache of the type"),
         *more,
         *_unknown(options, _IN_A_LAYER, "the layer option"),
     )
-    return LayerKind(*shape, dtype, features, compact)
+    return LayerKind(*shape, dtype, features, named or formats.BY_NAME.get(dtype, formats.FLOAT32))
 
 
 def unknown_in_impl(impl: Any, known: frozenset[str]) -> tuple[Feature, ...]:
@@ -160,7 +165,7 @@ def unknown_in_metadata(metadata: Any, known: frozenset[str]) -> tuple[Feature, 
 
 
 def of_step(common: Any, prefix_len: int, arguments: Mapping[str, Any]) -> tuple[Feature, ...]:
-    """From the arguments of a builder's `build`. This runs in every step."""
+    """Return a step's features, given the arguments of `build`. This runs in every step."""
     found: tuple[Feature, ...] = () if common.causal is True else (has.NOT_CAUSAL,)
     if prefix_len:
         found += (has.CASCADE,)
@@ -169,18 +174,20 @@ def of_step(common: Any, prefix_len: int, arguments: Mapping[str, Any]) -> tuple
     return found + _unknown_fields(common, _IN_A_STEP)
 
 
-def those(present: Mapping[Feature, Any]) -> tuple[Feature, ...]:
-    return tuple(feature for feature, is_present in present.items() if is_present)
+def present(flags: Mapping[Feature, Any]) -> tuple[Feature, ...]:
+    """Return the features whose flags are true."""
+    return tuple(feature for feature, flag in flags.items() if flag)
 
 
 def one_of(known: Mapping[Any, Feature | None], value: Any, what: str) -> tuple[Feature, ...]:
+    """Return the feature that `value` stands for, if any. A value that is not listed is unknown."""
     feature = known.get(value, has.unknown(f"{what} {value}"))
     return (feature,) if feature else ()
 
 
 def _unknown_fields(metadata: Any, known: frozenset[str]) -> tuple[Feature, ...]:
     defaults = _other_fields(type(metadata), known)  # type: ignore[arg-type]
-    added = getattr(metadata, "__dict__", {}).keys() - known  # Some have slots instead.
+    added = getattr(metadata, "__dict__", {}).keys() - known  # Some classes have __slots__.
     if not defaults and not added:
         return ()
     found = (
@@ -191,7 +198,7 @@ def _unknown_fields(metadata: Any, known: frozenset[str]) -> tuple[Feature, ...]
 
 @cache
 def _other_fields(cls: Any, known: frozenset[str]) -> dict[str, Any]:
-    """A dataclass's fields beyond those known, each with its default if that is a plain value."""
+    """Return a dataclass's unknown fields, each with its default if that is a plain value."""
     plain = (bool, int, float, str, tuple)
     others = (field for field in fields(cls) if field.name not in known)
     return {f.name: f.default if isinstance(f.default, plain) else None for f in others}
@@ -203,7 +210,7 @@ def _unknown(values: Mapping[str, Any], known: Collection[str], what: str) -> tu
 
 
 def _is_set(value: Any, default: Any = None) -> bool:
-    """Whether a field has left its default. None, False, 0 and empty all count as no value."""
+    """Return whether a field differs from its default. None, False, 0 and empty count as equal."""
     if value is None or isinstance(value, bool | int | float | str | tuple | list | dict):
         return (value or None) != (default or None)
     return True

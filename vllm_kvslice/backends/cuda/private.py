@@ -1,4 +1,4 @@
-"""Every private vLLM name that the CUDA backend uses, and every difference between releases."""
+"""Holds the private names of vLLM that the CUDA backend uses, and what differs by release."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,57 +13,59 @@ import torch
 from vllm import envs
 from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.platforms import current_platform
+from vllm.v1.attention import selector
 from vllm.v1.worker import startup_plan
 from vllm.v1.worker.startup_plan import compute_plan_fingerprint
 
 from vllm_kvslice import log
 from vllm_kvslice.backends import vllm_release
 
-# The fields of a step's CommonAttentionMetadata that have an entry for each request.
-BY_REQUEST = (
+# These fields of vLLM's CommonAttentionMetadata have an entry for each request.
+PER_REQUEST_FIELDS = (
     *("block_table_tensor", "seq_lens", "seq_lens_cpu_upper_bound", "is_prefilling", "req_idx"),
     *("encoder_seq_lens", "encoder_seq_lens_cpu", "rswa_prefix_lens"),
     *("_seq_lens_cpu", "_num_computed_tokens_cpu"),
 )
-DERIVED = ("_num_computed_tokens_cache", "_token_to_req_indices_cache")  # Those that it caches.
+# It computes these fields from the others, and caches them.
+CACHED_FIELDS = ("_num_computed_tokens_cache", "_token_to_req_indices_cache")
 
 
 def scales(layer: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """An attention layer's fp8 scales for the query, the keys and the values."""
+    """Return an attention layer's fp8 scales for the query, the keys and the values."""
     return layer._q_scale, layer._k_scale, layer._v_scale
 
 
 def layer_with_scale(scale: torch.Tensor) -> Any:
-    """All of a layer that a backend's write reads."""
+    """Return a stand-in for a layer, with the only fields that a backend's write reads."""
     return SimpleNamespace(_q_scale=scale, _k_scale=scale, _v_scale=scale)
 
 
 def impls(layer: Any) -> tuple[Any, ...]:
-    """A layer's impl, or a composite's two: the first writes, and the last attends causally."""
+    """Return a layer's impls. A composite has two: the first writes, and the last is causal."""
     impl: Any = getattr(layer, "impl", None)
     return impl.get_impl_variants() if hasattr(impl, "get_impl_variants") else (impl,)
 
 
 def is_draft_layer(layer: Any) -> bool:
-    """Older releases do not say."""
+    """Return whether a draft model owns the layer. On older releases this is always False."""
     return getattr(layer, "is_draft_layer", False)
 
 
 def extra_draft_slots(speculation: Any) -> int:
-    """How many tokens a drafter adds to a query."""
+    """Return how many tokens a drafter adds to a query."""
     return getattr(speculation, "max_num_new_slots_for_drafting", 0)
 
 
 def forward_pass() -> object:
-    """An object that stands for one run of one model. A draft model's run has its own."""
+    """Return an object that identifies the current forward pass. A draft model's has its own."""
     if not is_forward_context_available():
         return None
-    # The context itself would tie the step's tensors into a reference cycle.
+    # Holding the context itself would put the step's tensors into a reference cycle.
     return vars(get_forward_context()).setdefault("_kvslice_pass", object())
 
 
 def objections(backend: Any, attn_selector_config: Any) -> list[str]:
-    """Why `backend` cannot serve a layer."""
+    """Return vLLM's reasons why `backend` cannot serve a layer."""
     return backend.validate_configuration(
         device_capability=current_platform.get_device_capability(),
         **attn_selector_config._asdict(),
@@ -71,12 +73,12 @@ def objections(backend: Any, attn_selector_config: Any) -> list[str]:
 
 
 def keys_and_values_first(backend: Any, kv_cache: torch.Tensor) -> torch.Tensor:
-    """A paged cache as [2, blocks, ...]. Backends that no longer state a shape get blocks first."""
+    """View a paged cache as [2, blocks, ...]. Newer releases allocate it as [blocks, 2, ...]."""
     return kv_cache if hasattr(backend, "get_kv_cache_shape") else kv_cache.transpose(0, 1)
 
 
 def settle_cache_layout(config: Any, backend: Any) -> tuple[int, ...]:
-    """Do so as an engine would. It returns the order in memory of a layer's cache's dimensions."""
+    """Pick the cache layout as an engine would, and return its dimensions' order in memory."""
     from vllm.v1.attention.backends import utils
 
     if not hasattr(utils, "resolve_kv_cache_layout"):
@@ -86,22 +88,22 @@ def settle_cache_layout(config: Any, backend: Any) -> tuple[int, ...]:
 
 
 def cache_spec(layer: Any, config: Any) -> Any:
-    """What a layer's metadata builder is told of its cache."""
+    """Return the spec of a layer's cache, which its metadata builder takes."""
     if hasattr(layer, "get_kv_cache_config"):
         return layer.get_kv_cache_config(config).spec
     return layer.get_kv_cache_spec(config)
 
 
 def paged_window_is_exact() -> bool:
-    """Before 0.32, the paged readers' window is one token short."""
+    """Return False before vLLM 0.32, whose paged kernels make a window one token too short."""
     return vllm_release() >= (0, 32, 0)
 
 
 def without_group_window(metadata: Any) -> Any:
-    """Metadata for a layer that has no sliding window.
+    """Return metadata that is right for a layer without a sliding window.
 
-    0.26 and 0.27 take the window from the layer's cache group, which holds windowed layers too when
-    the hybrid cache manager is off. Given none, they use the layer's own, as later releases do.
+    vLLM 0.26 and 0.27 take the window from the layer's cache group. With the hybrid cache manager
+    off, that group has layers with windows too. Without a window here, they use the layer's own.
     """
     window = getattr(metadata, "sliding_window", None)
     if window is None or window[0] < 0:
@@ -116,15 +118,15 @@ def without_group_window(metadata: Any) -> Any:
 
 
 def has_breakable_graphs(config: Any) -> bool:
-    """Whether vLLM runs the model without torch.compile, in CUDA graphs that break at attention."""
-    chosen = getattr(config.compilation_config, "use_breakable_cudagraph", None)
-    return bool(envs.VLLM_USE_BREAKABLE_CUDAGRAPH if chosen is None else chosen)
+    """Return whether vLLM skips torch.compile, and uses CUDA graphs that break at attention."""
+    setting = getattr(config.compilation_config, "use_breakable_cudagraph", None)
+    return bool(envs.VLLM_USE_BREAKABLE_CUDAGRAPH if setting is None else setting)
 
 
 def before_graph_split(rewrite: Callable[[torch.fx.GraphModule, list[str]], list[str]]) -> None:
     """Let `rewrite` change each traced model, and the ops that it is split at.
 
-    vLLM's custom passes come too late: they see the pieces, and the write is in none of them.
+    vLLM's custom passes come too late. They see only the subgraphs, and none holds the write.
     """
     from vllm.compilation import backends
 
@@ -138,6 +140,8 @@ def after_loading(inspect: Callable[[Any], None]) -> None:
 
     def inspect_and_settle(config: Any) -> None:
         inspect(config)
+        # The backend depends on the model, so the next engine in this process must choose again.
+        selector._cached_get_attn_backend.cache_clear()
         settle(config)
 
     current_platform.update_block_size_for_backend = inspect_and_settle
@@ -167,15 +171,14 @@ def extend_startup_plan_key(text: str) -> None:
     """
 
     def fingerprint(*args: Any, **kwargs: Any) -> str:
-        return sha256(f"{compute_plan_fingerprint(*args, **kwargs)} {text}".encode()).hexdigest()[
-            :16
-        ]
+        key = f"{compute_plan_fingerprint(*args, **kwargs)} {text}"
+        return sha256(key.encode()).hexdigest()[:16]
 
     startup_plan.compute_plan_fingerprint = fingerprint
 
 
 def layer_name(argument: Any) -> str:
-    """The name that a traced call of vLLM's ops passes: a string, or an opaque graph input."""
+    """Return the layer name in a traced call, which is a string or an opaque input of the graph."""
     if isinstance(argument, str):
         return argument
     opaque = argument.meta.get("example_value")
@@ -184,7 +187,7 @@ def layer_name(argument: Any) -> str:
 
 @cache
 def rope_op() -> Any:
-    """The op (positions, query, key, head_size, cos_sin_cache, is_neox) that stands for RoPE.
+    """Return the op for RoPE. It takes (positions, query, key, head_size, cos_sin_cache, is_neox).
 
     Newer releases have one. Older ones get ours, which the compiler expands into vLLM's own code.
     """
@@ -208,7 +211,7 @@ def rope_op() -> Any:
 
 
 def trace_rope_as_one_op() -> None:
-    """Make a release without such an op call `rope_op`."""
+    """Make RoPE call `rope_op` on a release that has no such op of its own."""
     if hasattr(torch.ops.vllm_ir, "rotary_embedding"):
         return
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding

@@ -1,36 +1,78 @@
-"""Runs each kernel on a small case at start-up. A GPU on which one is wrong keeps vLLM's."""
+"""Runs each kernel on a small case at start-up. Where one is wrong, vLLM's code runs instead."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_kvslice import ops
+from vllm_kvslice import formats, ops
+from vllm_kvslice.backends.cuda import private
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import LayerKind, Reason
-from vllm_kvslice.formats import COMPACT
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, FUSION, SLICE, WRITE, Support
 from vllm_kvslice.limits import SHORT_QUERY
 from vllm_kvslice.ops import compact
 from vllm_kvslice.ops.slices import gather_slots
-from vllm_kvslice.slicing.reference import TOLERANCE
+from vllm_kvslice.ops.tolerances import TOLERANCE
 
-Write = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # key, value, slots, scale -> the cache
+# A write takes keys, values, slots and an fp8 scale, and returns the cache that it has written.
+Write = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 BLOCK, WRITTEN_BLOCKS = 16, 4
-_SLOTS = [*range(20, 52), -1, 63, 3, 0]  # a run from inside a block, padding, then scattered
-_SCALE = 0.25  # a power of two, by which every backend divides exactly
+# These slots have a run that starts inside a block, a padding token, and some scattered tokens.
+_SLOTS = [*range(20, 52), -1, 63, 3, 0]
+_SCALE = 0.25  # Every backend divides exactly by a power of two.
 _PREFIX_BLOCKS, _OWN_BLOCKS = 24, 4
-# Requests on each prefix. With 1 to 8 tokens each, they take every way of dividing a thread block.
+# This many requests share each prefix. With 1 to 8 tokens each, they reach every kernel variant.
 _GROUPS = (1, 3, 6, 16)
-_WINDOW, _SOFT_CAP = 300, 3.0  # Unlike the layer's own, these change so small a step's result.
+_WINDOW, _SOFT_CAP = 300, 3.0  # A layer's own values would not change so small a step's result.
+
+
+def run(
+    support: Support, device: torch.device, ours: Callable[..., None], stock: Callable[..., None]
+) -> Support:
+    """Return the verdicts without any path that fails, given both `do_kv_cache_update` methods."""
+    kind = support.kind
+    if kind.format.vllm_can_read:
+        writes = (partial(_written_cache, kind, update) for update in (ours, stock))
+        write_check = partial(write_error, kind, device, *writes), 0.0
+    else:
+        write_check = partial(compact_error, kind, device), compact.ONE_CODE
+    checks = {
+        WRITE: write_check,
+        FUSION: (partial(fusion_error, kind, device), TOLERANCE[torch.bfloat16]),
+        DECODE: (partial(decode_error, kind, device), tolerance(kind)),
+    }
+    for path, (measure, limit) in checks.items():
+        if support.allows(path) and (reason := failure(measure, limit)):
+            support = support.without(path, reason)
+            if path == WRITE:  # The gather shares the write's code.
+                support = support.without(SLICE, reason)
+    return support
+
+
+def _written_cache(
+    kind: LayerKind,
+    update: Callable[..., None],
+    key: Tensor,
+    value: Tensor,
+    slots: Tensor,
+    scale: Tensor,
+) -> Tensor:
+    shape = WRITTEN_BLOCKS, BLOCK, kind.kv_heads, 2 * kind.head_size
+    dtype = torch.uint8 if kind.format == formats.FP8_E4M3 else key.dtype
+    kv_cache = torch.ones(shape, dtype=dtype, device=key.device).transpose(1, 2)
+    update(private.layer_with_scale(scale), key, value, kv_cache, slots)
+    return kv_cache
 
 
 def failure(measure: Callable[[], float], limit: float = 0) -> Reason | None:
-    """Why a kernel must stay off, if `measure` finds an error above the limit or cannot launch it.
+    """Return why a kernel must stay off, if its error is above the limit or it cannot launch.
 
-    Any other exception, above all a lack of memory, says nothing about the kernel and is raised.
+    Any other exception, such as a lack of memory, says nothing about the kernel and is raised.
     """
     try:
         error = measure()
@@ -48,8 +90,7 @@ def failure(measure: Callable[[], float], limit: float = 0) -> Reason | None:
 
 
 def tolerance(kind: LayerKind) -> float:
-    """On a compact cache, weights are rounded to bfloat16 whatever the model's type."""
-    return TOLERANCE[torch.bfloat16 if kind.compact else getattr(torch, kind.dtype)]
+    return TOLERANCE[getattr(torch, kind.dtype)]
 
 
 def _normal(*shape: int) -> Tensor:
@@ -58,16 +99,16 @@ def _normal(*shape: int) -> Tensor:
 
 
 def _worst_error(found: Tensor, expected: Tensor) -> float:
-    """The largest relative error of any row."""
+    """Return the largest relative error of any row."""
     found, expected = (each.cpu().float().flatten(1) for each in (found, expected))
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
 
 
 def write_error(kind: LayerKind, device: torch.device, ours: Write, theirs: Write) -> float:
-    """The share of a cache's bytes in which two writes differ."""
+    """Return the share of a cache's bytes in which two writes differ."""
     rows = _normal(2, len(_SLOTS), kind.kv_heads, kind.head_size)
-    rows *= torch.logspace(-4, 3, kind.head_size, device="cpu")  # fp8 underflows and saturates.
+    rows *= torch.logspace(-4, 3, kind.head_size, device="cpu")  # This makes fp8 overflow too.
     key, value = rows.to(device, getattr(torch, kind.dtype))
     slots = torch.tensor(_SLOTS, device=device)
     scale = torch.tensor(_SCALE, dtype=torch.float32, device=device)
@@ -78,36 +119,34 @@ def write_error(kind: LayerKind, device: torch.device, ours: Write, theirs: Writ
 
 
 def compact_error(kind: LayerKind, device: torch.device) -> float:
-    """Of the write, in steps, if what it wrote is also widened as the reference widens it."""
-    assert kind.compact
+    """Return the largest difference from the reference's codes, or infinity if the gather errs."""
     heads, size, dtype = kind.kv_heads, kind.head_size, getattr(torch, kind.dtype)
     key, value = _normal(2, len(_SLOTS), heads, size).to(device, dtype)
     slots = torch.tensor(_SLOTS, device=device)
     found, expected = (
-        compact.zeros(kind.compact, WRITTEN_BLOCKS, BLOCK, heads, size, device=where)
+        compact.zeros(kind.format.name, WRITTEN_BLOCKS, BLOCK, heads, size, device=where)
         for where in (device, "cpu")
     )
-    ops.reshape_and_cache_flash(key, value, found, found, slots, kind.compact, key, key)
-    compact.write(COMPACT[kind.compact], key.cpu(), value.cpu(), expected, slots.cpu())
-    gather_slots(key, value, found, found, slots, COMPACT[kind.compact])
+    ops.reshape_and_cache_flash(key, value, found, found, slots, kind.format.name, key, key)
+    compact.write(kind.format, key.cpu(), value.cpu(), expected, slots.cpu())
+    gather_slots(key, value, found, found, slots, kind.format)
     found, is_written = found.cpu(), slots.cpu() >= 0
-    decoded = torch.stack(compact.read(COMPACT[kind.compact], found, slots.cpu()[is_written], size))
+    decoded = torch.stack(compact.read(kind.format, found, slots.cpu()[is_written], size))
     if _worst_error(torch.stack([key, value]).cpu()[:, is_written], decoded) > tolerance(kind):
         return torch.inf
-    return compact.code_distance(COMPACT[kind.compact], found, expected, size)
+    return compact.code_distance(kind.format, found, expected, size)
 
 
 def _empty_cache(kind: LayerKind, blocks: int, heads: int, where: Any) -> tuple[Tensor, ...]:
-    if kind.compact:
-        return (
-            compact.zeros(kind.compact, blocks, BLOCK, heads, kind.head_size, device=where),
-        ) * 2
+    name = kind.format.name
+    if not kind.format.vllm_can_read:
+        return (compact.zeros(name, blocks, BLOCK, heads, kind.head_size, device=where),) * 2
     shape = blocks, BLOCK, heads, 2 * kind.head_size
-    return torch.zeros(shape, dtype=getattr(torch, kind.cache_dtype), device=where).chunk(2, -1)
+    return torch.zeros(shape, dtype=getattr(torch, name), device=where).chunk(2, -1)
 
 
 def fusion_error(kind: LayerKind, device: torch.device) -> float:
-    """Of the queries and of the cache, in both styles of RoPE, against the reference."""
+    """Return the fused write's largest error in the queries or the cache, in both RoPE styles."""
     dtype, size, tokens = getattr(torch, kind.dtype), kind.head_size, len(_SLOTS)
     heads = [kind.query_heads, kind.kv_heads, kind.kv_heads]
     rows, weight, angles = (
@@ -115,15 +154,15 @@ def fusion_error(kind: LayerKind, device: torch.device) -> float:
         _normal(size),
         _normal(tokens, size // 2),
     )
-    is_fp8 = features.FP8_CACHE in kind.features
+    is_fp8 = kind.format == formats.FP8_E4M3
 
-    def run(where: torch.device | str, is_neox: bool) -> tuple[Tensor, Tensor]:
+    def fuse(where: torch.device | str, is_neox: bool) -> tuple[Tensor, Tensor]:
         scale = torch.tensor(_SCALE, dtype=torch.float32, device=where)
         query, key, value = rows.to(where, dtype).split(heads, dim=1)
         key_cache, value_cache = _empty_cache(kind, WRITTEN_BLOCKS, kind.kv_heads, where)
         query = ops.rope_and_cache(
             *(query, key, value, key_cache, value_cache, torch.tensor(_SLOTS, device=where)),
-            *("fp8" if is_fp8 else kind.compact or "auto", scale, scale),
+            *(kind.format.kv_cache_dtype, scale, scale),
             positions=None,
             cos_sin_cache=torch.cat([angles.cos(), angles.sin()], dim=1).to(where, dtype),
             is_neox=is_neox,
@@ -131,45 +170,43 @@ def fusion_error(kind: LayerKind, device: torch.device) -> float:
             k_weight=weight.to(where, dtype),
             q_scale=scale if is_fp8 else None,
         )
-        return query, key_cache if kind.compact else torch.cat([key_cache, value_cache], dim=-1)
+        return query, key_cache if key_cache is value_cache else torch.cat(
+            [key_cache, value_cache], -1
+        )
 
     errors = []
     for is_neox in (True, False):
-        (query, cache), (exact_query, exact_cache) = run(device, is_neox), run("cpu", is_neox)
+        (query, cache), (exact_query, exact_cache) = fuse(device, is_neox), fuse("cpu", is_neox)
         errors.append(_worst_error(query[None], exact_query[None]))
-        if not kind.compact:
+        if kind.format.vllm_can_read:
             errors.append(_worst_error(cache[None], exact_cache[None]))
-        elif (
-            compact.code_distance(COMPACT[kind.compact], cache.cpu(), exact_cache, size)
-            > compact.ONE_CODE
-        ):
+        elif compact.code_distance(kind.format, cache.cpu(), exact_cache, size) > compact.ONE_CODE:
             return torch.inf
     return max(errors)
 
 
 def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> float:
-    """Of the worst token, against the reference. Every unused byte of the cache is NaN."""
+    """Return decode attention's error for its worst token. The cache's unused bytes are NaN."""
     kv_heads, size = min(kind.kv_heads, 2), kind.head_size
     heads = kv_heads * (kind.query_heads // kind.kv_heads)
     prefixes = [prefix for prefix, count in enumerate(_GROUPS) for _ in range(count)]
     shared_blocks = len(_GROUPS) * _PREFIX_BLOCKS
     cache = _normal(shared_blocks + len(prefixes) * _OWN_BLOCKS, BLOCK, kv_heads, 2 * size)
     table, lengths, tokens = [], [], []
-    for row, prefix in enumerate(prefixes):
-        first, own_keys = shared_blocks + row * _OWN_BLOCKS, SHORT_QUERY + 13 * row % 50
+    for request, prefix in enumerate(prefixes):
+        first, own_keys = shared_blocks + request * _OWN_BLOCKS, SHORT_QUERY + 13 * request % 50
         cache[first : first + _OWN_BLOCKS].flatten(0, 1)[own_keys:] = torch.nan
         shared = range(prefix * _PREFIX_BLOCKS, (prefix + 1) * _PREFIX_BLOCKS)
         table.append([*shared, *range(first, first + _OWN_BLOCKS)])
         lengths.append(_PREFIX_BLOCKS * BLOCK + own_keys)
-        tokens.append(1 if row < 10 else 1 + row % SHORT_QUERY)
-    dtype = getattr(torch, kind.dtype if kind.compact else kind.cache_dtype)
+        tokens.append(1 if request < 10 else 1 + request % SHORT_QUERY)
+    is_compact = not kind.format.vllm_can_read
+    dtype = getattr(torch, kind.dtype if is_compact else kind.format.name)
     query, sinks = _normal(sum(tokens), heads, size).to(dtype), _normal(heads) + 5
-    if kind.compact:
+    if is_compact:
         key, value = cache.flatten(0, 1).chunk(2, dim=-1)
         cache, _ = _empty_cache(kind, len(cache), kv_heads, "cpu")
-        compact.write(
-            COMPACT[kind.compact], key, value, cache, torch.arange(len(key), device="cpu")
-        )
+        compact.write(kind.format, key, value, cache, torch.arange(len(key), device="cpu"))
 
     def attend(where: torch.device | str, shares: bool) -> Tensor:
         inputs = table, lengths, [0, *accumulate(tokens)]
@@ -181,13 +218,13 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
             kv_heads=kv_heads,
             head_size=size,
             block_size=BLOCK,
-            cache_dtype=kind.compact or dtype,
+            cache_dtype=kind.format.name if is_compact else dtype,
             window=_WINDOW if kind.window else None,
             share=shares,
         )
         out = torch.full(query.shape, torch.nan, dtype=getattr(torch, kind.dtype), device=where)
         key_cache, value_cache = (
-            [cache.to(where)] * 2 if kind.compact else cache.to(where, dtype).chunk(2, -1)
+            [cache.to(where)] * 2 if is_compact else cache.to(where, dtype).chunk(2, -1)
         )
         ops.paged_attention(
             out,

@@ -1,8 +1,9 @@
-"""Settles the verdicts around vLLM's warm-up, and then says them in the log and the metrics."""
+"""Runs the last start-up checks around vLLM's warm-up, then logs and publishes the verdicts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from vllm_kvslice.backends.cuda.support.verdicts import (
     OFF,
     TITLES,
     VARIABLES,
+    WRITE,
     Support,
     Verdict,
 )
@@ -34,64 +36,75 @@ _NOT_MATCHED = Verdict(
 
 @contextmanager
 def warm_up(config: Any) -> Iterator[None]:
-    layers = config.compilation_config.static_forward_context.values()
-    ours = [(support, layer) for layer in layers if (support := support_of(layer))]
-    supports = list(dict.fromkeys(support for support, _ in ours))
-    if cause := facts.mixed_graphs(config.compilation_config):
-        for support in supports:
-            support.meet_mixed_graphs(cause)
-    if settings.load().decode:  # on every rank alike, since they wait for each other
-        _compare_speeds(config, [support for support in supports if support.allows(DECODE)])
+    context = config.compilation_config.static_forward_context
+    layers = [layer for layer in context.values() if support_of(layer)]
+    # Another engine in this process has builders too.
+    builders = [
+        builder
+        for builder in KVSliceBuilder.instances
+        if all(context.get(layer.layer_name) is layer for layer in builder.layers.values())
+    ]
+    mixed_graphs = facts.mixed_graphs(config.compilation_config)
+    for builder in builders:
+        builder.restrict(lambda support: replace(support, mixed_graphs=mixed_graphs))
+    # All ranks wait for each other's times, so the condition must be the same on all of them.
+    times = _compare_speeds(config, builders) if settings.load().decode else {}
+    for builder in builders:
+        builder.restrict(lambda s: times[s.kind].judge(s) if s.kind in times else s)
     KVSliceBuilder.is_warming_up = True
     try:
         yield
     finally:
         KVSliceBuilder.is_warming_up = False
-    _announce([_as_it_ran(support, layer) for support, layer in ours])
+    _announce([_final_verdicts(layer, builders) for layer in layers])
 
 
-def _compare_speeds(config: Any, supports: Sequence[Support]) -> None:
-    own = {support.kind: times for support in supports if (times := _time(support))}
-    everyone: dict[LayerKind, list[DecodeTimes]] = defaultdict(list)
+def _compare_speeds(config: Any, builders: Sequence[Any]) -> dict[LayerKind, DecodeTimes]:
+    """Time decode attention beside the backend's own, and return the means of all ranks."""
+    newest = {
+        kind: builder
+        for builder in builders
+        for kind, layer in builder.layers.items()
+        if builder.stock and (support := builder.verdicts_on(layer)) and support.allows(DECODE)
+    }
+    own = {kind: times for kind, builder in newest.items() if (times := _time(builder, kind))}
+    by_kind = defaultdict(list)
     for rank in ranks.gather(config, own):
         for kind, result in rank.items():
-            everyone[kind].append(result)
-    for support in (support for support in supports if support.kind in everyone):
-        times = DecodeTimes.mean(everyone[support.kind])
-        by_kernel = {"kvslice": times.ours, times.backend: times.stock}
-        metrics.publish_decode_times(str(support.kind), by_kernel)
-        log.info_once(f"{times}, for layers with {support.kind}")
-        times.judge(support)
+            by_kind[kind].append(result)
+    means = {kind: DecodeTimes.mean(by_kind[kind]) for kind in newest if kind in by_kind}
+    for kind, mean in means.items():
+        metrics.publish_decode_times(str(kind), {"kvslice": mean.ours, mean.backend: mean.stock})
+        log.info_once(f"{mean}, for layers with {kind}")
     if own:
         torch.cuda.empty_cache()
+    return means
 
 
-def _time(support: Support) -> DecodeTimes | None:
-    builder = KVSliceBuilder.newest.get(support)
+def _time(builder: KVSliceBuilder, kind: LayerKind) -> DecodeTimes | None:
     try:
-        return builder.time_decodes(support) if builder else None
-    except Exception as error:  # It runs vLLM's code on a step of our making.
+        return builder.time_decodes(kind)
+    except Exception as error:  # This runs vLLM's code on a step that vLLM did not make.
         cause = str(error).partition("\n")[0] or type(error).__name__
         log.warning_once(f"decode attention stays on, but could not be timed: {cause}")
         return None
 
 
-def _as_it_ran(support: Support, layer: Any) -> dict[str, Verdict]:
-    """The profiling run has shown whether the layer's write was fused."""
-    verdicts = dict(support.verdicts)
-    if support.allows(FUSION):
-        is_fused = private.impls(layer)[0].is_fused
-        verdicts[FUSION] = Verdict(True, "") if is_fused else _NOT_MATCHED
-    return verdicts
+def _final_verdicts(layer: Any, builders: Sequence[KVSliceBuilder]) -> Mapping[str, Verdict]:
+    routed = (builder.verdicts_on(layer) for builder in reversed(builders))
+    support: Support = next(filter(None, (*routed, support_of(layer))))
+    if not support.allows(FUSION):
+        return support.verdicts
+    is_fused = private.impls(layer)[0].is_fused  # The profiling run has shown this.
+    return {**support.verdicts, FUSION: Verdict(True, "") if is_fused else _NOT_MATCHED}
 
 
-def _announce(layers: Sequence[dict[str, Verdict]]) -> None:
-    total, lines = len(layers), []
-    for name, title in TITLES.items():
-        found = Counter(verdicts[name] for verdicts in layers)
-        by_label = Counter(verdicts[name].label for verdicts in layers)
-        metrics.publish_layers(name, by_label)
-        for verdict, count in found.items():
+def _announce(layers: Sequence[Mapping[str, Verdict]]) -> None:
+    total, active_paths = len(layers), []
+    for path, title in TITLES.items():
+        by_label = Counter(verdicts[path].label for verdicts in layers)
+        metrics.publish_layers(path, by_label)
+        for verdict, count in Counter(verdicts[path] for verdicts in layers).items():
             if verdict.caveat:
                 log.warning_once(f"{title}: {verdict.caveat}")
             if not verdict.active and verdict.label not in (OFF, NO_WRITE):
@@ -99,14 +112,14 @@ def _announce(layers: Sequence[dict[str, Verdict]]) -> None:
                     f"{title} is inactive in {count} of {total} layers because {verdict.reason}"
                 )
         if active := by_label[""]:
-            lines.append(title)
-            if name in VARIABLES:
-                state = "the write is fused" if name == FUSION else f"{title} is active"
+            active_paths.append(title)
+            if path in VARIABLES:
+                state = "the write is fused" if path == FUSION else f"{title} is active"
                 log.info_once(f"{state} in {active} of {total} layers")
-    if lines:
-        metrics.announce("CUDA", ", ".join(lines))
+    if active_paths:
+        metrics.announce("CUDA", ", ".join(active_paths))
     elif layers:
-        reasons = dict.fromkeys(verdicts["write"].reason for verdicts in layers)
+        reasons = dict.fromkeys(verdicts[WRITE].reason for verdicts in layers)
         log.info_once(f"inactive: even the cache write is off, because {' and '.join(reasons)}")
     elif settings.load().layout == "flash":  # Some models name a backend, and never ask vLLM.
         log.info_once("inactive: no attention layer is on a backend that the plugin adapts")

@@ -1,60 +1,78 @@
-"""One engine step, as the host knows it."""
+"""Describes the requests of one engine step, with only what the host knows of them."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from vllm_kvslice.backends.cuda.support.features import Feature
 
 
-class Step:
-    """A batch. The lists are made on first use, so a step pays only for those that it needs.
+class Batch:
+    """A batch holds the lengths that the router needs, as plain numbers."""
 
-    A batch for a CUDA graph ends in rows with no tokens, and its `tokens` include the padding.
+    features: tuple[Feature, ...] = ()
+    has_image_tokens = False
+
+    def __init__(self, query_lens: Sequence[int], seq_lens: Sequence[int]) -> None:
+        self.query_lens = query_lens
+        self.query_starts: Sequence[int] = [0, *accumulate(query_lens)]
+        self.seq_lens: Sequence[int] | None = seq_lens
+        self.requests, self.tokens = range(len(query_lens)), self.query_starts[-1]
+        self.max_query_len, self.max_seq_len = max(query_lens), max(seq_lens)
+
+    def is_prefilling(self, request: int) -> bool:
+        """Return whether the step reads this request's prompt, which makes its length exact."""
+        return True
+
+    def tokens_of(self, requests: range) -> slice:
+        """Return where the query tokens of these requests lie, without padding."""
+        return slice(self.query_starts[requests.start], self.query_starts[requests.stop])
+
+    def count_tokens(self, requests: range) -> int:
+        return self.query_starts[requests.stop] - self.query_starts[requests.start]
+
+
+class Step(Batch):
+    """A step is a batch of vLLM's. It makes each list on first use, which a decode step never does.
+
+    A batch for a CUDA graph ends in requests without tokens, and its `tokens` include the padding.
     """
 
     def __init__(
         self, common: Any, features: tuple[Feature, ...] = (), is_draft: bool = False
     ) -> None:
-        self.common = common  # vLLM's CommonAttentionMetadata
+        self.common = common  # This is vLLM's CommonAttentionMetadata.
         self.features, self.is_draft = features, is_draft
-        self.rows, self.tokens = range(common.num_reqs), common.num_actual_tokens
+        self.requests, self.tokens = range(common.num_reqs), common.num_actual_tokens
         self.max_query_len, self.max_seq_len = common.max_query_len, common.max_seq_len
 
     @cached_property
-    def query_starts(self) -> list[int]:
-        return self.common.query_start_loc_cpu.tolist()[: len(self.rows) + 1]
+    def query_starts(self) -> Sequence[int]:  # type: ignore[override]
+        return self.common.query_start_loc_cpu.tolist()[: len(self.requests) + 1]
 
     @cached_property
-    def query_lens(self) -> list[int]:
+    def query_lens(self) -> Sequence[int]:  # type: ignore[override]
         return [stop - start for start, stop in pairwise(self.query_starts)]
 
     @cached_property
-    def seq_lens(self) -> list[int] | None:
-        """Upper bounds. Before a draft step, vLLM 0.26 lengthens the requests but not these."""
+    def seq_lens(self) -> Sequence[int] | None:  # type: ignore[override]
+        """These are upper bounds. In a draft step vLLM 0.26 leaves them stale, so it has none."""
         bounds = None if self.is_draft else self.common.seq_lens_cpu_upper_bound
-        return None if bounds is None else bounds.tolist()[: len(self.rows)]
+        return None if bounds is None else bounds.tolist()[: len(self.requests)]
 
     @cached_property
-    def has_image_tokens(self) -> bool:
-        """Whether any query lies in a range, ends included, whose tokens see each other."""
-        for row, ranges in (self.common.mm_req_doc_ranges or {}).items():
-            if ranges and self.seq_lens is None:
-                return True
+    def has_image_tokens(self) -> bool:  # type: ignore[override]
+        """This is true if a query lies in an inclusive range whose tokens all see each other."""
+        for request, ranges in (self.common.mm_req_doc_ranges or {}).items():
             for first, last in ranges:
-                length, tokens = self.seq_lens[row], self.query_lens[row]  # type: ignore[index]
+                if self.seq_lens is None:
+                    return True
+                length, tokens = self.seq_lens[request], self.query_lens[request]
                 if tokens and first < length and last >= length - tokens:
                     return True
         return False
 
-    def is_prefilling(self, row: int) -> bool:
-        """Whether the target model reads this request's prompt, so that its bound is exact."""
+    def is_prefilling(self, request: int) -> bool:
         flags = self.common.is_prefilling
-        return flags is not None and bool(flags[row])
-
-    def tokens_of(self, rows: range) -> slice:
-        """The query tokens of these rows, without padding."""
-        return slice(self.query_starts[rows.start], self.query_starts[rows.stop])
-
-    def count_tokens(self, rows: range) -> int:
-        return self.query_starts[rows.stop] - self.query_starts[rows.start]
+        return flags is not None and bool(flags[request])

@@ -7,7 +7,7 @@ import torch
 
 
 def capture(calls: Iterable[Callable[[], object]]) -> torch.cuda.CUDAGraph:
-    # Not torch.cuda.graph, which collects garbage and empties the allocator's cache every time.
+    # torch.cuda.graph would collect garbage and empty the allocator's cache for every capture.
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -22,7 +22,7 @@ def capture(calls: Iterable[Callable[[], object]]) -> torch.cuda.CUDAGraph:
 
 def device_microseconds(graph: torch.cuda.CUDAGraph) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()  # Keeps the device busy while the host queues what is timed.
+    graph.replay()  # This keeps the device busy while the host queues the timed replay.
     start.record()
     graph.replay()
     end.record()
@@ -36,7 +36,7 @@ def replay_in_turns(
     clock: Callable[[torch.cuda.CUDAGraph], float] = device_microseconds,
     summary: Callable[[Iterable[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """Microseconds a call, with each name's calls in one graph."""
+    """Return the microseconds of one call for each name. A name's calls share one graph."""
     graphs = {name: capture(each) for name, each in calls.items()}
     times = [{name: clock(graph) for name, graph in graphs.items()} for _ in range(rounds)]
     return {name: summary(each[name] for each in times) / len(calls[name]) for name in graphs}

@@ -1,4 +1,4 @@
-"""Carries the keys that the planner counts on the GPU to the metrics. Only a flush waits for it."""
+"""Copies the planner's counts of keys from the GPU to the metrics, without making a step wait."""
 
 from functools import cache
 
@@ -7,11 +7,11 @@ import torch
 from vllm_kvslice import metrics
 
 # A copy in every step would slow a server that its CPU limits.
-STEPS_A_COPY = 32
+STEPS_PER_COPY = 32
 
 
 def on_device(device: torch.device) -> torch.Tensor:
-    """int64 [2], to which every plan adds the keys attended to and the keys read.
+    """Return the int64 [2] to which every plan adds the keys attended to and the keys read.
 
     CUDA graphs hold its address, so it is the same tensor in warm-up as for real requests.
     """
@@ -19,10 +19,10 @@ def on_device(device: torch.device) -> torch.Tensor:
 
 
 def count_this_step(device: torch.device) -> None:
-    """Call this in a step of real requests, before it plans."""
+    """Start counting. Call this in each step of real requests, before its plan is made."""
     totals = _totals(_indexed(device))
     if not totals.has_begun:
-        totals.on_device.zero_()  # Start-up is not traffic.
+        totals.on_device.zero_()  # Discard what the warm-up has counted.
         totals.has_begun = True
         metrics.after_each_step(totals.after_step)
         metrics.on_flush(totals.flush)
@@ -35,7 +35,7 @@ def _indexed(device: torch.device) -> torch.device:
 
 class _Totals:
     def __init__(self, device: torch.device) -> None:
-        with torch.inference_mode(False):  # The copies run outside it.
+        with torch.inference_mode(False):  # The copies run outside inference mode.
             self.on_device = torch.zeros(2, dtype=torch.int64, device=device)
             self.on_host = torch.zeros(
                 2, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
@@ -45,7 +45,7 @@ class _Totals:
     def after_step(self) -> None:
         """Publish the previous copy, which has arrived by now, and start the next."""
         self.steps += 1
-        if self.steps % STEPS_A_COPY == 0:
+        if self.steps % STEPS_PER_COPY == 0:
             self._publish()
             self.on_host.copy_(self.on_device, non_blocking=True)
 

@@ -1,33 +1,29 @@
-"""vLLM's tensors in the shapes that the ops take."""
+"""Presents vLLM's cache tensor in the shapes that the ops take."""
 
 import torch
 from torch import Tensor
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
-
-def as_batch(tokens: Tensor) -> Tensor:
-    """[S, H, D] as [1, H, S, D]."""
-    return tokens[None].transpose(1, 2)
+from vllm_kvslice.formats import CacheFormat
 
 
-def halves(kv_cache: Tensor, is_compact: bool = False) -> tuple[Tensor, ...]:
-    """[blocks, heads, block size, 2 * D] as keys and values [blocks, block size, heads, D].
+def keys_and_values(cache_format: CacheFormat, kv_cache: Tensor) -> tuple[Tensor, ...]:
+    """View [blocks, heads, block size, 2 * D] as keys and values [blocks, block size, heads, D].
 
-    vLLM holds an fp8 cache as bytes. They come back as e4m3, the only kind that a path supports.
-    A compact cache has no halves, and the ops take the whole of it for both.
+    vLLM holds an fp8 cache as bytes, which come back as e4m3. A compact cache interleaves keys and
+    values, so the ops take the whole of it for both.
     """
     layout = kv_cache.data_ptr(), kv_cache.dtype, kv_cache.shape, kv_cache.stride()
-    # Views cost the host as much as a launch, so they are kept: on the tensor, so that they never
-    # outlive a cache that vLLM has dropped.
-    kept_layout, views = vars(kv_cache).get("_kvslice_halves", (None, ()))
+    # Making the views costs the host as much as a launch, so they are kept. They are stored on the
+    # tensor, so that they never outlive a cache that vLLM has dropped.
+    kept_layout, views = vars(kv_cache).get("_kvslice_views", (None, ()))
     if kept_layout != layout:
-        alias = kv_cache.data  # A view of the tensor itself would refer back to it.
-        alias = alias.transpose(1, 2)
-        if is_compact:
-            views = alias, alias
-        else:
+        alias = kv_cache.data.transpose(1, 2)  # A view of the tensor itself would form a cycle.
+        if cache_format.vllm_can_read:
             alias = alias.view(torch.float8_e4m3fn) if alias.dtype == torch.uint8 else alias
             # FlashAttention 3 needs an aligned stride even for a single KV head.
             views = tuple(map(canonicalize_singleton_dim_strides, alias.chunk(2, -1)))
-        vars(kv_cache)["_kvslice_halves"] = layout, views
+        else:
+            views = alias, alias
+        vars(kv_cache)["_kvslice_views"] = layout, views
     return views

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vllm_kvslice import settings
-from vllm_kvslice.backends.cuda.support.features import Engine
+from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
 from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.explain import memory
 from vllm_kvslice.explain.estimate.schedule import Steps
@@ -79,7 +79,7 @@ class Kind:
         self.ours = _OURS_COMPACT.get(layer["cache_dtype"], _OURS)
         self.compact = layer["cache_dtype"] in _OURS_COMPACT
         sizes = Engine(engine["max_num_batched_tokens"], engine["max_model_len"])
-        self.slicing = Slicing.of(settings.load(), sizes)
+        self.slicing = Slicing.of(settings.load(), sizes, LayerKind(1, 1, 128))
 
     def seconds(self, steps: Steps) -> float:
         """Return one layer's time in one step."""
@@ -90,7 +90,11 @@ class Kind:
             (query, context)
             for query, context in steps.prefills
             if self.compact
-            or ("slice" in self.paths and self.slicing.takes(query, context + query))
+            or (
+                "slice" in self.paths
+                and query >= self.slicing.min_query
+                and self.slicing.threshold <= context + query <= self.slicing.chunk_size
+            )
         ]
         rest = [each for each in steps.prefills if each not in gathered]
         return seconds + self._prefills(gathered, _GATHERED) + self._prefills(rest, self.stock)

@@ -1,44 +1,49 @@
-"""What every adapter's metadata builder does: divide the step, and list each layer's calls."""
+"""Every adapter's metadata builder routes the step, and lists the calls for each kind of layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 from vllm_kvslice import log, metrics, ops
-from vllm_kvslice.backends.cuda import facts, private, speedcheck
-from vllm_kvslice.backends.cuda.adapters import is_adapter
+from vllm_kvslice.backends.cuda import facts, private, router, speedcheck
+from vllm_kvslice.backends.cuda.adapters import is_adapter, require_served
 from vllm_kvslice.backends.cuda.adapters.impl import KVSliceImpl
-from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep, Rest, emptied, narrowed
+from vllm_kvslice.backends.cuda.adapters.metadata import (
+    DividedStep,
+    StockCall,
+    masked_batch,
+    sub_batch,
+)
 from vllm_kvslice.backends.cuda.decode import DecodeCall
-from vllm_kvslice.backends.cuda.dispatch import Dispatcher, Segment
 from vllm_kvslice.backends.cuda.prefill import PrefillCall
+from vllm_kvslice.backends.cuda.router import Router, Segment
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support import features
-from vllm_kvslice.backends.cuda.support.features import Reason
+from vllm_kvslice.backends.cuda.support.features import Feature, LayerKind, Reason
 from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE, Support
 from vllm_kvslice.limits import BLOCK_MULTIPLE
 from vllm_kvslice.metrics import STOCK
 
-_TWO_RESTS = Reason("mixed_layers", "their backend cannot take two different parts of one step")
+_CALLS = {DECODE: DecodeCall, SLICE: PrefillCall}
+_TWO_PARTS = Reason("mixed_layers", "their backend cannot take two different parts of one step")
 
 
 class KVSliceBuilder:
-    """It comes before the backend's own builder among an adapter's bases."""
+    """This class comes before the backend's own builder among an adapter's bases."""
 
-    stock: ClassVar[Any]  # that builder's class
+    stock: ClassVar[Any]  # This is that builder's class, or None if vLLM cannot read the cache.
     impl_class: ClassVar[type[KVSliceImpl]]
-    title: str  # the backend, as the log names it
-    known_fields: ClassVar[frozenset[str]]  # of its metadata, besides those that all backends have
-    # It compiles a kernel for each shape of step, on first use. See `emptied`.
-    compiles_for_shapes = False
+    title: str  # The log calls the backend by this name.
+    known_fields: ClassVar[frozenset[str]]  # Its metadata has these besides every backend's fields.
+    compiles_for_shapes = False  # The backend compiles a kernel for each new shape of step.
     holds_one_plan: ClassVar[bool] = False  # Each `build` overwrites the metadata of the last.
     may_sort_batches: ClassVar[bool] = True  # `reorder_batch_threshold` means nothing else to it.
 
     is_warming_up: ClassVar[bool] = False
-    # For each kind of layer, a builder of the backend that has its decodes.
-    newest: ClassVar["WeakValueDictionary[Support, KVSliceBuilder]"] = WeakValueDictionary()
+    # Start-up finds the builders here, oldest first.
+    instances: ClassVar["WeakKeyDictionary[KVSliceBuilder, None]"] = WeakKeyDictionary()
 
     vllm_config: Any
     layer_names: list[str]
@@ -48,31 +53,40 @@ class KVSliceBuilder:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.compilation = self.vllm_config.compilation_config
-        self.layers: dict[Support, Any] = {}  # the first of each kind
+        self.layers: dict[LayerKind, Any] = {}  # This holds the first layer of each kind.
+        self.routers: dict[LayerKind, Router] = {}
         for layer in map(self.compilation.static_forward_context.get, self.layer_names):
             if impl := self._impl_of(layer):
-                self.layers.setdefault(impl.bind(layer, self.device).support, layer)
+                support = impl.bind(layer, self.device).support
+                if self.layers.setdefault(support.kind, layer) is layer:
+                    self.routers[support.kind] = Router(support)
         # A draft model's layers were built under another config than their builder.
         engine = facts.of_engine(self.vllm_config)
-        found = engine.features
-        found += () if is_adapter(type(self)) else (features.DERIVED_BUILDER,)
-        size = self.kv_cache_spec.block_size
-        for support, layer in self.layers.items():
-            support.meet(found)
-            if size % BLOCK_MULTIPLE:
-                support.refuse(
-                    DECODE, features.Feature("block_size", f"blocks of {size}").unsupported
-                )
-            if private.impls(layer)[-1] is self._impl_of(layer):
-                self.newest[support] = self
-        self.dispatchers = [Dispatcher(each, at.layer_name) for each, at in self.layers.items()]
-        self.takes_part = any(each.allows(path) for each in self.layers for path in (DECODE, SLICE))
-        self.has_read_metadata = not self.takes_part
+        found = engine.features + (() if is_adapter(type(self)) else (features.DERIVED_BUILDER,))
+        self.restrict(lambda support: support.with_features(found))
+        if (size := self.kv_cache_spec.block_size) % BLOCK_MULTIPLE:
+            reason = Feature("block_size", f"blocks of {size}").unsupported
+            self.restrict(lambda support: support.without(DECODE, reason))
+        self.has_checked_metadata = not (self.takes_part and self.stock)
         if self.takes_part:
             self.supports_update_block_table = False  # It would leave our calls' tables stale.
-        if self.may_sort_batches and any(each.allows(DECODE) for each in self.layers):
-            # vLLM 0.26 sorts only if a builder asks.
+        if self.may_sort_batches and any(r.support.allows(DECODE) for r in self.routers.values()):
+            # vLLM 0.26 puts the decodes first only if a builder asks it to.
             self.reorder_batch_threshold = engine.longest_decode
+        self.instances[self] = None
+
+    def restrict(self, narrow: Callable[[Support], Support]) -> None:
+        """Route from now on by the verdicts that `narrow` derives from the present ones."""
+        supports = [require_served(narrow(each.support)) for each in self.routers.values()]
+        self.routers = {support.kind: Router(support) for support in supports}
+        self.takes_part = any(support.allows(path) for support in supports for path in _CALLS)
+
+    def verdicts_on(self, layer: Any) -> Support | None:
+        """Return the verdicts that route this layer's causal steps, if this builder routes them."""
+        impl = private.impls(layer)[-1]
+        if layer.layer_name not in self.layer_names or impl is not self._impl_of(layer):
+            return None
+        return self.routers[impl.kvslice_support(layer).kind].support
 
     def _impl_of(self, layer: Any) -> Any:
         return next((i for i in private.impls(layer) if isinstance(i, self.impl_class)), None)
@@ -84,36 +98,39 @@ class KVSliceBuilder:
         fast_build: bool = False,
         **others: Any,
     ) -> Any:
-        ops.raise_if_faulted()  # A step that replays a CUDA graph calls no op.
+        ops.raise_if_faulted()  # A step that replays a CUDA graph calls no op that would do this.
         common, whole = common_attn_metadata, None
-        build_whole = partial(
-            self.stock.build, self, common_prefix_len, common, fast_build, **others
-        )
-        if not self.has_read_metadata:
-            # A field that a later vLLM sets from its config shows in the first step. One that it
-            # sets from the step shows in `common`. The backend also settles some state here.
-            whole, self.has_read_metadata = build_whole(), True
-            for feature in facts.unknown_in_metadata(whole, self.known_fields):
-                # An eager engine may take its first step after start-up has had its say.
-                log.warning_once(f"our attention is inactive because {feature.unsupported.text}")
-                for support in self.layers:
-                    support.meet([feature])
+
+        def build_whole() -> Any:
+            return self.stock.build(self, common_prefix_len, common, fast_build, **others)
+
+        if not self.has_checked_metadata:  # The backend also settles some state in its first step.
+            self._check_metadata(whole := build_whole())
         found = self._features(common, common_prefix_len, others) if self.takes_part else ()
-        step, cause = Step(common, found, is_draft=fast_build), None
-        divided = [dispatcher.divide(step) for dispatcher in self.dispatchers]
-        if self.holds_one_plan and len(_left_over(step, divided)) > 1:
-            divided, cause = [[Segment(STOCK, step.rows)] for _ in divided], _TWO_RESTS
+        step = Step(common, found, is_draft=fast_build)
+        routes = {kind: each.route(step) for kind, each in self.routers.items()}
+        if self.holds_one_plan and len(_stock_parts(step, routes)) > 1:
+            routes = {kind: each.route(step, _TWO_PARTS) for kind, each in self.routers.items()}
         if metrics.counts():
-            for dispatcher, segments in zip(self.dispatchers, divided, strict=True):
-                dispatcher.count(step, segments, cause)
-        if any(path != STOCK for segments in divided for path, _ in segments):
-            return self._divided_step(step, divided)
+            for kind, segments in routes.items():
+                # A layer's name identifies the kind alike in the builders of all micro-batches.
+                self.routers[kind].count(step, segments, self.layers[kind].layer_name)
+        if any(segment.path != STOCK for segments in routes.values() for segment in segments):
+            return self._divided_step(step, routes)
         whole = build_whole() if whole is None else whole
         if self.takes_part and not found and not step.has_image_tokens:
             self.mark_as_causal(whole)
         return whole
 
-    def _features(self, common: Any, prefix_len: int, others: Any) -> tuple[features.Feature, ...]:
+    def _check_metadata(self, metadata: Any) -> None:
+        """Look for a field that a later vLLM sets from its config, which the first step shows."""
+        self.has_checked_metadata = True
+        unknown = facts.unknown_in_metadata(metadata, self.known_fields)
+        for feature in unknown:  # An eager engine may come here after start-up has logged.
+            log.warning_once(f"our attention is inactive because {feature.unsupported.text}")
+        self.restrict(lambda support: support.with_features(unknown))
+
+    def _features(self, common: Any, prefix_len: int, others: Any) -> tuple[Feature, ...]:
         found, config = facts.of_step(common, prefix_len, others), self.compilation
         if (
             facts.mixed_graphs(config)
@@ -122,58 +139,55 @@ class KVSliceBuilder:
             found += (features.MIXED_GRAPH,)  # Steps of any other kind may replay this one's graph.
         return found
 
-    def _divided_step(self, step: Step, divided: Sequence[Sequence[Segment]]) -> DividedStep:
-        left = _left_over(step, divided)
-        rests = {rows: self._rest(step, rows, is_alone=len(left) == 1) for rows in left}
-        calls: dict[Support, list[Any]] = {}
-        for support, segments in zip(self.layers, divided, strict=True):
-            mine = calls[support] = []
-            for path, rows in segments:
-                if path == DECODE:
-                    mine.append(DecodeCall(step, rows))
-                elif path == SLICE:
-                    mine.append(PrefillCall.of(step, rows.start, support.slicing))
-                elif rows in rests:
-                    mine.append(rests[rows])
-        # So the backend compiles in the warm-up all that it would without us, and not in traffic.
-        rehearses = self.compiles_for_shapes and self.is_warming_up
-        rehearsal = self.stock.build(self, 0, step.common, True) if rehearses else None
-        return DividedStep(step.common, calls, rehearsal)
+    def _divided_step(self, step: Step, routes: Mapping[LayerKind, Sequence[Segment]]) -> Any:
+        parts = _stock_parts(step, routes)
+        stock = {part: self._stock_call(step, part, is_alone=len(parts) == 1) for part in parts}
+        calls = {
+            kind: [
+                stock[run] if path == STOCK else _CALLS[path](step, run, self.routers[kind].support)
+                for path, run in router.calls(step, segments)
+            ]
+            for kind, segments in routes.items()
+        }
+        # The warm-up must make the backend compile all that it would without us, or traffic would.
+        also_whole = self.compiles_for_shapes and self.is_warming_up
+        for_warm_up = self.stock.build(self, 0, step.common, True) if also_whole else None
+        return DividedStep(step.common, calls, for_warm_up)
 
-    def _rest(self, step: Step, rows: range, is_alone: bool) -> Rest:
-        if rows == step.rows:
+    def _stock_call(self, step: Step, requests: range, is_alone: bool) -> StockCall:
+        if requests == step.requests:
             common, tokens = step.common, slice(0, step.tokens)
         else:
-            cut = emptied if self.compiles_for_shapes else narrowed
-            common, tokens = cut(step, rows), step.tokens_of(rows)
-        return Rest(tokens, self.build_rest(step, common, is_alone))
+            cut = masked_batch if self.compiles_for_shapes else sub_batch
+            common, tokens = cut(step, requests), step.tokens_of(requests)
+        return StockCall(tokens, self.build_part(step, common, is_alone))
 
-    def build_rest(self, step: Step, common: Any, is_alone: bool) -> Any:
-        """The backend's metadata for a part of `step`. Unless `is_alone`, it has other parts."""
+    def build_part(self, step: Step, common: Any, is_alone: bool) -> Any:
+        """Build the backend's metadata for a part of `step`, or with `is_alone` its only part."""
         return self.stock.build(self, 0, common, step.is_draft)
 
     def mark_as_causal(self, metadata: Any) -> None:
-        """Told of the backend's metadata for a step that has no feature and no image."""
+        """Mark the backend's metadata as that of plain causal attention, if the adapter cares."""
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
-        """A draft step has advanced the lengths on the device. vLLM may capture this call."""
+        """Follow the lengths that a draft step advanced on the device. vLLM may capture this."""
         if type(metadata) is not DividedStep:
             return self.stock.update_draft_decode_metadata(self, metadata)
         for call in (call for calls in metadata.calls.values() for call in calls):
-            if type(call) is Rest:
+            if type(call) is StockCall:
                 self.stock.update_draft_decode_metadata(self, call.metadata)
             else:
                 call.plan = None
 
-    def time_decodes(self, support: Support) -> DecodeTimes:
-        layer = self.layers[support]
+    def time_decodes(self, kind: LayerKind) -> DecodeTimes:
+        layer = self.layers[kind]
         impl = self._impl_of(layer)
         build, attend = partial(self.stock.build, self, 0), partial(impl.stock.forward, impl)
         times = speedcheck.measure(impl.bind(layer, self.device), layer, build, attend)
         return DecodeTimes(self.title, **times)
 
 
-def _left_over(step: Step, divided: Sequence[Sequence[Segment]]) -> list[range]:
-    """The distinct runs of rows that any kind of layer leaves to the backend, save padding."""
-    left = (rows for segments in divided for path, rows in segments if path == STOCK)
-    return [rows for rows in dict.fromkeys(left) if rows == step.rows or step.count_tokens(rows)]
+def _stock_parts(step: Step, routes: Mapping[LayerKind, Sequence[Segment]]) -> list[range]:
+    """Return the distinct runs of requests that any kind of layer leaves to the backend."""
+    runs = (call for segments in routes.values() for call in router.calls(step, segments))
+    return list(dict.fromkeys(requests for path, requests in runs if path == STOCK))

@@ -1,4 +1,4 @@
-"""vLLM's multimodal composites: Triton for steps with an image's tokens, and a causal backend."""
+"""Adapts vLLM's composite backends, which use Triton only for the steps that hold an image."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from vllm_kvslice.backends.cuda.adapters.triton import KVSliceTritonBackend
 
 
 def adapt(stock: Any, causal: type) -> type:
-    """The composite `stock`, with our adapters as its children. It holds theirs from its import."""
+    """Rebuild the composite `stock` from our adapters, since it fixed its children on import."""
     made = create_composite_attention_backend(
         KVSliceTritonBackend,
         causal,
@@ -22,7 +22,7 @@ def adapt(stock: Any, causal: type) -> type:
     )
 
     class KVSliceCompositeBuilder(made.get_builder_cls()):  # type: ignore[misc]
-        """A class of ours, so that it can be told from one that vLLM derives from it."""
+        """This class is in our package, so `is_adapter` can tell it from a derived builder."""
 
     class KVSliceCompositeBackend(stock):
         get_impl_cls = staticmethod(made.get_impl_cls)

@@ -1,4 +1,4 @@
-"""FLASH_ATTN: FlashAttention 2, 3 and 4."""
+"""This adapter is for the FLASH_ATTN backend, which runs FlashAttention 2, 3 or 4."""
 
 from copy import copy
 from typing import Any
@@ -21,11 +21,7 @@ from vllm_kvslice.backends.cuda.support.features import Feature
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE
 
 _VERSIONS = {2: features.FLASH_2, 3: None, 4: features.FLASH_4}
-_LARGEST_HEAD_OF_3 = 256
-
-
-def version_features(version: int | None) -> tuple[Feature, ...]:
-    return facts.one_of(_VERSIONS, version, "FlashAttention")
+_MAX_FLASH_3_HEAD = 256
 
 
 class KVSliceFlashImpl(KVSliceImpl, FlashAttentionImpl):
@@ -35,15 +31,15 @@ class KVSliceFlashImpl(KVSliceImpl, FlashAttentionImpl):
     )
 
     def backend_features(self) -> tuple[Feature, ...]:
-        # Sliced prefill calls FlashAttention 3, which such a layer could run too.
+        # vLLM runs version 4 on Hopper's fp8 cache, but sliced prefill can still call version 3.
         if (
             self.vllm_flash_attn_version == 4
             and self.kv_cache_dtype.startswith("fp8")
-            and self.head_size <= _LARGEST_HEAD_OF_3
+            and self.head_size <= _MAX_FLASH_3_HEAD
             and fa_utils.is_fa_version_supported(3)
         ):
             return (features.FLASH_4_FP8,)
-        return version_features(self.vllm_flash_attn_version)
+        return facts.one_of(_VERSIONS, self.vllm_flash_attn_version, "FlashAttention")
 
     def captures_prefills(self) -> bool:
         return self.vllm_flash_attn_version != 2
@@ -75,10 +71,10 @@ class KVSliceFlashImpl(KVSliceImpl, FlashAttentionImpl):
 def _call_flash_3(
     layer: BoundLayer, query: Tensor, kv_cache: Tensor, metadata: Any, output: Tensor
 ) -> None:
-    """The call that vLLM's `forward` would end in.
+    """Call FlashAttention 3 directly, with the arguments that vLLM's `forward` would pass.
 
-    The host often bounds a step with a prefill, and `forward` prepares for every feature in every
-    layer. A layer that one of our paths accepts has none but those below.
+    The host's time often limits a step with a prefill, and `forward` checks for every feature in
+    every layer. A layer that one of our paths accepts has only the features that are passed here.
     """
     kind, tokens, descales = layer.support.kind, metadata.num_actual_tokens, {}
     if layer.is_fp8:
@@ -87,7 +83,7 @@ def _call_flash_3(
         descales = {f"{name}_descale": scale.expand(shape) for name, scale in scales}
     if tokens < query.shape[0]:
         query, output = query[:tokens], output[:tokens]
-    key_cache, value_cache = layer.halves(kv_cache)
+    key_cache, value_cache = layer.views(kv_cache)
     fa_utils.flash_attn_varlen_func(
         q=query,
         k=key_cache,
@@ -100,11 +96,11 @@ def _call_flash_3(
         block_table=metadata.block_table,
         scheduler_metadata=metadata.scheduler_metadata,
         num_splits=metadata.max_num_splits,
-        softmax_scale=layer.scale,
+        softmax_scale=layer.options["scale"],
         causal=True,
         window_size=[kind.window - 1, 0] if kind.window else [-1, -1],
-        softcap=layer.softcap,
-        s_aux=layer.sinks,
+        softcap=layer.options["softcap"],
+        s_aux=layer.options["sinks"],
         fa_version=3,
         **descales,
     )
@@ -121,19 +117,19 @@ class KVSliceFlashBuilder(KVSliceBuilder, FlashAttentionMetadataBuilder):
         version = max((impl.vllm_flash_attn_version or 0 for impl in impls), default=0)
         self.title, self.compiles_for_shapes = f"FlashAttention {version}", version == 4
         # vLLM makes FlashAttention 3's schedule for the engine's cache type. For layers that skip
-        # it, that has more splits than the kernel has room for, and it writes past its buffers.
+        # that type, the schedule has too many splits, and the kernel writes past its buffers.
         for layer in self.layers.values():
             if layer.kv_cache_dtype != self.cache_config.cache_dtype:
                 self.cache_config = copy(self.cache_config)
                 self.cache_config.cache_dtype = layer.kv_cache_dtype
 
-    def build_rest(self, step: Step, common: Any, is_alone: bool) -> Any:
+    def build_part(self, step: Step, common: Any, is_alone: bool) -> Any:
         # vLLM decides by the whole step's token count how far FlashAttention may split.
         tokens, common.num_actual_tokens = common.num_actual_tokens, step.tokens
-        metadata = super().build_rest(step, common, is_alone)
+        metadata = super().build_part(step, common, is_alone)
         metadata.num_actual_tokens = tokens
         if not is_alone and metadata.scheduler_metadata is not None:
-            # vLLM keeps every schedule in the same buffer.
+            # vLLM writes every schedule into one buffer, so the next part would overwrite it.
             metadata.scheduler_metadata = metadata.scheduler_metadata.clone()
         if not step.has_image_tokens:
             self.mark_as_causal(metadata)

@@ -1,4 +1,4 @@
-"""FLASHINFER: its builder plans on the host, into wrappers and buffers that it keeps."""
+"""This adapter is for the FLASHINFER backend, whose builder keeps one plan at a time."""
 
 from vllm.v1.attention.backends.flashinfer import (
     FlashInferBackend,

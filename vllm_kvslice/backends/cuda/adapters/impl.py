@@ -1,31 +1,30 @@
-"""What every adapter's impl does: write the cache, and run the calls that the builder lists."""
+"""Every adapter's impl writes the cache, and runs the calls that the metadata builder lists."""
 
-from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config_or_none
 
-from vllm_kvslice import ops, settings
+from vllm_kvslice import ops
+from vllm_kvslice import settings as env
 from vllm_kvslice.backends.cuda import decode, facts, prefill, private, selfcheck
-from vllm_kvslice.backends.cuda.adapters import is_adapter
-from vllm_kvslice.backends.cuda.adapters.metadata import DividedStep, Rest
+from vllm_kvslice.backends.cuda.adapters import is_adapter, require_served
+from vllm_kvslice.backends.cuda.adapters.metadata import WAY_OUT, DividedStep, StockCall
 from vllm_kvslice.backends.cuda.bound import BoundLayer
 from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import Feature
-from vllm_kvslice.backends.cuda.support.verdicts import DECODE, FUSION, SLICE, WRITE, Support
-from vllm_kvslice.slicing.reference import TOLERANCE
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE, WRITE, Support
 
-shared_support = cache(Support)  # Layers of one kind get one object, so it can serve as a key.
-_prepared: set[Support] = set()
+# This maps verdicts to what the self-check made of them, so that it runs once for a kind of layer.
+self_checked: dict[Support, Support] = {}
 
 
 class KVSliceImpl:
-    """It comes before the backend's own impl among an adapter's bases."""
+    """This class comes before the backend's own impl among an adapter's bases."""
 
-    stock: ClassVar[Any]  # that impl's class
-    known_fields: ClassVar[frozenset[str]]  # its attributes, besides those that all impls have
+    stock: ClassVar[Any]  # This is the class of the backend's own impl.
+    known_fields: ClassVar[frozenset[str]]  # It has these attributes besides those of every impl.
     can_quantize_output: ClassVar[bool] = False
     bound: BoundLayer | None = None
     is_fused = False
@@ -35,15 +34,18 @@ class KVSliceImpl:
         self.config = get_current_vllm_config_or_none()
 
     def backend_features(self) -> tuple[Feature, ...]:
-        """What the backend itself, and the options that only it has, add to a layer."""
-        raise NotImplementedError
+        """Return the features that this backend, and the options that only it has, give a layer."""
+        return ()
+
+    def write_features(self) -> tuple[Feature, ...]:
+        return ()
 
     def captures_prefills(self) -> bool:
-        """Whether vLLM can put the backend's steps with prefills into full CUDA graphs."""
+        """Return whether vLLM can put this backend's steps with prefills into full CUDA graphs."""
         return False
 
     def kvslice_support(self, layer: Any) -> Support:
-        """Asked no earlier than needed, since models still change their layers while they load."""
+        """Return the layer's verdicts. Call this late, since models change layers as they load."""
         if self.bound:
             return self.bound.support
         impls, config = private.impls(layer), self.config
@@ -55,63 +57,40 @@ class KVSliceImpl:
             features.OUTPUT_QUANTIZATION: quantizes and all(i.can_quantize_output for i in impls),
         }
         # A composite's causal steps go to its last impl, and its writes to the first.
-        more = impls[-1].backend_features() + impls[0].write_features() + facts.those(present)
+        more = impls[-1].backend_features() + impls[0].write_features() + facts.present(present)
         for impl in impls:
             more += facts.unknown_in_impl(impl, impl.known_fields)
         kind = facts.of_layer(layer, impls[0], config, more)
-        return shared_support(self.chosen(), facts.of_engine(config), kind)
-
-    def chosen(self) -> settings.Settings:
-        return settings.load()
-
-    def write_features(self) -> tuple[Feature, ...]:
-        return ()
+        settings = env.load() if kind.format.vllm_can_read else env.for_compact_cache()
+        return Support(settings, facts.of_engine(config), kind)
 
     def bind(self, layer: Any, device: torch.device) -> BoundLayer:
-        """The first layer of a kind comes here in vLLM's profiling run, before any CUDA graph."""
-        support = self.kvslice_support(layer)
-        if support not in _prepared:
-            if device.type == "cuda":  # Elsewhere each op is its own reference.
-                private.impls(layer)[0].self_check(support, device)
+        """Settle the layer's verdicts. vLLM's profiling run does this, before any capture."""
+        unchecked = self.kvslice_support(layer)
+        if (support := self_checked.get(unchecked)) is None:
+            support = unchecked
+            if device.type == "cuda":  # On other devices, each op runs its own reference.
+                support = private.impls(layer)[0].self_check(support, device)
             if support.allows(DECODE):
                 decode.reserve(support, device)
-            _prepared.add(support)
-        self.bound = BoundLayer(support, layer, self)
+            self_checked[unchecked] = self_checked[support] = support
+        self.bound = BoundLayer(require_served(support), layer, self)
         return self.bound
 
     def process_weights_after_loading(self, *args: Any, **kwargs: Any) -> None:
         self.bound = None  # A reload may bring new tensors for the scales and the sinks.
         self.stock.process_weights_after_loading(self, *args, **kwargs)
 
-    def write_check(self: Any, support: Support, device: torch.device) -> tuple[Any, float]:
-        """A function that measures the write's error, and the limit for that."""
-        kind = support.kind
-
-        def written(write: Any, key: Tensor, value: Tensor, slots: Tensor, scale: Tensor) -> Tensor:
-            shape = selfcheck.WRITTEN_BLOCKS, selfcheck.BLOCK, kind.kv_heads, 2 * kind.head_size
-            dtype = torch.uint8 if features.FP8_CACHE in kind.features else key.dtype
-            kv_cache = torch.ones(shape, dtype=dtype, device=device).transpose(1, 2)
-            write(private.layer_with_scale(scale), key, value, kv_cache, slots)
-            return kv_cache
+    def self_check(self, support: Support, device: torch.device) -> Support:
+        """Return the verdicts without the paths whose kernels are wrong on this device."""
 
         def ours(layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
             _write(BoundLayer(support, layer, self), key, value, kv_cache, slots)
 
-        writes = (partial(written, w) for w in (ours, partial(self.stock.do_kv_cache_update, self)))
-        return partial(selfcheck.write_error, kind, device, *writes), 0.0
+        def stock(*arguments: Any) -> None:
+            self.stock.do_kv_cache_update(self, *arguments)
 
-    def self_check(self, support: Support, device: torch.device) -> None:
-        kind = support.kind
-        checks = {
-            WRITE: self.write_check(support, device),
-            FUSION: (partial(selfcheck.fusion_error, kind, device), TOLERANCE[torch.bfloat16]),
-            DECODE: (partial(selfcheck.decode_error, kind, device), selfcheck.tolerance(kind)),
-        }
-        for name, check in checks.items():
-            if support.allows(name) and (reason := selfcheck.failure(*check)):
-                support.refuse(name, reason)
-                if name == WRITE:  # The gather is built on the same code.
-                    support.refuse(SLICE, reason)
+        return selfcheck.run(support, device, ours, stock)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -138,10 +117,10 @@ class KVSliceImpl:
         bound = self.bound or self.bind(layer, query.device)
         is_plain = output_scale is None and output_block_scale is None and not others
         if type(attn_metadata) is not DividedStep:
-            # Idle data-parallel ranks have no metadata either, but they do have a cache.
-            if attn_metadata is None and not kv_cache.numel() and bound.support.allows(SLICE):
-                kv_heads = bound.support.kind.kv_heads
-                prefill.claim_memory(bound.support.slicing, query, output, kv_heads)
+            # An idle data-parallel rank has no metadata either, but it does have a cache.
+            is_profiling = attn_metadata is None and not kv_cache.numel()
+            if is_profiling and bound.support.allows(SLICE):
+                prefill.claim_memory(bound.support, query, output)
             arguments = layer, query, key, value, kv_cache, attn_metadata, output
             if is_plain:
                 return self.attend_as_stock(*arguments)
@@ -149,15 +128,14 @@ class KVSliceImpl:
         if not is_plain:
             raise NotImplementedError(
                 "kvslice: the model asks its attention for output quantization or another extra, "
-                f"which ours lacks. Set {settings.DECODE}=0 and {settings.PREFILL}=0."
+                f"which ours lacks. {WAY_OUT}"
             )
-        if attn_metadata.rehearsal is not None and not _is_capturing(query):
-            self.attend_as_stock(
-                layer, query, key, value, kv_cache, attn_metadata.rehearsal, output
-            )
-        for call in attn_metadata.calls[bound.support]:
-            if type(call) is Rest:
-                # vLLM cuts both to the metadata's length, so only a later start needs a view.
+        if attn_metadata.for_warm_up is not None and not _is_capturing(query):
+            whole = attn_metadata.for_warm_up
+            self.attend_as_stock(layer, query, key, value, kv_cache, whole, output)
+        for call in attn_metadata.calls[bound.support.kind]:
+            if type(call) is StockCall:
+                # vLLM cuts both tensors to the metadata's length, so only an offset needs a view.
                 tokens, metadata = call
                 queries, out = (query[tokens], output[tokens]) if tokens.start else (query, output)
                 self.attend_as_stock(layer, queries, key, value, kv_cache, metadata, out)
@@ -172,24 +150,17 @@ class KVSliceImpl:
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        metadata: Any,  # the backend's own
+        metadata: Any,
         output: Tensor,
     ) -> Tensor:
+        """Attend as the backend would, given metadata of the backend's own."""
         return self.stock.forward(self, layer, query, key, value, kv_cache, metadata, output)
 
 
 def _write(layer: BoundLayer, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-    key_cache, value_cache = layer.halves(kv_cache)
-    ops.reshape_and_cache_flash(
-        key,
-        value,
-        key_cache,
-        value_cache,
-        slots,
-        layer.kv_cache_dtype,
-        layer.k_scale,
-        layer.v_scale,
-    )
+    key_cache, value_cache = layer.views(kv_cache)
+    name, k_scale, v_scale = layer.kv_cache_dtype, layer.k_scale, layer.v_scale
+    ops.reshape_and_cache_flash(key, value, key_cache, value_cache, slots, name, k_scale, v_scale)
 
 
 def _is_capturing(tensor: Tensor) -> bool:

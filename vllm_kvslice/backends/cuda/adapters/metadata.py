@@ -1,4 +1,4 @@
-"""What a builder hands its layers when our paths take part, and the backend's part of it."""
+"""Defines the metadata of a step in which our paths take part, and cuts out vLLM's share."""
 
 from copy import copy
 from typing import Any, NamedTuple
@@ -8,23 +8,25 @@ import torch
 from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda import private
 from vllm_kvslice.backends.cuda.step import Step
-from vllm_kvslice.backends.cuda.support.verdicts import Support
+from vllm_kvslice.backends.cuda.support.features import LayerKind
+
+WAY_OUT = f"Use a cache type of vLLM's, and set {settings.DECODE}=0 and {settings.PREFILL}=0."
 
 
-class Rest(NamedTuple):
-    """Adjacent requests that are left to the backend, with its own metadata for them."""
+class StockCall(NamedTuple):
+    """This call leaves adjacent requests to the backend, with metadata of the backend's own."""
 
     tokens: slice
     metadata: Any
 
 
 class DividedStep:
-    """It stands in for the backend's metadata, and has the fields that describe the batch."""
+    """This stands in for the backend's metadata, and has the fields that describe the batch."""
 
-    def __init__(self, common: Any, calls: dict[Support, list[Any]], rehearsal: Any) -> None:
+    def __init__(self, common: Any, calls: dict[LayerKind, list[Any]], for_warm_up: Any) -> None:
         self.common = common
-        self.calls = calls  # for each kind of layer, in the batch's order
-        self.rehearsal = rehearsal  # in a warm-up, the backend's metadata for the whole step
+        self.calls = calls  # Each kind of layer makes these calls, in the batch's order.
+        self.for_warm_up = for_warm_up  # In a warm-up, the backend also runs on the whole step.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "common":
@@ -34,46 +36,47 @@ class DividedStep:
         except AttributeError:
             raise AttributeError(
                 f"kvslice: the model reads `{name}` from its backend's metadata, which our "
-                f"attention lacks. Use a cache type of vLLM's, and set {settings.DECODE}=0 and "
-                f"{settings.PREFILL}=0."
+                f"attention lacks. {WAY_OUT}"
             ) from None
 
 
-def _without_what_spans_the_batch(step: Step, rows: range) -> Any:
-    """The layers that get a part have no image to mask in this step."""
+def _with_tokens_of(step: Step, requests: range) -> Any:
+    """Copy vLLM's batch with only these requests' tokens, and drop the fields that span it all."""
     common = copy(step.common)
-    for name in (*private.DERIVED, "mm_req_doc_ranges", "positions"):
+    # A layer gets a part of a step only if it has no image to mask in that step.
+    for name in (*private.CACHED_FIELDS, "mm_req_doc_ranges", "positions"):
         setattr(common, name, None)
-    tokens = step.tokens_of(rows)
+    tokens = step.tokens_of(requests)
     common.num_actual_tokens = tokens.stop - tokens.start
     common.slot_mapping = common.slot_mapping[tokens]
     return common
 
 
-def narrowed(step: Step, rows: range) -> Any:
-    """vLLM's description of a batch that holds only these rows."""
-    common, first = _without_what_spans_the_batch(step, rows), step.query_starts[rows.start]
-    requests, bounds = slice(rows.start, rows.stop), slice(rows.start, rows.stop + 1)
-    for name in private.BY_REQUEST:
+def sub_batch(step: Step, requests: range) -> Any:
+    """Return vLLM's description of a batch that holds only these requests."""
+    common, first = _with_tokens_of(step, requests), step.query_starts[requests.start]
+    own, bounds = slice(requests.start, requests.stop), slice(requests.start, requests.stop + 1)
+    for name in private.PER_REQUEST_FIELDS:
         if (values := getattr(common, name, None)) is not None:
-            setattr(common, name, values[requests])
+            setattr(common, name, values[own])
     common.query_start_loc = common.query_start_loc[bounds] - first
     common.query_start_loc_cpu = common.query_start_loc_cpu[bounds] - first
-    common.num_reqs, common.max_query_len = len(rows), max(step.query_lens[requests])
+    common.num_reqs, common.max_query_len = len(requests), max(step.query_lens[own])
     if step.seq_lens:
-        common.max_seq_len = max(step.seq_lens[requests])
+        common.max_seq_len = max(step.seq_lens[own])
     return common
 
 
-def emptied(step: Step, rows: range) -> Any:
-    """The whole batch, with no tokens and no keys in any other row, as in a graph's padding.
+def masked_batch(step: Step, requests: range) -> Any:
+    """Return the whole batch, in which all other requests are empty, like a CUDA graph's padding.
 
-    Its sizes and alignments are the whole step's, so a backend that compiles a kernel for those
-    picks the very one that it would without us.
+    It has the whole step's sizes and alignments. So a backend that compiles a kernel for those
+    picks the same kernel as it would without the plugin.
     """
-    common, first = _without_what_spans_the_batch(step, rows), step.query_starts[rows.start]
+    common, first = _with_tokens_of(step, requests), step.query_starts[requests.start]
     for name in ("query_start_loc", "query_start_loc_cpu"):
         setattr(common, name, (getattr(common, name) - first).clamp_(0, common.num_actual_tokens))
+    own = slice(requests.start, requests.stop)
     common.seq_lens = torch.zeros_like(common.seq_lens)
-    common.seq_lens[rows.start : rows.stop] = step.common.seq_lens[rows.start : rows.stop]
+    common.seq_lens[own] = step.common.seq_lens[own]
     return common

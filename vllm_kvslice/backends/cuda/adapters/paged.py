@@ -1,4 +1,4 @@
-"""The `paged` layout: vLLM's Triton readers over a cache that we write."""
+"""This adapter serves the `paged` layout: we write the cache, and vLLM's Triton kernels read it."""
 
 from functools import partial
 from typing import Any
@@ -48,7 +48,7 @@ class KVSlicePagedBuilder(RocmAttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        ops.raise_if_faulted()  # A step that replays a CUDA graph calls no op.
+        ops.raise_if_faulted()  # A step that replays a CUDA graph calls no op that would do this.
         if metrics.counts():
             tokens = int(common_attn_metadata.query_start_loc_cpu[common_attn_metadata.num_reqs])
             metrics.count(metrics.STOCK, tokens, PAGED_LAYOUT.label, layers=self.layer_names[0])
@@ -60,7 +60,7 @@ class KVSlicePagedImpl(RocmAttentionImpl):
         super().__init__(*args, **kwargs)
         config = get_current_vllm_config_or_none()
         model = config and config.model_config
-        # vLLM's paged readers would take each of these without a word, and get it wrong.
+        # vLLM's paged kernels would accept each of these, and silently return wrong results.
         wrong = {
             features.SOFT_CAP.name: self.logits_soft_cap,
             features.SHARED_CACHE.name: self.kv_sharing_target_layer_name is not None,
@@ -78,7 +78,7 @@ class KVSlicePagedImpl(RocmAttentionImpl):
         return Support(settings.load(), Engine(1, 1), kind)
 
     def self_check(self, layer: Any, device: torch.device) -> None:
-        """The user asked for this layout and our write with it, so a wrong one stops the start."""
+        """Stop the start if our write is wrong here, since this layout has no other write."""
 
         def write(where: Any, *inputs: torch.Tensor) -> torch.Tensor:
             key, value, slots, scale = (tensor.to(where) for tensor in inputs)

@@ -1,4 +1,4 @@
-"""What `--attention-backend CUSTOM` names while the plugin is switched off."""
+"""`--attention-backend CUSTOM` resolves to this backend while the plugin is switched off."""
 
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
 

@@ -1,4 +1,4 @@
-"""TRITON_ATTN: vLLM's own kernel, which takes the whole batch in one call."""
+"""This adapter is for the TRITON_ATTN backend, which takes the whole batch in one call."""
 
 from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionBackend,
@@ -21,13 +21,13 @@ class KVSliceTritonImpl(KVSliceImpl, TritonAttentionImpl):
     """)
 
     def backend_features(self) -> tuple[Feature, ...]:
-        return facts.those(
+        return facts.present(
             {features.TRITON: True, features.CHUNK_LOOKBACK: self.chunk_lookback >= 0}
         )
 
     def write_features(self) -> tuple[Feature, ...]:
-        """Triton divides approximately, so under most scales a few of its fp8 bytes differ."""
-        return facts.those({features.TRITON_FP8_WRITE: self.kv_cache_dtype.startswith("fp8")})
+        # Triton divides approximately, so with most scales a few of its fp8 bytes differ from ours.
+        return facts.present({features.TRITON_FP8_WRITE: self.kv_cache_dtype.startswith("fp8")})
 
     def captures_prefills(self) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""TRITON_FLASH_ATTN, the multimodal composite for Hopper."""
+"""This adapter is for TRITON_FLASH_ATTN, the multimodal composite for Hopper."""
 
 from vllm.v1.attention.backends.triton_flash_attn import TritonFlashAttentionBackend
 

@@ -1,4 +1,4 @@
-"""TRITON_FLASHINFER, the multimodal composite for Blackwell."""
+"""This adapter is for TRITON_FLASHINFER, the multimodal composite for Blackwell."""
 
 from vllm.v1.attention.backends.triton_flashinfer import TritonFlashInferBackend
 

@@ -1,4 +1,4 @@
-"""`VLLM_KVSLICE_FUSE`: puts one op in place of each layer's QK-norm, RoPE and cache write."""
+"""Replaces each layer's QK-norm, RoPE and cache write with one op, in the traced model."""
 
 import hashlib
 import operator
@@ -26,10 +26,10 @@ _STOCK_WRITE = "vllm::unified_kv_cache_update"
 
 @cache
 def install() -> None:
-    private.rope_op()  # Looks up the last hook before the first is changed.
+    private.rope_op()  # If this hook is missing, fail before anything has been changed.
     private.before_graph_split(rewrite)
     private.trace_rope_as_one_op()
-    # vLLM keys its compile cache on these, and on the code that it traces, which ours is not.
+    # vLLM's compile-cache key covers its variables and the code that it traces, but not our pass.
     folders = (Path(private.__file__).parent, Path(ops.__file__).parent)
     sources = b"".join(path.read_bytes() for at in folders for path in sorted(at.rglob("*.py")))
     envs.environment_variables["VLLM_KVSLICE_FUSION_HASH"] = hashlib.sha256(sources).hexdigest
@@ -41,7 +41,7 @@ def rewrite(module: GraphModule, splitting_ops: list[str]) -> list[str]:
     tables: dict[Any, Node] = {}
 
     def as_table(angles: rope.Table | rope.PerToken, query: Node) -> Node:
-        """Layers with the same angles and tokens share the result."""
+        """Return the node for the angles. Layers with the same angles and tokens share one."""
         key = angles, str(example(query).shape[0])
         if key not in tables:
             tables[key] = _as_table(module.graph, angles, query)
@@ -69,7 +69,7 @@ def _add(graph: Graph, function: Callable[..., Any], *args: Any) -> Node:
 
 
 def _as_table(graph: Graph, angles: rope.Table | rope.PerToken, query: Node) -> Node:
-    """Each token's cosines and sines. One look-up a step spares each layer a trip to memory."""
+    """Add a node for each token's cosines and sines, so that no layer has to look them up."""
     if isinstance(angles, rope.Table):
         args = angles.cos_sin_cache, angles.positions, query
         return _add(graph, torch.ops.kvslice.rope_angles.default, *args)
@@ -81,7 +81,7 @@ def _as_table(graph: Graph, angles: rope.Table | rope.PerToken, query: Node) -> 
 def _fuse(
     attention: Node, write: Node, name: str, found: match.Match, as_table: Callable[..., Any]
 ) -> None:
-    """The replaced nodes stay, unread, for the compiler to drop."""
+    """Insert the fused op. The replaced nodes become unused, and the compiler drops them."""
     graph = attention.graph
     for reader in found.rope.readers:
         # The `maybe_inplace` overload may overwrite the inputs that the fused op is to read.
@@ -100,6 +100,6 @@ def _fuse(
         fused = graph.call_function(torch.ops.kvslice.rope_and_update.default, args)
     fused.meta["example_value"] = op.result_like(*map_arg(args, example))
     attention.update_arg(0, fused)
-    attention.update_arg(1, key)  # Never read; the rotated keys exist only in the cache.
+    attention.update_arg(1, key)  # Attention ignores this, and reads the keys from the cache.
     attention.update_kwarg("kv_cache_dummy_dep", None)
     graph.erase_node(write)

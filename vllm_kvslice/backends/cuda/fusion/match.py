@@ -1,7 +1,7 @@
 """Finds `[RMSNorm] -> RoPE -> [fp8 query] -> write, attention` in a traced model.
 
-It follows the data, not the model's classes, so whatever a model does in between is seen, and
-that layer then does not match.
+The search follows the data instead of the model's classes. If a model does anything else between
+these steps, the search sees it, and that layer is not fused.
 """
 
 from contextlib import suppress
@@ -23,7 +23,7 @@ from vllm_kvslice.limits import rope_fits
 
 
 class Input(NamedTuple):
-    """The query or the key as the fused op takes it."""
+    """An input is the query or the key before RoPE, and before its norm if that is fused too."""
 
     rows: Node
     norm: Node | None = None
@@ -39,7 +39,7 @@ class Match(NamedTuple):
 
 
 def find(attention: Node) -> Match:
-    """What can be fused ahead of one call of vLLM's attention op."""
+    """Return what can be fused ahead of one call of vLLM's attention op, or raise `Mismatch`."""
     query, key, value = attention.all_input_nodes[:3]
     size, dtype = example(key).shape[-1], example(key).dtype
     query = before_reshapes(query)
@@ -74,7 +74,7 @@ def find(attention: Node) -> Match:
 
 
 def _quantizer(node: Node) -> set[Node]:
-    """The nodes by which an attention layer made its fp8 query, if `node` is that."""
+    """Return the nodes that quantised the query to fp8, if `node` is their result."""
     stack = node.meta.get("nn_module_stack", {})
     call = next(reversed(stack), None)
     if call is None or "query_quant" not in stack[call][0].rpartition(".")[2]:

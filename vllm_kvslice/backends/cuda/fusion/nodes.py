@@ -1,4 +1,4 @@
-"""Questions about the nodes of a graph that Dynamo has traced."""
+"""Inspects the nodes of a graph that Dynamo has traced."""
 
 import operator
 from typing import Any
@@ -27,7 +27,7 @@ def example(node: Node) -> Any:
 
 
 def calls(node: object, op: Any) -> bool:
-    """Whether `node` calls a method of that name, that function, or any overload of that op."""
+    """Return whether `node` calls `op`, which is a method's name, a function or a torch op."""
     kind = "call_method" if isinstance(op, str) else "call_function"
     if not isinstance(node, Node) or node.op != kind:
         return False
@@ -35,13 +35,13 @@ def calls(node: object, op: Any) -> bool:
 
 
 def arguments(node: Any, op: Any) -> Any:
-    """The arguments of a call of `op` that has only positional ones."""
+    """Return the arguments of `node`, which must call `op` with only positional arguments."""
     expect(calls(node, op) and not node.kwargs)
     return node.args
 
 
 def before_reshapes(node: Node) -> Node:
-    """These keep the elements and their order. A view as another dtype does not."""
+    """Follow `node` back through reshapes, but not through a view that changes the dtype."""
     while any(calls(node, method) for method in _RESHAPES):
         source = node.all_input_nodes[0]
         if example(source).dtype != example(node).dtype:
@@ -60,7 +60,7 @@ def may_mutate(node: Node) -> bool:
         return target._schema.is_mutable
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     return (
-        isinstance(target, torch._ops.HigherOrderOperator)  # Triton kernels among them
+        isinstance(target, torch._ops.HigherOrderOperator)  # These include Triton kernels.
         or target in _IN_PLACE
         or name.endswith("_")
         or bool({"out", "inplace"} & node.kwargs.keys())

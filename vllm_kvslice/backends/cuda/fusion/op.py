@@ -1,4 +1,4 @@
-"""The op that a fused layer calls. Like vLLM's write, it finds the cache by the layer's name."""
+"""Defines the op that a fused layer calls. Like vLLM's write, it finds the layer by its name."""
 
 from typing import Any
 
@@ -25,12 +25,12 @@ def _rope_and_update(
     quantizes_query: bool,
     layer_name: str,
 ) -> torch.Tensor:
-    """Returns the query. Attention takes that, which orders it after the write."""
+    """Return the rotated query. Attention depends on it, and therefore runs after the write."""
     context = get_forward_context()
     layer, slots = context.no_compile_layers[layer_name], context.slot_mapping.get(layer_name)
     impl = private.impls(layer)[0]
     impl.is_fused, bound = True, impl.bound or impl.bind(layer, query.device)
-    if not bound.support.allows(FUSION):  # It failed its self-check, after the model was compiled.
+    if not bound.support.allows(FUSION):  # The self-check failed after the model was compiled.
         query, key = (
             norm_and_rotate(rows.float(), weight, epsilon, cos_sin, is_neox).to(rows.dtype)
             for rows, weight in ((query, q_weight), (key, k_weight))
@@ -41,10 +41,10 @@ def _rope_and_update(
             return layer.query_quant(query.flatten(1), bound.q_scale)[0].view(query.shape)
         return query.contiguous()
     if slots is None:  # A profiling run has no cache yet.
-        key_cache, value_cache, kind = key[None, :0], value[None, :0], "auto"
+        key_cache, value_cache, cache_type = key[None, :0], value[None, :0], "auto"
         slots = key.new_empty(0, dtype=torch.int64)
     else:
-        (key_cache, value_cache), kind = bound.halves(layer.kv_cache), bound.kv_cache_dtype
+        (key_cache, value_cache), cache_type = bound.views(layer.kv_cache), bound.kv_cache_dtype
     return ops.rope_and_cache(
         query,
         key,
@@ -52,7 +52,7 @@ def _rope_and_update(
         key_cache,
         value_cache,
         slots,
-        kind,
+        cache_type,
         bound.k_scale,
         bound.v_scale,
         positions=None,
@@ -68,7 +68,7 @@ def _rope_and_update(
 def _angles(
     cos_sin_cache: torch.Tensor, positions: torch.Tensor, query: torch.Tensor
 ) -> torch.Tensor:
-    """A row for each of the query's tokens. As in vLLM's RoPE, further positions are ignored."""
+    """Return a row for each query token. Like vLLM's RoPE, this ignores any further positions."""
     return cos_sin_cache.index_select(0, positions[: query.shape[0]])
 
 

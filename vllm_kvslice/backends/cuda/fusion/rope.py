@@ -1,4 +1,4 @@
-"""RoPE as it appears in a traced model: vLLM's op, or the arithmetic of Transformers' models."""
+"""Finds RoPE in a traced model, either as vLLM's op or as the arithmetic that Transformers uses."""
 
 import operator
 from typing import Any, NamedTuple
@@ -13,34 +13,38 @@ _ELEMENTWISE = ("cos", "sin", "to", "float")
 
 
 class Table(NamedTuple):
-    """vLLM's angles: a row of cosines and sines for each position."""
+    """vLLM keeps its angles in a table, with a row of cosines and sines for each position."""
 
     positions: Node
     cos_sin_cache: Node
 
 
 class PerToken(NamedTuple):
-    """Transformers' angles, [1, T, rotary dim] each, with two equal halves."""
+    """Transformers passes its angles as two tensors [1, T, rotary dim], each with equal halves."""
 
     cos: Node
     sin: Node
 
 
 class Rope(NamedTuple):
-    query: Node  # The inputs, with their elements in the order [T, H, D].
+    query: Node  # This and `key` are the inputs, with their elements in the order [T, H, D].
     key: Node
     angles: Table | PerToken
     head_size: int
     is_neox: bool
-    readers: frozenset[Node]  # The nodes that first read the inputs.
+    readers: frozenset[Node]  # These are the first nodes that read the inputs.
 
 
 def find(query: Node, key: Node) -> Rope:
-    """The RoPE whose results these two are."""
-    return _vllms(query, key) if calls(query, operator.getitem) else _transformers(query, key)
+    """Return the RoPE that produced this query and key, or raise `Mismatch`."""
+    return (
+        _match_vllm(query, key)
+        if calls(query, operator.getitem)
+        else _match_transformers(query, key)
+    )
 
 
-def _vllms(query: Node, key: Node) -> Rope:
+def _match_vllm(query: Node, key: Node) -> Rope:
     call, index = arguments(query, operator.getitem)
     expect(index == 0 and arguments(key, operator.getitem) == (call, 1))
     positions, query, key, head_size, table, is_neox = arguments(call, private.rope_op())
@@ -48,7 +52,7 @@ def _vllms(query: Node, key: Node) -> Rope:
     return Rope(query, key, Table(positions, table), head_size, is_neox, frozenset([call]))
 
 
-def _transformers(query: Node, key: Node) -> Rope:
+def _match_transformers(query: Node, key: Node) -> Rope:
     (query, angles, q_reader), (key, k_angles, k_reader) = _rotation(query), _rotation(key)
     expect(angles == k_angles and all(map(_has_equal_halves, angles)))
     size, readers = example(query).shape[-1], frozenset([q_reader, k_reader])
@@ -93,7 +97,7 @@ def _before_transpose(node: Node) -> Node:
 
 
 def _halves(node: Any) -> Any:
-    """The two tensors that `node` joins along the last axis."""
+    """Return the two tensors that `node` joins along the last axis."""
     expect(calls(node, torch.cat))
     values = [*node.args, *node.kwargs.values()]
     expect(values[1:] == [-1] and len(values[0]) == 2)
@@ -107,7 +111,7 @@ def _columns(node: Node, start: int | None, stop: int | None) -> Node:
 
 
 def _has_equal_halves(node: Any) -> bool:
-    """Whether `node` is an elementwise function of cat(f, f), which nothing changes afterwards."""
+    """Return whether `node` is an elementwise function of cat(f, f) that nothing mutates."""
     while not any(map(may_mutate, node.users)):
         scales = calls(node, operator.mul) and isinstance(node.args[1], int | float)
         if not (scales or any(calls(node, method) for method in _ELEMENTWISE)):

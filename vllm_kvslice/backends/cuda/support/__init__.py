@@ -1,1 +1,1 @@
-"""What each path supports, and why not. Pure Python: no torch, and no vLLM."""
+"""Decides which of our paths can serve a layer. This package imports neither torch nor vLLM."""

@@ -1,70 +1,94 @@
-"""Which prefills are long enough to slice on CUDA."""
+"""Decides which prefills are sliced on CUDA, and how they share the workspace for gathered keys."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-from vllm_kvslice.backends.cuda.support.features import Engine
-from vllm_kvslice.settings import Settings, SliceSettings
+from vllm_kvslice import formats
+from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
+from vllm_kvslice.settings import Settings
 
-# One slice is faster than several, and its result is rounded only once. The bound is for the
-# workspace, which the KV cache pays for.
+# One slice is faster than several, and its result is rounded only once. But the workspace takes its
+# memory from the KV cache, so it has a default limit in tokens, or in bytes on a compact cache.
 DEFAULT_CHUNK_SIZE = 128 * 1024
-# Gathering costs the same for any query, and the gain grows with the query's length.
+_COMPACT_WORKSPACE_BYTES = 512 * 2**20
+# The gather costs the same for any query, whereas the gain grows with the query's length.
 _MIN_QUERY = 2048
-MIN_WIDENED_HEAD = 128  # Smaller fp8 heads are as fast unwidened, in half the workspace.
-MIN_HEAD_BESIDE_FLASH_4 = 256  # On smaller fp8 heads it is faster than the widened prefill.
-
-
-def _first_set(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
-
-
-def resolve(chosen: Settings, max_batched_tokens: int) -> SliceSettings:
-    """CUDA's own variables win over the ones that govern slicing on every device."""
-    on_cuda = replace(
-        chosen,
-        slice_enabled=_first_set(chosen.prefill, chosen.slice_enabled, chosen.fast or None),
-        slice_threshold=_first_set(chosen.prefill_threshold, chosen.slice_threshold),
-        slice_chunk_size=_first_set(chosen.prefill_chunk_size, chosen.slice_chunk_size),
-    )
-    return on_cuda.slicing(max_batched_tokens, default_chunk_size=DEFAULT_CHUNK_SIZE)
+# On smaller fp8 heads, FlashAttention 3 is as fast in fp8, which needs half the workspace.
+_MIN_HEAD_TO_CONVERT = 128
+# FlashAttention 3 reads pages as fast as contiguous keys only if its tile of keys divides them.
+# These sizes do so for 16-bit heads. With any other head, each request is gathered by itself.
+_PAGE_SIZES = {64: 128, 128: 128, 256: 320}
+_DEFAULT_PAGE_SIZE = 128
 
 
 @dataclass(frozen=True)
 class Slicing:
-    threshold: int
+    """These are the rules of sliced prefill for one kind of layer."""
+
+    threshold: int  # A sequence must have this many tokens, and its query `min_query`.
     min_query: int
     chunk_size: int
-    longest_slice: int  # The workspace holds this many tokens.
-    may_merge: bool
+    may_merge: bool  # Otherwise a sequence longer than `chunk_size` is left to vLLM.
+    stays_fp8: bool  # Otherwise the workspace holds 16-bit keys and values.
+    may_batch: bool  # Several requests may share the workspace and one call of FlashAttention.
+    page_size: int
+    pages: int
 
     @classmethod
-    def of(cls, chosen: Settings, engine: Engine) -> "Slicing":
-        resolved = resolve(chosen, engine.max_batched_tokens)
-        size, longest = resolved.chunk_size, engine.max_model_len
-        # A prefill no longer than a decode may replay the decodes' CUDA graph, which has no slice.
-        shortest = engine.longest_decode + 1
+    def of(cls, settings: Settings, engine: Engine, kind: LayerKind) -> "Slicing":
+        asked, size = settings.cuda_prefill(engine.max_batched_tokens), kind.head_size
+        stays_fp8 = kind.format == formats.FP8_E4M3 and size < _MIN_HEAD_TO_CONVERT
+        page_size = _PAGE_SIZES.get(size, _DEFAULT_PAGE_SIZE)
+        longest = engine.max_model_len + engine.decode_len
+        if kind.format.vllm_can_read:
+            default, requests = DEFAULT_CHUNK_SIZE, 1
+        else:  # Every prefill is gathered, so a step can have many.
+            token_bytes = kind.kv_heads * formats.BFLOAT16.token_bytes(size)
+            default, requests = _COMPACT_WORKSPACE_BYTES // token_bytes, engine.max_requests
+        chunk_size = asked.chunk_size or default
+        # A step's queries and a window always fit, because one call must see all their keys.
+        needed = engine.max_batched_tokens + engine.decode_len + (kind.window or 0)
+        tokens = max(chunk_size, min(needed, longest))
         return cls(
-            threshold=resolved.threshold,
-            min_query=max(min(resolved.threshold // 4, _MIN_QUERY), shortest),
-            chunk_size=size,
-            longest_slice=min(max(size, engine.max_batched_tokens), longest),
-            may_merge=bool(chosen.prefill_chunk_size or chosen.slice_chunk_size) and longest > size,
+            threshold=asked.threshold,
+            # A query as short as a decode's may replay a CUDA graph, which has no gather.
+            min_query=max(min(asked.threshold // 4, _MIN_QUERY), engine.longest_decode + 1),
+            chunk_size=chunk_size,
+            may_merge=bool(asked.chunk_size) or not kind.format.vllm_can_read,
+            stays_fp8=stays_fp8,
+            may_batch=size in _PAGE_SIZES and not stays_fp8,
+            page_size=page_size,
+            pages=min(-(-tokens // page_size), requests * -(-longest // page_size)),
         )
+
+    @property
+    def workspace_tokens(self) -> int:
+        return self.page_size * self.pages
 
     def caveat(self, max_model_len: int) -> str | None:
-        """The warning about prefills longer than a chunk, or None if there can be none."""
-        if max_model_len <= self.chunk_size:
-            return None
-        if not self.may_merge:
+        """Return what happens to the longest prefills, or None if they all fit one slice."""
+        if self.may_merge and max_model_len > self.workspace_tokens:
+            return (
+                f"a prefill beyond {self.workspace_tokens} tokens is merged from slices, which "
+                "rounds it once more than vLLM does"
+            )
+        if not self.may_merge and max_model_len > self.chunk_size:
             return f"prefill is not sliced beyond {self.chunk_size} tokens, but left to vLLM"
-        return (
-            f"a prefill beyond {self.chunk_size} tokens is merged from slices, which rounds it "
-            "once more than vLLM does"
-        )
+        return None
 
-    def is_long(self, query_len: int, seq_len: int) -> bool:
-        return query_len >= self.min_query and seq_len >= self.threshold
+    def pages_for(self, keys: int) -> int:
+        return -(-keys // self.page_size)
 
-    def takes(self, query_len: int, seq_len: int) -> bool:
-        return self.is_long(query_len, seq_len) and (self.may_merge or seq_len <= self.chunk_size)
+    def batches(self, keys: Mapping[int, int]) -> Iterator[range]:
+        """Group adjacent requests whose keys fit the workspace together, given each one's keys.
+
+        A request that does not fit even by itself forms a batch of its own.
+        """
+        first, used = min(keys), 0
+        for request, count in keys.items():
+            fits = self.may_batch and used + self.pages_for(count) <= self.pages
+            if request > first and not fits:
+                yield range(first, request)
+                first, used = request, 0
+            used += self.pages_for(count)
+        yield range(first, max(keys) + 1)

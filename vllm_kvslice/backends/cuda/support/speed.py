@@ -9,11 +9,11 @@ from vllm_kvslice.backends.cuda.support.features import Reason
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, Support
 
 SLOWER = "slower"
-_MOST_SLOWDOWN = 1.05
+_MAX_SLOWDOWN = 1.05
 
 
 class DecodeTimes(NamedTuple):
-    """Microseconds for one layer, on a step that shares nothing."""
+    """These are one layer's times in microseconds, on a step that shares no prefix."""
 
     backend: str
     ours: float
@@ -33,7 +33,9 @@ class DecodeTimes(NamedTuple):
             f"{self.ours:.1f} us against {self.stock:.1f}"
         )
 
-    def judge(self, support: Support) -> None:
-        if self.ours > _MOST_SLOWDOWN * self.stock and not support.chosen.forces_decode:
-            remedy = f"{settings.DECODE}=1 forces it on, which can still pay on shared prefixes"
-            support.refuse(DECODE, Reason(SLOWER, f"it is only {self.speed} here. {remedy}"))
+    def judge(self, support: Support) -> Support:
+        """Return the verdicts with decode attention off, if it is too slow and not forced on."""
+        if self.ours <= _MAX_SLOWDOWN * self.stock or support.settings.forces_decode:
+            return support
+        remedy = f"{settings.DECODE}=1 forces it on, which can still pay on shared prefixes"
+        return support.without(DECODE, Reason(SLOWER, f"it is only {self.speed} here. {remedy}"))

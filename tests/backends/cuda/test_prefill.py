@@ -1,4 +1,4 @@
-"""Prefills on a compact cache, against float64. On the CPU, FlashAttention is a stand-in."""
+"""Sliced prefill on every format, against float64. On the CPU, FlashAttention is a stand-in."""
 
 import random
 from types import SimpleNamespace
@@ -10,31 +10,32 @@ from vllm.v1.attention.backends import fa_utils
 from tests.backends.cuda.steps import flash_attention
 from tests.ops.steps import COMPACT, Row, Step, on_prefix
 from tests.ops.writes import DEVICES
-from vllm_kvslice import ops
-from vllm_kvslice.backends.cuda import widened
+from vllm_kvslice import formats, ops
+from vllm_kvslice.backends.cuda import prefill
 from vllm_kvslice.backends.cuda.step import Step as HostStep
 from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
+from vllm_kvslice.backends.cuda.support.slicing import Slicing
 from vllm_kvslice.backends.cuda.support.verdicts import Support
-from vllm_kvslice.backends.cuda.support.widening import Widening
 from vllm_kvslice.settings import Settings
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
 @pytest.fixture(autouse=True)
-def widened_slots(monkeypatch, device):
-    """How many slots each call decoded."""
+def gathered_slots(monkeypatch, device):
+    """How many slots each call gathered."""
     if device == "cpu":
         monkeypatch.setattr(fa_utils, "flash_attn_varlen_func", flash_attention, raising=False)
-        monkeypatch.setattr(widened, "_flash_version", lambda: 3)
-    counts, widen = [], widened.gather_slots
+        monkeypatch.setattr(prefill, "_flash_version", lambda: 3)
+    counts, gather = [], prefill.gather_slots
 
-    def counted(key, value, key_cache, value_cache, slots, cache_format):
+    def counted(key, value, slots, **others):
         key.fill_(torch.nan), value.fill_(torch.nan)
         counts.append(int((slots >= 0).sum()))
-        widen(key, value, key_cache, value_cache, slots, cache_format)
+        gather(key, value, slots=slots, **others)
 
-    monkeypatch.setattr(widened, "gather_slots", counted)
+    monkeypatch.setattr(prefill, "gather_slots", counted)
+    monkeypatch.setattr("vllm_kvslice.settings._CHUNK_MULTIPLE", 1)
     return counts
 
 
@@ -53,14 +54,14 @@ def attend(step, workspace=None, overshoot=0, is_draft=False, first_row=0):
     )
     heads = step.kv_heads * step.group, step.kv_heads, step.size
     engine = Engine(common.max_query_len, longest + overshoot, len(step.rows))
-    kind = LayerKind(*heads, step.window, compact=step.dtype)
-    support = Support(Settings(prefill_chunk_size=workspace), engine, kind)
+    kind = LayerKind(*heads, step.window, format=formats.BY_NAME[str(step.dtype).split(".")[-1]])
+    support = Support(Settings(prefill_chunk_size=workspace or 2**17), engine, kind)
     rows = range(first_row, len(step.rows))
-    call = widened.WidenedCall(HostStep(common, is_draft=is_draft), rows, support)
+    call = prefill.PrefillCall(HostStep(common, is_draft=is_draft), rows, support)
     exact, tokens = step.exact()[0], slice(step.starts[first_row], step.starts[-1])
     for _layer in range(2):
         out = torch.full_like(step.query, torch.nan)
-        call.launch(step.query, step.cache, out, **step.options)
+        call.launch(out, step.query, *step.caches, **step.options)
         by_head = (out - exact)[tokens].norm(dim=(0, 2)) / exact[tokens].norm(dim=(0, 2))
         by_row = (out - exact)[tokens].norm(dim=2) / exact[tokens].norm(dim=2)
         assert by_head.max() < 0.005 and by_row.max() < 0.02
@@ -68,7 +69,7 @@ def attend(step, workspace=None, overshoot=0, is_draft=False, first_row=0):
     ops.raise_if_faulted()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 def test_random_steps(device, seed):
     rng, scale = random.Random(seed), 8 if device == "cuda" else 1
     rows = []
@@ -76,11 +77,12 @@ def test_random_steps(device, seed):
         tokens, blocks = rng.randint(1, 40 * scale), rng.choice([0, 0, 9, 30]) * scale
         length = 16 * blocks + tokens + rng.choice([0, 1, rng.randint(1, 300 * scale)])
         rows.append(Row(length, tokens, ((blocks, blocks),)))
+    dtype = rng.choice([torch.bfloat16, torch.float16])
     step = Step(
         device,
         [Row(30), *rows, *[Row(0, 0)] * rng.randint(0, 2)],
-        COMPACT[seed % 2],
-        query_dtype=rng.choice([torch.bfloat16, torch.float16]),
+        [*COMPACT, dtype][seed % 3],
+        query_dtype=dtype,
         size=rng.choice([64, 128, 256]),
         window=rng.choice([None, None, 17, 200]),
         sinks=rng.choice([None, torch.bfloat16]),
@@ -94,21 +96,25 @@ def test_random_steps(device, seed):
 
 @pytest.mark.parametrize("sinks", [None, torch.float32])
 @pytest.mark.parametrize("kept", [0, 32])
-def test_a_sequence_longer_than_the_workspace(device, sinks, kept, widened_slots, monkeypatch):
-    monkeypatch.setattr(widened, "_MOST_KEPT", kept)
+def test_a_sequence_longer_than_the_workspace(device, sinks, kept, gathered_slots, monkeypatch):
+    monkeypatch.setattr(prefill, "_MAX_KEPT_SLICES", kept)
     step = Step(device, [Row(700, 30)], COMPACT[0], sinks=sinks, sharpness=1).fill()
     attend(step, workspace=256, overshoot=200)
-    assert widened_slots == [30, 256, 256, 158, 0] * 2
+    assert gathered_slots == [30, 256, 256, 158, 0] * 2
 
 
-def test_a_shared_prefix_is_widened_once(device, widened_slots):
+def test_a_shared_prefix_is_gathered_once(device, gathered_slots):
     rows = on_prefix(5, 17, 20, tokens=12)
     attend(Step(device, rows, COMPACT[0], sharpness=1).fill())
-    assert widened_slots == [sum(row.length for row in rows) - 4 * 256] * 2
+    assert gathered_slots == [sum(row.length for row in rows) - 4 * 256] * 2
 
 
 def test_the_workspace_is_bounded_but_holds_a_window_and_its_queries(device):
+    def tokens(engine, window=None, chunk_size=None):
+        kind = LayerKind(32, 8, 128, window, format=formats.INT8)
+        return Slicing.of(Settings(prefill_chunk_size=chunk_size), engine, kind).workspace_tokens
+
     engine = Engine(8192, 2**20, 256)
-    assert Widening.of(engine, LayerKind(32, 8, 128)).tokens * 4096 == 512 * 2**20
-    assert 8192 + 4096 <= Widening.of(engine, LayerKind(32, 8, 128, 4096), 1).tokens < 13000
-    assert Widening.of(Engine(512, 1000, 2), LayerKind(32, 8, 128)).tokens == 2048
+    assert tokens(engine) * 4096 == 512 * 2**20
+    assert 8192 + 4096 <= tokens(engine, window=4096, chunk_size=1) < 13000
+    assert tokens(Engine(512, 1000, 2)) == 2048
