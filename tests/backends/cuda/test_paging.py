@@ -57,7 +57,9 @@ CASES = {
     "gemma": case(GEMMA),
     "gemma skipping": case(GEMMA, [*SKIPPING, "5"]),
 }
-CASES = {name: each for name, each in CASES.items() if IS_NEWEST or "gemma" not in name}
+if not IS_NEWEST:  # vLLM 0.35 fails an assertion of its own when it pads these pages.
+    del CASES["gpt-oss offloading"], CASES["gpt-oss layout"]
+    del CASES["gemma"], CASES["gemma skipping"]  # See families.py.
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +143,7 @@ def test_offloaded_blocks_keep_their_size_and_the_coarser_hits_are_reported(resu
     assert "multiples of 576 tokens, against 320" in note and "without the KV connector" in note
 
 
+@pytest.mark.skipif(not IS_NEWEST, reason="this vLLM cannot pad these pages")
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("gpt-oss offloading", "the KV connector"), ("gpt-oss layout", "VLLM_KV_CACHE_LAYOUT")],
