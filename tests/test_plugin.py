@@ -71,7 +71,7 @@ LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 # Its flags are read by its own parser.
 MAY_IMPORT_VLLM = (
     *("backends.", "bench.peers", "check.plain_layer"),
-    *("explain.engine", "explain.mocked", "explain.survey"),
+    *("explain.engine", "explain.mocked", "explain.survey", "explain.weights"),
     *("tools.engine_config", "servers.server_arguments"),
 )
 

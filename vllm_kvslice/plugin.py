@@ -1,32 +1,33 @@
-"""vLLM's entry points. They run in the front end, the engine and every worker, more than once."""
+"""vLLM calls these entry points in the front end, the engine and each worker, more than once."""
 
 import sys
 from contextlib import suppress
 
-from vllm_kvslice import backends, settings
+from vllm_kvslice import backends
+from vllm_kvslice import settings as env
 
 _installed = False
 
 
 def register() -> None:
-    """The general plugin: attach the backend for vLLM's platform."""
+    """Attach the backend for vLLM's platform. This is the general plugin."""
     global _installed
     if _installed:
         return
-    chosen = settings.load()
-    if chosen.enabled:
-        backends.install(chosen)
+    settings = env.load()
+    if settings.enabled:
+        backends.install(settings)
         _installed = True
-    elif "vllm" in sys.modules:  # as it is whenever vLLM calls this
-        with suppress(ImportError, AttributeError):  # Switched off, we must never stop a start.
+    elif "vllm" in sys.modules:  # This holds whenever vLLM is the caller.
+        with suppress(ImportError, AttributeError):  # A disabled plugin must not stop a start.
             backends.roll_back()
 
 
 def platform() -> str | None:
-    """The platform plugin: claim the CPU, on request only, so a server that lost its GPU fails.
+    """Claim the CPU as vLLM's platform, but only on request, so a server that lost its GPU fails.
 
-    vLLM swallows whatever is raised here, so judging the settings is left to `register`.
+    vLLM ignores any exception from here, so `register` is the one to validate the settings.
     """
-    if settings.read(settings.ENABLED) is not False and settings.read(settings.CPU):
+    if env.read(env.ENABLED) is not False and env.read(env.CPU):
         return "vllm_kvslice.backends.cpu.platform.KVSliceCpuPlatform"
     return None

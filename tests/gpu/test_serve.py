@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests.gpu import models
-from tests.gpu.runs import FAST
+from tests.gpu.runs import FAST, STOCK
 from tests.tiny_model import random_prompt
 from vllm_kvslice import metrics
 from vllm_kvslice.servers import server
@@ -75,32 +75,41 @@ def counts_a_request_that_ends_on_a_stop_token(running):
     return attended() > before
 
 
-def test_many_requests_leave_no_error_and_no_growth(tmp_path, beside_the_engines):
+def soak(running):
+    """Returns the memory before and after each round, and which requests were left to finish."""
+    memory, finished = running.post("/collective_rpc", {"method": "memory"})["results"], []
+    for first in range(0, ROUNDS * REQUESTS, REQUESTS):
+        with ThreadPoolExecutor(32) as pool:
+            finished += pool.map(lambda s: request(running, s), range(first, first + REQUESTS))
+        memory += running.post("/collective_rpc", {"method": "memory"})["results"]
+    return memory, finished
+
+
+def test_many_requests_leave_no_error_and_no_more_growth_than_stock(tmp_path, beside_the_engines):
     models.save("qwen3", tmp_path)
-    environment = FAST | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
-    # FlashAttention 3's buffer for splits has many sizes, and each new largest one would otherwise
-    # leave a segment behind.
-    environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    with server.serve(str(tmp_path), ARGUMENTS, environment) as running:
-        running.wait_until_ready()
-        memory, finished, start_up = [], [], running.log_file.read_text()
-        for first in range(0, ROUNDS * REQUESTS, REQUESTS):
-            with ThreadPoolExecutor(32) as pool:
-                finished += pool.map(lambda s: request(running, s), range(first, first + REQUESTS))
-            memory += running.post("/collective_rpc", {"method": "memory"})["results"]
+    shared = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    with (
+        server.serve(str(tmp_path), ARGUMENTS, FAST | shared) as running,
+        server.serve(str(tmp_path), ARGUMENTS, STOCK | shared) as stock,
+    ):
+        running.wait_until_ready(), stock.wait_until_ready()
+        start_up = running.log_file.read_text()
+        with ThreadPoolExecutor() as pool:
+            (memory, finished), (stock_memory, _) = pool.map(soak, (running, stock))
         with urllib.request.urlopen(f"{running.url}/health") as response:
             assert response.status == 200
         tokens = running.counters().by(metrics.ATTENTION_TOKENS, "path")
         keys = running.counters().by(metrics.KV_TOKENS, "kind")
         is_counted = counts_a_request_that_ends_on_a_stop_token(running)
         text = running.log_file.read_text().removeprefix(start_up)
-    print(memory, sum(finished), keys)
+    print(memory, "stock", stock_memory, sum(finished), keys)
     assert 0 < sum(finished) < len(finished)
     assert tokens["decode"] and tokens["slice"] and tokens["stock"]
     assert 0 < keys["read"] < 0.95 * keys["attended"] and is_counted
     assert "the write is fused in 3 of 3 layers" in start_up
     assert "ERROR" not in text and "Traceback" not in text
-    (allocated, reserved, host), last = memory[0], memory[-1]
+    (allocated, _, host), last = memory[1], memory[-1]
     assert last[0] <= allocated + 2**20 and last[2] <= host + 2**25
-    # The allocator keeps a little more after a batch of a shape that it has not seen.
-    assert last[1] <= reserved + 2**27
+    # PyTorch's allocator keeps a segment for each new largest buffer of FlashAttention 3's splits.
+    # When that size comes up is a matter of timing, so the growth counts from before the traffic.
+    assert last[1] - memory[0][1] <= stock_memory[-1][1] - stock_memory[0][1]

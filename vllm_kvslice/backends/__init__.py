@@ -1,4 +1,4 @@
-"""Thin adapters to vLLM, one package a device. The benchmarks and `explain` import vLLM too."""
+"""This package attaches the plugin to vLLM, with one subpackage for each device."""
 
 from functools import partial
 from importlib import import_module
@@ -6,15 +6,16 @@ from importlib.metadata import version
 
 from packaging.version import Version
 
-from vllm_kvslice import formats, log, metrics, settings
+from vllm_kvslice import formats, log, metrics
+from vllm_kvslice import settings as env
 
 OLDEST_VLLM = (0, 26, 0)
 NEWEST_VLLM = (0, 36, 0)
-COMPACT_VLLM = (0, 35, 0)  # the first that lets a plugin add a cache type
+COMPACT_VLLM = (0, 35, 0)  # This release was the first to let a plugin add a cache type.
 
 
 def vllm_release() -> tuple[int, ...]:
-    """The installed vLLM's version, such as (0, 35, 0), without importing it."""
+    """Return the installed vLLM's version, such as (0, 35, 0), without importing it."""
     found = Version(version("vllm"))
     return found.major, found.minor, found.micro
 
@@ -24,7 +25,7 @@ def is_supported() -> bool:
 
 
 def cuda_obstacle(needs_kernels: bool = True) -> str | None:
-    """Why the plugin stands aside on CUDA, if it does."""
+    """Return why the plugin cannot attach on CUDA, or None if it can."""
     if vllm_release() < OLDEST_VLLM:
         return "a vLLM this old may lay its cache out in another way"
     from vllm_kvslice import ops
@@ -37,12 +38,12 @@ def compact_refusal(name: str, cause: str) -> ValueError:
     return ValueError(f"kvslice: --kv-cache-dtype {name} cannot be served because {cause}")
 
 
-def install(chosen: settings.Settings) -> None:
+def install(settings: env.Settings) -> None:
     """Attach the backend for vLLM's platform.
 
     A backend's `install` looks up every hook before it changes the first, so an ImportError or
-    AttributeError from it means that vLLM is still as it was. From 0.36 this runs before vLLM has
-    set up its logging, so only warnings are seen.
+    AttributeError from it means that vLLM is unchanged. From 0.36 this runs before vLLM has set up
+    its logging, so only warnings reach the log.
     """
     from vllm import envs
     from vllm.platforms import current_platform
@@ -51,8 +52,8 @@ def install(chosen: settings.Settings) -> None:
 
     # A declared name draws no "unknown variable" warning, reaches Ray workers, and is part of
     # vLLM's compile-cache key.
-    for name in settings.VARIABLES:
-        envs.environment_variables.setdefault(name, partial(settings.read, name))
+    for name in env.VARIABLES:
+        envs.environment_variables.setdefault(name, partial(env.read, name))
 
     supported = is_supported()
     if not supported:
@@ -60,12 +61,12 @@ def install(chosen: settings.Settings) -> None:
         log.warning_once(f"vLLM {version('vllm')} is outside the tested {oldest} to {newest}")
 
     device = "cuda" if current_platform.is_cuda() else current_platform.device_name
-    if not chosen.cpu and device != "cuda":
-        _refuse_compact_caches(f"it needs CUDA or {settings.CPU}=1")
-    if not chosen.cpu and device not in ("cuda", "hpu"):
+    if not settings.cpu and device != "cuda":
+        _refuse_compact_caches(f"it needs CUDA or {env.CPU}=1")
+    if not settings.cpu and device not in ("cuda", "hpu"):
         log.warning_once(
             f"inactive: there is no backend for {device or 'this machine'}; "
-            f"{settings.CPU}=1 serves on the CPU"
+            f"{env.CPU}=1 serves on the CPU"
         )
         return
     if device == "cuda" and (reason := cuda_obstacle()):
@@ -73,11 +74,11 @@ def install(chosen: settings.Settings) -> None:
         _refuse_compact_caches(reason)
         return
     try:
-        if chosen.cpu:  # The platform plugin brings its own backend.
+        if settings.cpu:  # The platform plugin brings its own backend.
             compact.register()
         else:
-            import_module(f"{__name__}.{device}").install(chosen)
-        if chosen.cpu or device == "cuda":
+            import_module(f"{__name__}.{device}").install(settings)
+        if settings.cpu or device == "cuda":
             key_check.install()
     except (ImportError, AttributeError) as error:
         if supported:
@@ -86,12 +87,12 @@ def install(chosen: settings.Settings) -> None:
         return
     try:
         metrics_hook.count("other_backend" if device == "cuda" else "not_sliced")
-        metrics.start(device, _options(chosen, device))
+        metrics.start(device, _options(settings, device))
     except (ImportError, AttributeError) as error:
         if supported:
             raise
         log.warning_once(f"the metrics are off, because this vLLM lacks a hook ({error})")
-    # vLLM resolves `auto` before it starts the engine, which then says this.
+    # vLLM resolves the value `auto` before it starts the engine, so the engine logs this.
     if getattr(envs, "VLLM_USE_RUST_FRONTEND", False):
         log.warning_once(
             "our metrics are not on /metrics, because vLLM's Rust front end serves only its own. "
@@ -105,17 +106,17 @@ def roll_back() -> None:
     from vllm import envs
     from vllm.platforms import current_platform
 
-    for name in settings.given():  # --fail-on-environ-validation refuses one that is not declared.
+    for name in env.given():  # --fail-on-environ-validation refuses one that is not declared.
         envs.environment_variables.setdefault(name, lambda: None)
-    _refuse_compact_caches(f"{settings.ENABLED} is off. Remove the flag too")
+    _refuse_compact_caches(f"{env.ENABLED} is off. Remove the flag too")
     if current_platform.is_cuda():
         import_module(f"{__name__}.cuda").roll_back()
     elif current_platform.device_name == "hpu":
-        settings.normalize_environment(strict=False)
+        env.normalize_environment(strict=False)
 
 
 def _refuse_compact_caches(cause: str) -> None:
-    """Have vLLM's refusal of their names give the cause. Older releases have no such hook."""
+    """Make vLLM name this cause when it refuses a compact cache. Older releases lack the hook."""
     from vllm.config import cache
 
     if (is_known := getattr(cache, "is_known_kv_cache_dtype", None)) is None:
@@ -129,7 +130,7 @@ def _refuse_compact_caches(cause: str) -> None:
     cache.is_known_kv_cache_dtype = is_known_or_explained
 
 
-def _options(chosen: settings.Settings, device: str) -> list[str]:
+def _options(settings: env.Settings, device: str) -> list[str]:
     if device == "cuda":
-        return import_module(f"{__name__}.cuda").options(chosen)
-    return [metrics.SLICE] if chosen.slicing(max_num_batched_tokens=1).enabled else []
+        return import_module(f"{__name__}.cuda").options(settings)
+    return [metrics.SLICE] if settings.slicing(max_num_batched_tokens=1).enabled else []

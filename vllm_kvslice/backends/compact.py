@@ -30,6 +30,12 @@ def register() -> None:
         cache.register_kv_cache_dtype(name)(type(name, (Handler,), {"name": name}))
 
 
+def compact_format(config: Any) -> str | None:
+    """Return the name of the compact format that the model or its draft model uses, if any."""
+    draft = getattr(config.speculative_config, "kv_cache_dtype", None)
+    return next((x for x in (config.cache_config.cache_dtype, draft) if x in formats.COMPACT), None)
+
+
 class CompactBytes:
     """This mixin describes a compact format's bytes to vLLM. It must be a backend's first base.
 

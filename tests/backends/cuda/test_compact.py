@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
-from tests.backends.cuda.layers import KV_HEADS
+from tests.backends.cuda.layers import KV_HEADS, attention, building
 from tests.backends.cuda.steps import (
     BLOCK,
     DECODES,
@@ -28,9 +28,11 @@ from tests.backends.cuda.steps import (
 from tests.backends.cuda.test_install import platform  # noqa: F401
 from vllm_kvslice import backends, ops, plugin, settings
 from vllm_kvslice.backends import compact as formats
+from vllm_kvslice.backends import cuda
 from vllm_kvslice.backends.cuda import decode, fusion, router, selfcheck
 from vllm_kvslice.backends.cuda.adapters import compact as adapter
 from vllm_kvslice.backends.cuda.adapters import impl, support_of
+from vllm_kvslice.backends.cuda.adapters.flash import KVSliceFlashBackend
 from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import compact
 
@@ -254,20 +256,33 @@ def test_the_paged_layout_is_refused(platform, monkeypatch):  # noqa: F811
         choose(platform)
 
 
-def test_our_bytes_never_reach_a_backend_that_the_model_names(platform):  # noqa: F811
-    backends.install(settings.Settings())
-    layer = SimpleNamespace(kv_cache_dtype=INT8, get_attn_backend=Backend.TRITON_ATTN.get_class)
-    layers = SimpleNamespace(static_forward_context={"attn": layer})
-    with pytest.raises(ValueError, match=f"^{REFUSED}the model insists on the TRITON_ATTN"):
-        platform.update_block_size_for_backend(SimpleNamespace(compilation_config=layers))
-
-
 def test_the_flag_is_never_silently_ignored(platform):  # noqa: F811
     backends.install(settings.Settings())
-    layers = SimpleNamespace(static_forward_context={})
-    config = SimpleNamespace(compilation_config=layers, cache_config=CacheConfig(cache_dtype=INT8))
+    config = SimpleNamespace(
+        compilation_config=SimpleNamespace(static_forward_context={}),
+        cache_config=CacheConfig(cache_dtype=INT8),
+        speculative_config=None,
+    )
     with pytest.raises(ValueError, match=f"^{REFUSED}the model has no attention layer"):
         platform.update_block_size_for_backend(config)
+
+
+def test_a_model_whose_layers_disagree_with_their_backends_is_refused():
+    ours, vllms = adapter.BACKENDS[INT8], KVSliceFlashBackend
+
+    def refusal(*layers):
+        with building() as config, pytest.raises(ValueError, match=f"^{REFUSED}") as raised:
+            config.cache_config.cache_dtype = INT8
+            for index, (backend, name) in enumerate(layers):
+                target = {"kv_sharing_target_layer_name": "layers.0"} if index else {}
+                attention(backend, "auto", f"layers.{index}", **target).kv_cache_dtype = name
+            cuda._require_own_layers(config)
+        return str(raised.value)
+
+    assert "insists on the FLASH_ATTN" in refusal((vllms, INT8))
+    assert "does not let layers.0 skip it" in refusal((ours, "auto"))
+    assert "Skip both or neither" in refusal((vllms, "auto"), (ours, INT8))
+    assert "Skip both or neither" in refusal((ours, INT8), (vllms, "auto"))
 
 
 def test_without_kernels_the_name_is_refused_with_the_cause(platform, monkeypatch):  # noqa: F811

@@ -37,6 +37,7 @@ def platform(monkeypatch):
         get_device_capability=lambda: DeviceCapability(9, 0),
         import_ir_kernels=lambda: None,
         update_block_size_for_backend=lambda config: None,
+        get_kv_cache_config_builder_cls=lambda config: None,
         said=[],
     )
     monkeypatch.setattr(vllm.platforms, "_current_platform", cuda)

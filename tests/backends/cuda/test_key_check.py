@@ -75,6 +75,13 @@ def test_where_replicas_may_join_later_the_start_stops_with_the_flag_to_use(conf
         key_check.apply(config, INT8, {"layers.0": 1.0, "layers.11": 1.0})
 
 
+def test_a_layer_on_a_backend_of_the_models_own_is_never_rebuilt(config):
+    layer = config.compilation_config.static_forward_context["layers.0"]
+    layer.attn_backend = type("Chunked", (layer.attn_backend,), {})
+    with pytest.raises(ValueError, match=r"Add --kv-cache-dtype-skip-layers 0$"):
+        key_check.apply(config, INT8, {"layers.0": 1.0})
+
+
 def test_dummy_weights_keep_every_layer_compact(config):
     config.cache_config.cache_dtype, config.load_config.load_format = INT8, "dummy"
     with mock.patch.object(log, "warning_once") as warn:

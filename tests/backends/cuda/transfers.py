@@ -73,15 +73,21 @@ def allocate(config, caches):
     return allocate_kv_cache(caches, torch.device("cpu"), layout)
 
 
+def format_of(cache):
+    return next(x for x in formats.COMPACT.values() if x.token_bytes(SIZE) == cache.shape[3])
+
+
 def fill(cache, tokens):
     """Write random tokens from slot 0 of a layer's cache, and return how they read back."""
     key, value = torch.randn(2, tokens, cache.shape[1], SIZE)
-    codec.write(key, value, cache.transpose(1, 2), torch.arange(tokens))
+    codec.write(format_of(cache), key, value, cache.transpose(1, 2), torch.arange(tokens))
     return read(cache, tokens)
 
 
 def read(cache, tokens):
-    return torch.stack(codec.read(cache.transpose(1, 2), torch.arange(tokens), SIZE))
+    return torch.stack(
+        codec.read(format_of(cache), cache.transpose(1, 2), torch.arange(tokens), SIZE)
+    )
 
 
 def move(sources, destinations, sizes):

@@ -1,4 +1,4 @@
-"""The CPU backend on a compact cache: it decodes a request's blocks, and attends as ever."""
+"""On a compact cache, the CPU backend dequantises a request's blocks and then attends as usual."""
 
 from typing import Any
 

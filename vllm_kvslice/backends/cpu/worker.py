@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, without the steps that need a C++ compiler."""
+"""This is vLLM's CPU worker, without the steps that need a C++ compiler."""
 
 import os
 

@@ -1,15 +1,16 @@
-"""CUDA: an adapter of ours in place of each backend that has one, and as `CUSTOM`."""
+"""On CUDA, an adapter of ours replaces each backend that has one, and also serves as `CUSTOM`."""
 
 from importlib import import_module
 from typing import Any
 
-from vllm_kvslice import __version__, backends, formats, log, settings
+from vllm_kvslice import __version__, backends, formats, log
+from vllm_kvslice import settings as env
 from vllm_kvslice.backends import compact
 from vllm_kvslice.backends.cuda import connectors
 from vllm_kvslice.backends.cuda.support.verdicts import options
 
 _FLASH, _PAGED = "FLASH_ATTN", "paged.KVSlicePagedBackend"
-# By the name of vLLM's backend. A module is imported only once vLLM has picked its backend.
+# These are keyed by the name of vLLM's backend, and imported only once vLLM has picked it.
 ADAPTERS = {
     _FLASH: "flash.KVSliceFlashBackend",
     "TRITON_ATTN": "triton.KVSliceTritonBackend",
@@ -21,14 +22,14 @@ _COMPACT = f"{__name__}.adapters.compact"
 _OLDEST_GPU = (8, 0)
 
 
-def install(chosen: settings.Settings) -> None:
+def install(settings: env.Settings) -> None:
     from vllm.config import get_current_vllm_config_or_none
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     from vllm_kvslice.backends.cuda import models, private
 
-    adapters = ADAPTERS if chosen.layout == "flash" else {_FLASH: _PAGED}
+    adapters = ADAPTERS if settings.layout == "flash" else {_FLASH: _PAGED}
     ours = {name: f"{__name__}.adapters.{adapter}" for name, adapter in adapters.items()}
     names = {backend.value: backend.name for backend in AttentionBackendEnum}
     custom, choose = AttentionBackendEnum.CUSTOM, current_platform.get_attn_backend_cls
@@ -36,9 +37,9 @@ def install(chosen: settings.Settings) -> None:
         import_module(f"{__name__}.startup")
         import_module(ours[_FLASH].rpartition(".")[0])
     connectors.install()
-    if chosen.fuse and chosen.layout == "flash":
+    if settings.fuse and settings.layout == "flash":
         import_module(f"{__name__}.fusion").install()
-    private.extend_startup_plan_key(f"{__version__} {chosen}")
+    private.extend_startup_plan_key(f"{__version__} {settings}")
     private.around_warm_up(lambda config: import_module(f"{__name__}.startup").warm_up(config))
     if not custom.is_overridden():
         register_backend(custom, ours[_FLASH])
@@ -46,7 +47,7 @@ def install(chosen: settings.Settings) -> None:
         _plan_compact_paging(current_platform)
     private.after_loading(_require_own_layers)
     compact.register()
-    has_options = chosen.layout != "flash" or bool(options(chosen))
+    has_options = settings.layout != "flash" or bool(options(settings))
 
     def choose_ours(selected: Any, attn_selector_config: Any, *args: Any, **kwargs: Any) -> str:
         if attn_selector_config.kv_cache_dtype in formats.COMPACT:
@@ -62,7 +63,7 @@ def install(chosen: settings.Settings) -> None:
         elif current_platform.get_device_capability()[:2] < _OLDEST_GPU:
             obstacle = "because the kernels need compute capability 8.0"
         elif not (obstacle := _missing_hook(ours[name])):
-            if chosen.layout == "paged":
+            if settings.layout == "paged":
                 import_module(f"{__name__}.adapters.paged").require_support(attn_selector_config)
             return ours[name]
         say = log.warning_once if has_options else log.info_once
@@ -87,27 +88,23 @@ def _plan_compact_paging(platform: Any) -> None:
         platform.get_kv_cache_config_builder_cls,
     )
 
-    def is_compact(config: Any) -> bool:
-        draft = getattr(config.speculative_config, "kv_cache_dtype", None)
-        return config.cache_config.cache_dtype in formats.COMPACT or draft in formats.COMPACT
-
     platform.update_block_size_for_backend = lambda config: (
         import_module(f"{__name__}.paging").settle(config, settle)
-        if is_compact(config)
+        if compact.compact_format(config)
         else settle(config)
     )
     platform.get_kv_cache_config_builder_cls = lambda config: (
-        f"{__name__}.grouping.Builder" if is_compact(config) else builder(config)
+        f"{__name__}.grouping.Builder" if compact.compact_format(config) else builder(config)
     )
 
 
 def _require_own_layers(config: Any) -> None:
-    layers = list(config.compilation_config.static_forward_context.values())
-    if any(getattr(layer, "kv_cache_dtype", None) in formats.COMPACT for layer in layers):
-        import_module(_COMPACT).require_own_layers(layers)
-    elif (name := config.cache_config.cache_dtype) in formats.COMPACT and not (
-        config.cache_config.kv_cache_dtype_skip_layers
-    ):
+    if not (name := compact.compact_format(config)):
+        return
+    layers = config.compilation_config.static_forward_context
+    import_module(_COMPACT).require_own_layers(layers, name)
+    in_use = any(getattr(layer, "kv_cache_dtype", None) == name for layer in layers.values())
+    if not (in_use or config.cache_config.kv_cache_dtype_skip_layers):
         raise backends.compact_refusal(name, "the model has no attention layer that could use it")
 
 

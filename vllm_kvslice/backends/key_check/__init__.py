@@ -12,6 +12,7 @@ from typing import Any
 
 from vllm_kvslice import formats, log
 from vllm_kvslice.backends import compact_refusal
+from vllm_kvslice.backends.compact import compact_format
 
 # The largest standard deviation that a format may add to a layer's attention scores. The layers of
 # SmolLM2 and SmolLM3 have 0.003 to 0.03, and each at the limit adds about 0.00006 of KL divergence.
@@ -43,9 +44,7 @@ def install() -> None:
 
 def _check(worker: Any) -> None:
     config = worker.vllm_config
-    cache = config.cache_config
-    names = cache.cache_dtype, getattr(cache, "sliding_window_cache_dtype", None)
-    if not (name := next((name for name in names if name in formats.COMPACT), None)):
+    if not (name := compact_format(config)):
         return
     if config.load_config.load_format == "dummy":
         log.warning_once(f"{name} is not checked on dummy weights, or on any that replace them")
@@ -58,7 +57,8 @@ def _check(worker: Any) -> None:
     start = time.monotonic()
     with set_current_vllm_config(config):
         noise = combine(ranks.gather(config, probe.score_variances(worker.model_runner)))
-        apply(config, name, noise)
+        if noise:  # It is empty if only a draft model is compact, or if every layer is skipped.
+            apply(config, name, noise)
     log.info_once(f"checking the keys took {time.monotonic() - start:.1f} s")
 
 
@@ -78,7 +78,7 @@ def apply(config: Any, name: str, noise: Mapping[str, float]) -> None:
     # A noise of NaN fails this comparison too.
     spoiled = {layer for layer, value in noise.items() if not value <= MAX_SCORE_NOISE}
     if not spoiled:
-        worst = max(noise.values(), default=0)
+        worst = max(noise.values())
         log.info_once(f"{name} holds every layer's keys: it adds at most {worst:.2g} to the scores")
         return
     layers = config.compilation_config.static_forward_context
@@ -97,7 +97,10 @@ def apply(config: Any, name: str, noise: Mapping[str, float]) -> None:
         f"scores of layers {', '.join(numbers)}, where the limit is {MAX_SCORE_NOISE}"
     )
     remedy = f"{_SKIP_FLAG} {' '.join(skipped)}"
-    if config.parallel_config.enable_elastic_ep:  # A replica that joins later has only the flags.
+    # A replica that joins later has only the flags. And a backend that the model has derived from
+    # ours, as for chunked attention, cannot be rebuilt from vLLM's.
+    is_derived = any(x.attn_backend.__name__ not in formats.COMPACT for x in changing.values())
+    if config.parallel_config.enable_elastic_ep or is_derived:
         raise compact_refusal(name, f"it {problem}. Add {remedy}")
     for layer in changing.values():
         _use_16_bits(layer)

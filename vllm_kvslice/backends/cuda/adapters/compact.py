@@ -1,5 +1,6 @@
 """This adapter serves the compact caches. No backend of vLLM's can read them, so it has none."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -127,11 +128,22 @@ def choose(selected: Any, layer: Any) -> str:
     return f"{__name__}.{backend.__name__}"
 
 
-def require_own_layers(layers: list[Any]) -> None:
-    """Check a model that is built. Some models name a backend themselves, and skip the selector."""
-    for layer in layers:
-        if isinstance(getattr(layer, "impl", None), KVSliceCompactImpl):
-            require_served(layer.impl.kvslice_support(layer))
-        elif (name := getattr(layer, "kv_cache_dtype", None)) in formats.COMPACT:
+def require_own_layers(layers: Mapping[str, Any], name: str) -> None:
+    """Check a model that is built, since some models pick a backend without vLLM's selector."""
+
+    def is_compact(layer: Any) -> bool:
+        return getattr(layer, "kv_cache_dtype", None) in formats.COMPACT
+
+    for layer in layers.values():
+        is_ours = isinstance(getattr(layer, "impl", None), KVSliceCompactImpl)
+        owner = getattr(layer, "kv_sharing_target_layer_name", None)
+        if is_ours and not is_compact(layer):
+            raise compact_refusal(name, f"the model does not let {layer.layer_name} skip it")
+        if is_compact(layer) and not is_ours:
             backend = layer.get_attn_backend().get_name()
             raise compact_refusal(name, f"the model insists on the {backend} backend")
+        if owner in layers and is_compact(layers[owner]) != is_compact(layer):
+            cause = f"{layer.layer_name} shares the cache of {owner}. Skip both or neither"
+            raise compact_refusal(name, cause)
+        if is_ours:
+            require_served(layer.impl.kvslice_support(layer))

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 from vllm_kvslice import backends
+from vllm_kvslice.backends.compact import compact_format
 from vllm_kvslice.backends.cuda.connectors import allowed, fingerprints
 
 
@@ -36,7 +37,7 @@ def install() -> None:
 
 
 def _guard(config: Any) -> None:
-    if name := fingerprints.compact_format(config):
+    if name := compact_format(config):
         if cause := allowed.obstacle(config):
             raise backends.compact_refusal(name, cause)
         for connector in allowed.configured(config):

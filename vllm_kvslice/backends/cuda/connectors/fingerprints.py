@@ -18,15 +18,10 @@ from typing import Any
 
 from vllm_kvslice import formats, log
 from vllm_kvslice.backends import compact_refusal
+from vllm_kvslice.backends.compact import compact_format
 from vllm_kvslice.backends.cuda.connectors import allowed
 
 _PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1"
-
-
-def compact_format(config: Any) -> str | None:
-    """Return the name of the compact format that the model or its draft model uses, if any."""
-    draft = getattr(config.speculative_config, "kv_cache_dtype", None)
-    return next((x for x in (config.cache_config.cache_dtype, draft) if x in formats.COMPACT), None)
 
 
 def for_stores(config: Any, caches: Any) -> str:
