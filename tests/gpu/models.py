@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 
-from tests.tiny_model import VOCABULARY
+from tests.tiny_model import VOCABULARY, enlarge_key_channels
 from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import compact
 
@@ -26,6 +26,7 @@ SHAPE = {
 }
 MODELS = {
     "llama": ("llama", {}),
+    "huge keys": ("llama", {}),  # It computes just what "llama" does.
     "qwen3": ("qwen3", {}),
     "window": ("mistral", {"sliding_window": 700}),
     "40 heads": ("qwen3", {"num_attention_heads": 40, "num_key_value_heads": 40}),
@@ -163,6 +164,8 @@ def save(name, folder):
             if name == "gemma4":  # Its logits have no other scale.
                 parameter.data *= len(parameter) ** -0.25
         parameter.data = parameter.data.bfloat16().float()
+    if name == "huge keys":
+        enlarge_key_channels(model.model.layers[1].self_attn, [3, 67], 128)
     model.save_pretrained(folder)
     save_lora(model, folder / "lora")
     if "sinks" in name or "image" in name:

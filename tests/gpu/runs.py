@@ -179,6 +179,8 @@ if backends.vllm_release() >= backends.COMPACT_VLLM:
         "hybrid stock": ("qwen3.5", STOCK, ONE_PREFIX),
         "hybrid int8": ("qwen3.5", {}, INT8 | ONE_PREFIX),
         "hybrid int8 skipping": ("qwen3.5", {}, INT8 | ONE_PREFIX | SKIPPING),
+        "llama int8 skipping by itself": ("huge keys", {}, INT8),
+        "lora int8": ("qwen3", {}, INT8 | EAGER | LORA),
         "crowd int8": ("qwen3", {}, INT8 | CROWD),
         "crowd k8v4": ("qwen3", {}, CROWD | {"kv_cache_dtype": "kvslice_k8v4"}),
     }

@@ -58,8 +58,16 @@ def test_unequal_pages_are_packed(engines, name):
     assert "Using BLHNC KV cache layout" in engines.log(name)
 
 
-def test_a_skipped_layer_keeps_16_bits(engines):
-    kinds = engines.result("plain int8 skipping")["layers"]
+def test_a_layer_with_huge_keys_costs_no_accuracy(engines):
+    name = "llama int8 skipping by itself"
+    assert "keep 16 bits, as with --kv-cache-dtype-skip-layers 1" in engines.log(name)
+    assert engines.error(name).mean() < 1.1 * engines.error("llama int8").mean()
+    assert "holds every layer's keys" in engines.log("llama int8")
+
+
+@pytest.mark.parametrize("name", ["plain int8 skipping", "llama int8 skipping by itself"])
+def test_a_skipped_layer_keeps_16_bits(engines, name):
+    kinds = engines.result(name)["layers"]
     assert {kind.get("compact"): kind["count"] for kind in kinds} == {"kvslice_int8": 2, None: 1}
 
 
