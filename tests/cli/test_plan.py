@@ -11,7 +11,7 @@ from vllm_kvslice.backends.hpu import shapes
 from vllm_kvslice.backends.hpu.memory import Heads
 from vllm_kvslice.cli import main
 from vllm_kvslice.slicing import picture
-from vllm_kvslice.slicing.plan import Causal, Kind, plan_tiles
+from vllm_kvslice.slicing.plan import Kind, plan_tiles
 from vllm_kvslice.slicing.policy import SlicedPrefill
 
 ROOT = Path(__file__).parents[2]
@@ -207,7 +207,7 @@ def test_the_picture_in_the_docs_is_the_one_that_it_draws(plan, tmp_path):
 @pytest.mark.parametrize("width", [8, 40, 96])
 @pytest.mark.parametrize("sizes", [(1, 1), (128, 10**6), (30000, 128)])
 def test_any_plan_fits_the_terminal(sizes, width):
-    grid = picture.text_grid(plan_tiles(*sizes, 1024, causal=Causal.NONE, min_context=0), width)
+    grid = picture.text_grid(plan_tiles(*sizes, 1024, causal_tiles=False, min_context=0), width)
     assert 1 <= len(grid) <= 12 and all(len(row) <= width and any(row) for row in grid)
 
 

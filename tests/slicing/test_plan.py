@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, MIN_SUBTILE, Causal, Kind, Span, plan_tiles
+from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, MIN_SUBTILE, Kind, plan_tiles
 
 
 def random_plan(rng, min_subtile=None):
@@ -14,7 +14,7 @@ def random_plan(rng, min_subtile=None):
         rng.randint(1, 24),
         context_len,
         chunk,
-        causal=rng.choice(list(Causal)),
+        causal_tiles=rng.choice([False, True]),
         min_context=rng.choice([None, rng.randint(0, context_len)]),
         window=window,
         min_subtile=min_subtile,
@@ -71,21 +71,6 @@ def test_ranges_run_once_each_from_the_last_and_every_row_starts_on_its_diagonal
         assert all(tile.kv.size <= max(chunk, tile.query.size) for tile in plan.tiles)
 
 
-@pytest.mark.parametrize(
-    ("query", "context", "ranges"),
-    [
-        (30, 70, [(0, 100)]),
-        (30, 200, [(130, 230), (30, 130), (0, 30)]),
-        (150, 120, [(120, 270), (20, 120), (0, 20)]),
-    ],
-)
-def test_a_bottom_right_kernel_takes_the_query_whole(query, context, ranges):
-    plan = plan_tiles(query, context, 100, causal=Causal.BOTTOM_RIGHT)
-    assert [tile.kv for tile in plan.tiles] == ranges
-    assert {tile.query for tile in plan.tiles} == {Span(0, query)}
-    assert [tile.kind for tile in plan.tiles] == [Kind.CAUSAL] + [Kind.FULL] * (len(ranges) - 1)
-
-
 def test_with_subtiles_each_range_still_runs_once_and_no_row_starts_on_a_tile_that_may_be_empty():
     rng, forward = random.Random(2), 0
     for _ in range(500):
@@ -104,19 +89,19 @@ def test_with_subtiles_each_range_still_runs_once_and_no_row_starts_on_a_tile_th
      (3584, 1792), (8192, 2048)],
 )  # fmt: skip
 def test_subtiles_are_equal_multiples_of_128_and_never_below_1024(side, subtile):
-    plan = plan_tiles(side, 0, side, causal=Causal.NONE, min_subtile=MIN_SUBTILE)
+    plan = plan_tiles(side, 0, side, causal_tiles=False, min_subtile=MIN_SUBTILE)
     assert {call.shape for call in plan.calls} == {(subtile, subtile)}
     assert plan.mask_bytes() == 2 * subtile**2
 
 
 def test_no_context_is_one_causal_call():
-    (tile,) = plan_tiles(9000, 0, 1024, causal=Causal.TOP_LEFT).tiles
+    (tile,) = plan_tiles(9000, 0, 1024, causal_tiles=True).tiles
     assert tile == ((0, 9000), (0, 9000), Kind.CAUSAL)
 
 
 @pytest.mark.parametrize("window", [None, 50000])
 def test_no_chunk_size_gives_a_mask_of_2_to_the_31_bytes(window):
-    plan = plan_tiles(65536, 131072, 10**6, causal=Causal.NONE, min_context=0, window=window)
+    plan = plan_tiles(65536, 131072, 10**6, causal_tiles=False, min_context=0, window=window)
     planes = [t.scores for t in plan.tiles if t.kind in (Kind.TRIANGLE, Kind.WINDOW)]
     assert max(planes) * 4 < MAX_MASK_BYTES
 
@@ -128,5 +113,5 @@ def test_no_chunk_size_gives_a_mask_of_2_to_the_31_bytes(window):
 def test_impossible_sizes_are_refused(change):
     with pytest.raises(ValueError):
         plan_tiles(
-            **{"query_len": 4, "context_len": 8, "chunk_size": 2} | change, causal=Causal.NONE
+            **{"query_len": 4, "context_len": 8, "chunk_size": 2} | change, causal_tiles=False
         )

@@ -10,9 +10,9 @@ from vllm_kvslice.bench.attention_peers import gaudi_schedule, gaudi_tiles
 from vllm_kvslice.ops.tolerances import TOLERANCE
 from vllm_kvslice.slicing.masks import Masks
 from vllm_kvslice.slicing.merge import Partial
-from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Causal, Kind, Span, plan_tiles
+from vllm_kvslice.slicing.plan import MAX_MASK_BYTES, Kind, Span, plan_tiles
 from vllm_kvslice.slicing.reference import BF16_LIMIT
-from vllm_kvslice.slicing.runner import rows, run_plan, unpadded_source
+from vllm_kvslice.slicing.runner import rows, run_plan
 from vllm_kvslice.slicing.unsliced import full_mask, unsliced_attention
 from vllm_kvslice.tools import device as devices
 from vllm_kvslice.tools.padded import PaddedRequest
@@ -41,12 +41,12 @@ class Request(PaddedRequest):
 
     def sliced(self, chunk_size: int) -> dict[str, Callable[[], torch.Tensor]]:
         """Return our schedules. The uncut diagonal is included only if the default cuts it."""
-        plan = self.plan(chunk_size, Causal.NONE)
-        whole = partial(self.padded, chunk_size, Causal.NONE, fine_diagonal=False)
+        plan = self.plan(chunk_size, causal_tiles=False)
+        whole = partial(self.padded, chunk_size, causal_tiles=False, fine_diagonal=False)
         return {
             **({PADDED_WHOLE: whole} if len(plan.calls) > len(plan.tiles) else {}),
-            PADDED: partial(self.padded, chunk_size, Causal.NONE),
-            PADDED_CAUSAL: partial(self.padded, chunk_size, Causal.TOP_LEFT),
+            PADDED: partial(self.padded, chunk_size, causal_tiles=False),
+            PADDED_CAUSAL: partial(self.padded, chunk_size, causal_tiles=True),
             TRUE_LENGTHS: partial(self._true_lengths, chunk_size),
         }
 
@@ -74,11 +74,12 @@ class Request(PaddedRequest):
         return self.query_len * self.key.shape[2] * self.query.element_size()
 
     def _true_lengths(self, chunk_size: int) -> torch.Tensor:
-        case = self.case
-        plan = plan_tiles(case.query_len, case.context_len, chunk_size, causal=self.kernel.causal)
-        source = unpadded_source(self.key, self.value, case.context_len, self.context_len)
-        query = rows(self.query, Span(0, case.query_len))
-        return run_plan(plan, self.kernel, query, source, scale=self.scale)
+        case, kernel = self.case, self.kernel
+        sizes = case.query_len, case.context_len, chunk_size
+        plan = plan_tiles(*sizes, causal_tiles=kernel.causal_tiles)
+        inputs = rows(self.query, Span(0, case.query_len)), self.key, self.value
+        skipped = self.context_len - case.context_len
+        return run_plan(plan, kernel, *inputs, scale=self.scale, skipped=skipped)
 
 
 @torch.inference_mode()
@@ -106,7 +107,7 @@ def measure_tiles(request: Request, chunk_size: int, repeats: int) -> tuple[int,
     span = Span(0, side)
     query = kernel.prepare_query(rows(request.query, span))
     key, value = kernel.prepare_kv(rows(request.key, span), rows(request.value, span))
-    plan = plan_tiles(side, side, side, causal=Causal.NONE, min_context=0)
+    plan = plan_tiles(side, side, side, causal_tiles=False, min_context=0)
     masks = Masks(plan, request.context_lens, request.query)
     attend = partial(kernel.attend, query, key, value, scale=request.scale)
     part = attend()

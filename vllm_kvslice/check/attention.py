@@ -11,7 +11,7 @@ from vllm_kvslice.slicing.attention import kernel_for
 from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.plan import plan_tiles
 from vllm_kvslice.slicing.reference import BF16_LIMIT, reference_attention, worst_head_error
-from vllm_kvslice.slicing.runner import run_plan, tensor_source
+from vllm_kvslice.slicing.runner import run_plan
 
 QUERY, CONTEXT, CHUNK = 384, 768, 256
 
@@ -50,7 +50,7 @@ class Case:
             QUERY,
             CONTEXT,
             CHUNK,
-            causal=kernel.causal,
+            causal_tiles=kernel.causal_tiles,
             min_context=min(self.context_lens),
             window=self.window,
             min_subtile=CHUNK // 2,
@@ -59,7 +59,8 @@ class Case:
             plan,
             kernel,
             query.to(device),
-            tensor_source(key.to(device), value.to(device)),
+            key.to(device),
+            value.to(device),
             scale=self.head_size**-0.5,
             context_lens=lens.to(device),
             sinks=None if sinks is None else sinks.to(device),

@@ -13,7 +13,6 @@ from vllm_kvslice.settings import (
     STRATEGY,
     Settings,
 )
-from vllm_kvslice.slicing.plan import Causal
 from vllm_kvslice.slicing.reference import BF16_LIMIT
 from vllm_kvslice.tools import device as devices
 from vllm_kvslice.tools.padded import Case, PaddedRequest
@@ -35,15 +34,16 @@ def time_candidates(case: Case, settings: Settings, *, try_causal: bool) -> list
     """Time each candidate whose full-size result agrees with float64."""
     request = PaddedRequest(case, settings, "hpu")
     longest = max(request.query_len, request.context_len, _CHUNK_SIZES[0])
-    candidates = {}
+    candidates = []  # (chunk size, causal tiles, fine diagonal)
     for chunk in (size for size in _CHUNK_SIZES if size <= longest):
-        candidates[chunk, False, True] = partial(request.padded, chunk, Causal.NONE)
-        plan = request.plan(chunk, Causal.NONE)
+        plan = request.plan(chunk, causal_tiles=False)
+        candidates.append((chunk, False, True))
         if len(plan.calls) > len(plan.tiles):
-            candidates[chunk, False, False] = partial(request.padded, chunk, Causal.NONE, False)
+            candidates.append((chunk, False, False))
         if try_causal:
-            candidates[chunk, True, True] = partial(request.padded, chunk, Causal.TOP_LEFT)
-    correct = {key: work for key, work in candidates.items() if request.error(work()) <= BF16_LIMIT}
+            candidates.append((chunk, True, True))
+    runs = {candidate: partial(request.padded, *candidate) for candidate in candidates}
+    correct = {key: run for key, run in runs.items() if request.error(run()) <= BF16_LIMIT}
     times = devices.time_in_turns(correct, "hpu", _REPEATS)
     return [Timing(*key[:2], times.get(key), key[2]) for key in candidates]
 

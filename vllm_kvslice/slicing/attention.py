@@ -9,8 +9,8 @@ from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.kernels.cpu import CpuKernel
 from vllm_kvslice.slicing.kernels.cudnn import CudnnKernel
 from vllm_kvslice.slicing.kernels.hpu import FusedSdpaKernel
-from vllm_kvslice.slicing.plan import MIN_SUBTILE, Causal, plan_tiles
-from vllm_kvslice.slicing.runner import KVSource, run_plan, tensor_source, unpadded_source
+from vllm_kvslice.slicing.plan import MIN_SUBTILE, plan_tiles
+from vllm_kvslice.slicing.runner import run_plan
 
 _KERNELS: dict[str, type[TileKernel]] = {
     "cpu": CpuKernel,
@@ -65,31 +65,32 @@ def sliced_attention(
     scale = head_size**-0.5 if scale is None else scale
     sinks = None if sinks is None else sinks.to(query.device)
 
-    def run(
-        part: torch.Tensor, source: KVSource, context: int, lens: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def run(*tensors: torch.Tensor, real: int, lens: torch.Tensor | None = None) -> torch.Tensor:
+        """Plan for `real` context positions, and mask those beyond `lens` if that is given."""
         plan = plan_tiles(
             query_len,
-            context,
+            real,
             chunk_size,
-            causal=kernel.causal,
+            causal_tiles=kernel.causal_tiles,
             min_context=None if lens is None else 0,
             window=window,
-            min_subtile=MIN_SUBTILE if kernel.causal is Causal.NONE else None,
+            min_subtile=None if kernel.causal_tiles else MIN_SUBTILE,
         )
-        return run_plan(plan, kernel, part, source, scale=scale, context_lens=lens, sinks=sinks)
+        skipped = context_len - real
+        return run_plan(
+            plan, kernel, *tensors, scale=scale, context_lens=lens, sinks=sinks, skipped=skipped
+        )
 
     if context_lens is None:
-        return run(query, tensor_source(key, value), context_len)
+        return run(query, key, value, real=context_len)
     if context_lens.device.type != "cpu" or torch.compiler.is_compiling():
-        return run(query, tensor_source(key, value), context_len, context_lens.to(query.device))
+        return run(query, key, value, real=context_len, lens=context_lens.to(query.device))
     lengths = context_lens.tolist()
     if not all(0 <= real <= context_len for real in lengths):
         raise ValueError(f"context_lens must lie between 0 and {context_len}, not {lengths}")
-    outs = []
-    for i, real in enumerate(lengths):
-        source = unpadded_source(key[i, None], value[i, None], real, context_len)
-        outs.append(run(query[i, None], source, real))
+    outs = [
+        run(query[i, None], key[i, None], value[i, None], real=n) for i, n in enumerate(lengths)
+    ]
     return outs[0] if batch == 1 else torch.cat(outs)
 
 

@@ -17,14 +17,6 @@ _MAX_SUBTILES = 4  # More along one side would add many calls and skip few score
 _FAST_MULTIPLE = 128  # FusedSDPA is reported to be 30% slower on other lengths.
 
 
-class Causal(Enum):
-    """This names the causal mode that a tile kernel offers."""
-
-    NONE = "none"  # diagonal tiles get a triangular mask instead
-    TOP_LEFT = "top-left"  # used on square tiles only
-    BOTTOM_RIGHT = "bottom-right"  # may take context and the query's own keys in one call
-
-
 class Kind(Enum):
     """A tile's kind says which mask its kernel call needs."""
 
@@ -142,7 +134,7 @@ def plan_tiles(
     context_len: int,
     chunk_size: int,
     *,
-    causal: Causal,
+    causal_tiles: bool,
     min_context: int | None = None,
     window: int | None = None,
     min_subtile: int | None = None,
@@ -153,9 +145,7 @@ def plan_tiles(
     With `window`, a token attends to that many real tokens, itself included. With `min_subtile`,
     triangular tiles are cut into subtiles whose side is at least that long.
 
-    On true lengths and with no window, a bottom-right kernel takes the query whole. Its first KV
-    range then holds the query's own keys and as much context as fits in the chunk, so it is
-    longer than `chunk_size` only if the query is.
+    With `causal_tiles`, diagonal tiles use the kernel's causal mode instead of a triangular mask.
     """
     # `index` makes torch.compile specialise on a size that it was treating as dynamic.
     query_len, context_len, chunk_size = index(query_len), index(context_len), index(chunk_size)
@@ -175,22 +165,18 @@ def plan_tiles(
         window = None
     plan = Plan(query_len, context_len, min_context, window, ())
 
-    if window is None and causal is not Causal.NONE:
-        if context_len == 0:
-            whole = Span(0, query_len)
-            return Plan(query_len, 0, 0, None, (Tile(whole, whole, Kind.CAUSAL),))
-        if causal is Causal.BOTTOM_RIGHT and min_context == context_len:
-            tiles = _whole_query_tiles(query_len, context_len, chunk_size)
-            return Plan(query_len, context_len, min_context, None, tiles)
-    tiles = _grid_tiles(plan, tile_side(chunk_size, causal, window), causal)
+    if window is None and causal_tiles and context_len == 0:
+        whole = Span(0, query_len)
+        return Plan(query_len, 0, 0, None, (Tile(whole, whole, Kind.CAUSAL),))
+    tiles = _grid_tiles(plan, tile_side(chunk_size, causal_tiles, window), causal_tiles)
     if min_subtile is not None and window is None and tiles[-1].kind is Kind.FULL:
         tiles = tiles[::-1]
     return Plan(query_len, context_len, min_context, window, tiles, min_subtile)
 
 
-def tile_side(chunk_size: int, causal: Causal, window: int | None) -> int:
+def tile_side(chunk_size: int, causal_tiles: bool, window: int | None) -> int:
     """Return the chunk size, lowered if needed so that no mask reaches `MAX_MASK_BYTES`."""
-    has_masks = window is not None or causal is Causal.NONE
+    has_masks = window is not None or not causal_tiles
     return min(chunk_size, _MAX_MASKED_CHUNK) if has_masks else chunk_size
 
 
@@ -218,17 +204,7 @@ def _subtile_side(side: int, smallest: int) -> int:
     return side // max([1, *(count for count in counts if side % (count * multiple) == 0)])
 
 
-def _whole_query_tiles(query_len: int, context_len: int, chunk_size: int) -> tuple[Tile, ...]:
-    query, end = Span(0, query_len), context_len + query_len
-    first = max(0, min(context_len, end - chunk_size))
-    rest = [Span(max(0, stop - chunk_size), stop) for stop in range(first, 0, -chunk_size)]
-    return (
-        Tile(query, Span(first, end), Kind.CAUSAL),
-        *[Tile(query, kv, Kind.FULL) for kv in rest],
-    )
-
-
-def _grid_tiles(plan: Plan, chunk_size: int, causal: Causal) -> tuple[Tile, ...]:
+def _grid_tiles(plan: Plan, chunk_size: int, causal_tiles: bool) -> tuple[Tile, ...]:
     # Cutting from the start puts the short last range where the padding is.
     first = 0
     if plan.window is not None and plan.min_context == plan.context_len:
@@ -241,7 +217,7 @@ def _grid_tiles(plan: Plan, chunk_size: int, causal: Causal) -> tuple[Tile, ...]
             if kv.start < plan.context_len:
                 kind = _context_kind(plan, query, kv)
             else:
-                kind = _own_kind(plan, query, kv, causal)
+                kind = _own_kind(plan, query, kv, causal_tiles)
             if kind is not None:
                 tiles.append(Tile(query, kv, kind))
     return tuple(tiles)
@@ -263,7 +239,7 @@ def _context_kind(plan: Plan, query: Span, kv: Span) -> Kind | None:
     return Kind.ROW if plan.may_hold_padding(kv) else Kind.FULL
 
 
-def _own_kind(plan: Plan, query: Span, kv: Span, causal: Causal) -> Kind | None:
+def _own_kind(plan: Plan, query: Span, kv: Span, causal_tiles: bool) -> Kind | None:
     """Return the kind of a tile over the query's own keys, or None if it is fully masked."""
     offset = plan.context_len + query.start - kv.start
     if offset < 0:
@@ -275,4 +251,4 @@ def _own_kind(plan: Plan, query: Span, kv: Span, causal: Causal) -> Kind | None:
             return Kind.WINDOW
     if offset > 0:
         return Kind.FULL
-    return Kind.TRIANGLE if causal is Causal.NONE else Kind.CAUSAL
+    return Kind.CAUSAL if causal_tiles else Kind.TRIANGLE

@@ -14,7 +14,7 @@ from vllm_kvslice.settings import (
     SliceSettings,
 )
 from vllm_kvslice.slicing.buckets import Bucket, proven_context
-from vllm_kvslice.slicing.plan import MIN_SUBTILE, Causal, Plan, mask_overflows, plan_tiles
+from vllm_kvslice.slicing.plan import MIN_SUBTILE, Plan, mask_overflows, plan_tiles
 
 MASK_ITEM_BYTES = 2  # bfloat16
 OVERFLOW = (
@@ -39,16 +39,12 @@ class SlicedPrefill(NamedTuple):
     graph_breaks: bool
     min_subtile: int = 0  # With 0, diagonal tiles are not cut.
 
-    @property
-    def causal(self) -> Causal:
-        return Causal.TOP_LEFT if self.causal_tiles else Causal.NONE
-
     def plan(self, window: int | None = None) -> Plan:
         return plan_tiles(
             self.query_len,
             self.context_len,
             self.chunk_size,
-            causal=self.causal,
+            causal_tiles=self.causal_tiles,
             min_context=self.min_context,
             window=window,
             min_subtile=self.min_subtile or None,

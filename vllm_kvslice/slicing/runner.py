@@ -10,23 +10,7 @@ from vllm_kvslice.slicing.masks import Masks
 from vllm_kvslice.slicing.merge import Partial
 from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
 
-# Returns the keys [B, Hkv, n, D] and values [B, Hkv, n, Dv] of one KV range. Each range is asked
-# for once, and is no longer read when the next is asked for, so a source may reuse its memory.
-KVSource = Callable[[Span], tuple[torch.Tensor, torch.Tensor]]
 _Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a prepared query, key and value
-
-
-def tensor_source(key: torch.Tensor, value: torch.Tensor) -> KVSource:
-    """Views of whole tensors [B, Hkv, C + Q, D]."""
-    return lambda kv: (rows(key, kv), rows(value, kv))
-
-
-def unpadded_source(
-    key: torch.Tensor, value: torch.Tensor, real: int, context_len: int
-) -> KVSource:
-    """The same with the context cut to `real`. A bottom-right plan's ranges would span the cut."""
-    source, gap = tensor_source(key, value), context_len - real
-    return lambda kv: source(kv if kv.start < real else Span(kv.start + gap, kv.stop + gap))
 
 
 def rows(tensor: torch.Tensor, span: Span) -> torch.Tensor:
@@ -37,16 +21,18 @@ def run_plan(
     plan: Plan,
     kernel: TileKernel,
     query: torch.Tensor,
-    source: KVSource,
+    key: torch.Tensor,
+    value: torch.Tensor,
     *,
     scale: float,
     context_lens: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
+    skipped: int = 0,
 ) -> torch.Tensor:
-    """Attend with `query` [B, H, Q, D], and return [B, H, Q, Dv], in `out` if that is given.
+    """Attend with `query` [B, H, Q, D] over `key` and `value` [B, Hkv, C + Q, D or Dv].
 
-    `context_lens` [B] is needed when the plan allows for padding. `sinks` holds [H] logits.
+    `context_lens` [B] is needed when the plan allows for padding. `sinks` holds [H] logits. The
+    `skipped` positions between the plan's context and the query's own keys are never read.
     """
     masks = Masks(plan, context_lens, query)
     last_kv = {tile.query.start: tile.kv for tile in plan.tiles}
@@ -57,34 +43,35 @@ def run_plan(
     results: dict[int, torch.Tensor] = {}
     fetched = None
     attend = partial(_attend, kernel, masks, scale)
+    out = None
+    if kernel.merges_in_place and len(plan.tiles) > 1:
+        out = query.new_empty(*query.shape[:3], value.shape[-1])
 
     for tile in plan.tiles:
         if tile.kv != fetched:
             fetched = tile.kv
-            key, value = source(tile.kv)
-            if out is None and kernel.merges_in_place and len(plan.tiles) > 1:
-                out = query.new_empty(*query.shape[:3], value.shape[-1])
+            shift = skipped if tile.kv.start >= plan.context_len else 0
+            span = Span(tile.kv.start + shift, tile.kv.stop + shift)
+            kv = rows(key, span), rows(value, span)
             if plan.may_hold_padding(tile.kv):
                 padding = masks.padding(tile.kv).transpose(2, 3)
-                key, value = _zeroed(key, padding), _zeroed(value, padding)
-            key, value = kernel.prepare_kv(key, value)
+                kv = _zeroed(kv[0], padding), _zeroed(kv[1], padding)
+            kv = kernel.prepare_kv(*kv)
         row = tile.query.start
         if row not in queries:
             queries[row] = kernel.prepare_query(rows(query, tile.query))
         is_last = last_kv[row] == tile.kv
         target = rows(out, tile.query) if out is not None and is_last else None
-        target_now = target if sinks is None else None
+        into = target if sinks is None else None  # With sinks, one more merge follows.
 
         kernel.boundary()
-        inputs, subtiles = (queries[row], key, value), plan.subtiles(tile)
+        inputs, subtiles = (queries[row], *kv), plan.subtiles(tile)
         if len(subtiles) > 1:
-            totals[row] = _merge_subtiles(
-                attend, kernel, subtiles, inputs, totals.get(row), target_now
-            )
+            totals[row] = _merge_subtiles(attend, kernel, subtiles, inputs, totals.get(row), into)
         elif row in totals:
-            totals[row] = kernel.merge(totals[row], attend(tile, inputs, None), target_now)
+            totals[row] = kernel.merge(totals[row], attend(tile, inputs), into)
         else:
-            totals[row] = attend(tile, inputs, target_now)
+            totals[row] = attend(tile, inputs)
         if is_last:
             del queries[row]
             total = totals.pop(row)
@@ -100,17 +87,10 @@ def run_plan(
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
 
 
-def _attend(
-    kernel: TileKernel,
-    masks: Masks,
-    scale: float,
-    tile: Tile,
-    inputs: _Inputs,
-    out: torch.Tensor | None,
-) -> Partial:
+def _attend(kernel: TileKernel, masks: Masks, scale: float, tile: Tile, inputs: _Inputs) -> Partial:
     mask = masks.take(tile) if tile.masked else None
     bias = None if mask is None else mask.bias
-    part = kernel.attend(*inputs, scale=scale, mask=bias, causal=tile.kind is Kind.CAUSAL, out=out)
+    part = kernel.attend(*inputs, scale=scale, mask=bias, causal=tile.kind is Kind.CAUSAL)
     if mask is None or mask.empty is None:
         return part
     # Kernels disagree on what an empty row returns, so the mask decides which rows are empty.
@@ -118,7 +98,7 @@ def _attend(
 
 
 def _merge_subtiles(
-    attend: Callable[[Tile, _Inputs, None], Partial],
+    attend: Callable[[Tile, _Inputs], Partial],
     kernel: TileKernel,
     subtiles: list[Tile],
     inputs: _Inputs,
@@ -139,9 +119,7 @@ def _merge_subtiles(
         in_row = [subtile for subtile in subtiles if subtile.query == span]
         for subtile in in_row:
             kv_span = Span(subtile.kv.start - left, subtile.kv.stop - left)
-            part = attend(
-                subtile, (rows(query, q_span), rows(key, kv_span), rows(value, kv_span)), None
-            )
+            part = attend(subtile, (rows(query, q_span), rows(key, kv_span), rows(value, kv_span)))
             into = target if subtile == in_row[-1] else None
             strip = part if strip is None else kernel.merge(strip, part, into)
         assert strip is not None

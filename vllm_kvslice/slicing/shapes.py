@@ -16,7 +16,7 @@ def distinct_calls(prefill: SlicedPrefill, window: int | None = None) -> frozens
     """
     if window is not None and window >= prefill.context_len + prefill.query_len:
         window = None
-    chunk = tile_side(prefill.chunk_size, prefill.causal, window)
+    chunk = tile_side(prefill.chunk_size, prefill.causal_tiles, window)
     keep = (window or 0) + 2 * chunk
     lengths = prefill.query_len, prefill.min_context, prefill.context_len - prefill.min_context
     query, proven, rest = (size - max(size - keep, 0) // chunk * chunk for size in lengths)

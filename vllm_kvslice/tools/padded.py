@@ -8,9 +8,9 @@ import torch
 from vllm_kvslice.settings import Settings
 from vllm_kvslice.slicing.attention import kernel_for
 from vllm_kvslice.slicing.buckets import pad_ladder
-from vllm_kvslice.slicing.plan import MIN_SUBTILE, Causal, Plan, plan_tiles
+from vllm_kvslice.slicing.plan import MIN_SUBTILE, Plan, plan_tiles
 from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
-from vllm_kvslice.slicing.runner import run_plan, tensor_source
+from vllm_kvslice.slicing.runner import run_plan
 
 _CHECKED_ROWS = 48
 
@@ -62,21 +62,25 @@ class PaddedRequest:
         self._cached_plan = cache(self.plan)
         self._rows = torch.linspace(0, case.query_len - 1, _CHECKED_ROWS).long()
 
-    def plan(self, chunk_size: int, causal: Causal, fine_diagonal: bool = True) -> Plan:
+    def plan(self, chunk_size: int, causal_tiles: bool, fine_diagonal: bool = True) -> Plan:
         return plan_tiles(
             self.query_len,
             self.context_len,
             chunk_size,
-            causal=causal,
+            causal_tiles=causal_tiles,
             min_context=self.min_context,
             min_subtile=MIN_SUBTILE if fine_diagonal else None,
         )
 
-    def padded(self, chunk_size: int, causal: Causal, fine_diagonal: bool = True) -> torch.Tensor:
+    def padded(
+        self, chunk_size: int, causal_tiles: bool, fine_diagonal: bool = True
+    ) -> torch.Tensor:
         """Run sliced attention. As in a compiled graph, the plan is cached, so it is not timed."""
-        plan = self._cached_plan(chunk_size, causal, fine_diagonal)
-        source, lens = tensor_source(self.key, self.value), self.context_lens
-        return run_plan(plan, self.kernel, self.query, source, scale=self.scale, context_lens=lens)
+        plan = self._cached_plan(chunk_size, causal_tiles, fine_diagonal)
+        inputs = self.query, self.key, self.value
+        return run_plan(
+            plan, self.kernel, *inputs, scale=self.scale, context_lens=self.context_lens
+        )
 
     def error(self, out: torch.Tensor) -> float:
         return worst_head_error(out[:, :, self._rows.to(out.device)], self._expected)

@@ -10,16 +10,16 @@ from tests.slicing.cases import random_qkv
 from vllm_kvslice.slicing.kernels.hpu import SOFTMAX_MODES, FusedSdpaKernel
 from vllm_kvslice.slicing.plan import plan_tiles
 from vllm_kvslice.slicing.reference import reference_attention, worst_head_error
-from vllm_kvslice.slicing.runner import run_plan, tensor_source
+from vllm_kvslice.slicing.runner import run_plan
 
 LENS = (0, 70, 200)  # The first two leave several empty tiles in a row.
 
 
 def error(kernel, *, window=None, sinks=None, **shape):
     query, key, value = random_qkv(150, 256, lens=LENS, dtype=torch.bfloat16, **shape)
-    lens, source = torch.tensor(LENS), tensor_source(key, value)
-    plan = plan_tiles(150, 256, 64, causal=kernel.causal, min_context=0, window=window)
-    out = run_plan(plan, kernel, query, source, scale=0.2, context_lens=lens, sinks=sinks)
+    lens = torch.tensor(LENS)
+    plan = plan_tiles(150, 256, 64, causal_tiles=kernel.causal_tiles, min_context=0, window=window)
+    out = run_plan(plan, kernel, query, key, value, scale=0.2, context_lens=lens, sinks=sinks)
     expected = reference_attention(query, key, value, lens, scale=0.2, window=window, sinks=sinks)
     return worst_head_error(out, expected)
 

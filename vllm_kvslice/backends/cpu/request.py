@@ -12,7 +12,7 @@ from vllm_kvslice.slicing.buckets import Ladder, pad_ladder
 from vllm_kvslice.slicing.kernels.cpu import CpuKernel
 from vllm_kvslice.slicing.plan import Plan, plan_tiles
 from vllm_kvslice.slicing.policy import choose_prefill
-from vllm_kvslice.slicing.runner import run_plan, tensor_source
+from vllm_kvslice.slicing.runner import run_plan
 
 _KERNEL = CpuKernel()
 
@@ -61,8 +61,8 @@ class Tiling:
         if ladder is None:
             if query_len + context_len < slicing.threshold:
                 return None
-            size, causal = slicing.chunk_size, _KERNEL.causal
-            return plan_tiles(query_len, context_len, size, causal=causal, window=window)
+            size = slicing.chunk_size
+            return plan_tiles(query_len, context_len, size, causal_tiles=True, window=window)
         bucket = ladder.find(query_len, context_len)
         padded = (1, bucket.query, bucket.blocks * ladder.block_size)
         prefill = choose_prefill(
@@ -95,11 +95,9 @@ def attend(
         context = pad(tokens[:, :, :context_len], (0, 0, 0, plan.context_len - context_len))
         return torch.cat([context, padded_query(tokens[:, :, context_len:])], dim=2)
 
-    source = tensor_source(padded_keys(key), padded_keys(value))
+    tensors = padded_query(query), padded_keys(key), padded_keys(value)
     lengths = torch.tensor([context_len])
-    out = run_plan(
-        plan, _KERNEL, padded_query(query), source, scale=scale, context_lens=lengths, sinks=sinks
-    )
+    out = run_plan(plan, _KERNEL, *tensors, scale=scale, context_lens=lengths, sinks=sinks)
     return out[:, :, :query_len]
 
 

@@ -10,7 +10,7 @@ from vllm_kvslice.backends.hpu.shapes import Layers
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.settings import STRATEGY, GaudiMode, Settings, SettingsError
 from vllm_kvslice.slicing.buckets import Bucket, Ladder, ceil_div
-from vllm_kvslice.slicing.plan import Causal, Kind, Plan, Span, Tile, safe_rows, tile_side
+from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile, safe_rows, tile_side
 from vllm_kvslice.slicing.policy import (
     MASK_ITEM_BYTES,
     OVERFLOW,
@@ -131,7 +131,7 @@ class Preview:
 
     def _step_in(self, bucket: Bucket, context_lens: list[int]) -> BucketedPrefill:
         _, query_len, context_len = padded = self._padded(bucket)
-        side = tile_side(self._slicing.chunk_size, Causal.NONE, None)
+        side = tile_side(self._slicing.chunk_size, causal_tiles=False, window=None)
         if ceil_div(query_len, side) * ceil_div(context_len + query_len, side) > MAX_TILES:
             raise UserError(
                 f"the bucket {padded} needs more than {MAX_TILES:,} tiles of {side}, "

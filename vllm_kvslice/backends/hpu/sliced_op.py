@@ -9,9 +9,9 @@ from vllm_kvslice.backends.hpu.precision import is_fp8, kernel_of
 from vllm_kvslice.backends.hpu.windows import lens_in_last_blocks
 from vllm_kvslice.slicing.kernels import TileKernel
 from vllm_kvslice.slicing.kernels.matmul import MatmulKernel
-from vllm_kvslice.slicing.plan import Causal, mask_overflows, plan_tiles, safe_rows
+from vllm_kvslice.slicing.plan import mask_overflows, plan_tiles, safe_rows
 from vllm_kvslice.slicing.policy import MASK_ITEM_BYTES, SlicedPrefill
-from vllm_kvslice.slicing.runner import rows, run_plan, tensor_source
+from vllm_kvslice.slicing.runner import rows, run_plan
 from vllm_kvslice.slicing.unsliced import unsliced_attention
 
 # This is the tile size for a first prefill that the stock module cannot compute.
@@ -113,7 +113,8 @@ class SlicedOp:
             plan,
             self._kernel(arguments, call.prefill.causal_tiles, call.prefill.graph_breaks),
             query,
-            tensor_source(key, value),
+            key,
+            value,
             scale=_scale(arguments),
             context_lens=call.context_lens,
             sinks=arguments.sinks,
@@ -125,9 +126,8 @@ class SlicedOp:
         key_len = query.shape[2] if mask is None else mask.shape[3]
         torch._check(key.shape[2] == key_len, lambda: "kvslice: a context needs a mask")
         if mask is None:
-            plan = plan_tiles(key_len, 0, _CAUSAL_CHUNK, causal=Causal.NONE)
-            source = tensor_source(key, value)
-            return run_plan(plan, kernel, query, source, scale=scale, sinks=sinks)
+            plan = plan_tiles(key_len, 0, _CAUSAL_CHUNK, causal_tiles=False)
+            return run_plan(plan, kernel, query, key, value, scale=scale, sinks=sinks)
         heads_per_call = query.shape[0] * query.shape[1] // key.shape[1]
         itemsize = _BYTES_PER_SCORE * heads_per_call if self._softcap else mask.element_size()
         row_spans = safe_rows(query.shape[2], key_len, itemsize)

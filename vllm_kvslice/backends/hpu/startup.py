@@ -9,7 +9,7 @@ from vllm_kvslice import log, metrics
 from vllm_kvslice.backends.hpu.corrections import LayerFacts, stop_startup
 from vllm_kvslice.backends.hpu.selftest import LayerShape, full_size_test, self_test
 from vllm_kvslice.settings import GaudiMode, Settings, SliceSettings
-from vllm_kvslice.slicing.plan import MIN_SUBTILE, Causal, tile_side
+from vllm_kvslice.slicing.plan import MIN_SUBTILE, tile_side
 from vllm_kvslice.slicing.policy import SlicedPrefill, may_prove_context, resolve
 
 
@@ -83,7 +83,7 @@ def _full_size(
     settings: Settings, slicing: SliceSettings, max_num_batched_tokens: int, max_model_len: int
 ) -> SlicedPrefill:
     """Return a prefill with this engine's largest unmasked, row-masked and diagonal tiles."""
-    side = min(tile_side(slicing.chunk_size, Causal.NONE, None), max_model_len)
+    side = min(tile_side(slicing.chunk_size, causal_tiles=False, window=None), max_model_len)
     subtile = MIN_SUBTILE if settings.fine_diagonal else 0
     query_len = min(side, max_num_batched_tokens)
     return SlicedPrefill(

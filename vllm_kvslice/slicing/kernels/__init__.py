@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 import torch
 
 from vllm_kvslice.slicing.merge import Partial, merge
-from vllm_kvslice.slicing.plan import Causal
 
 
 class TileKernel(ABC):
     """A tile kernel attends over one tile and returns its log-sum-exp. It must define `attend`."""
 
-    causal = Causal.TOP_LEFT
+    # If true, diagonal tiles are called with `causal`. Otherwise they get a triangular mask.
+    causal_tiles = True
     # If true, `merge` can write into rows of the output, so no results need concatenating.
     merges_in_place = False
 
@@ -25,16 +25,14 @@ class TileKernel(ABC):
         scale: float,
         mask: torch.Tensor | None = None,
         causal: bool = False,
-        out: torch.Tensor | None = None,
     ) -> Partial:
         """Attend with a prepared query [B, H, Q, D], key [B, Hkv, KV, D] and value [.., Dv].
 
         For a subtile, the three are views into the prepared tensors.
 
         `mask` [B or 1, 1, Q or 1, KV] is additive, finite except in float16, and never given with
-        `causal`. A fully masked row may return anything. `out` is given when the tile's
-        output is the final one; a kernel that can write there saves a copy. The result must stay
-        valid across later calls.
+        `causal`. A fully masked row may return anything. The result must stay valid across later
+        calls.
         """
 
     def prepare_query(self, query: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,6 @@ class CpuKernel(TileKernel):
         scale: float,
         mask: torch.Tensor | None = None,
         causal: bool = False,
-        out: torch.Tensor | None = None,
     ) -> Partial:
         # The op needs the same head size for the query, key and value.
         size = max(key.shape[-1], value.shape[-1])

@@ -2,16 +2,34 @@
 
 import torch
 
-from vllm_kvslice import log
-from vllm_kvslice.slicing.kernels import pad_head
-from vllm_kvslice.slicing.kernels.cuda import CudaKernel
+from vllm_kvslice import log, ops
+from vllm_kvslice.ops.slices import merge_attention
+from vllm_kvslice.slicing.kernels import TileKernel, pad_head
 from vllm_kvslice.slicing.kernels.matmul import MatmulKernel
 from vllm_kvslice.slicing.merge import Partial
 
 _ALIGNMENT = 8  # cuDNN reads 16 bytes at a time, which is 8 elements.
 
 
-class CudnnKernel(CudaKernel):
+class CudnnKernel(TileKernel):
+    merges_in_place = True
+
+    def merge(self, total: Partial, part: Partial, out: torch.Tensor | None) -> Partial:
+        """Merge in one pass over memory with our CUDA op, where it can be used."""
+        kinds = (part.out.dtype, torch.float32)
+        # The compiler fuses the plain merge by itself.
+        if (
+            torch.compiler.is_compiling()
+            or not ops.extension_status().loaded
+            or part.lse.dtype != torch.float32
+            or any(tensor is not None and tensor.dtype not in kinds for tensor in (total.out, out))
+        ):
+            return super().merge(total, part, out)
+        if out is None:
+            is_accumulator = total.out.dtype == torch.float32
+            out = total.out if is_accumulator else torch.empty_like(total.out, dtype=torch.float32)
+        return Partial(out, merge_attention(out, total.out, total.lse, part.out, part.lse))
+
     def prepare_query(self, query: torch.Tensor) -> torch.Tensor:
         return _aligned(query)
 
@@ -29,7 +47,6 @@ class CudnnKernel(CudaKernel):
         scale: float,
         mask: torch.Tensor | None = None,
         causal: bool = False,
-        out: torch.Tensor | None = None,
     ) -> Partial:
         size = -(-max(key.shape[-1], value.shape[-1]) // _ALIGNMENT) * _ALIGNMENT
         refusal = _refusal(query, size)

@@ -13,7 +13,6 @@ import torch
 
 from vllm_kvslice.slicing.kernels import TileKernel, pad_head
 from vllm_kvslice.slicing.merge import Partial
-from vllm_kvslice.slicing.plan import Causal
 
 SOFTMAX_MODES = ("fast", "fp32")
 _PROBE_TOKENS = 128
@@ -36,7 +35,7 @@ class FusedSdpaKernel(TileKernel):
         if softmax_mode not in SOFTMAX_MODES:  # The op would silently run in a third mode.
             raise ValueError(f"softmax mode must be fast or fp32, not {softmax_mode!r}")
         self.softmax_mode = softmax_mode
-        self.causal = Causal.TOP_LEFT if causal_tiles else Causal.NONE
+        self.causal_tiles = causal_tiles
         self._graph_break = graph_break
 
     def prepare_query(self, query: torch.Tensor) -> torch.Tensor:
@@ -58,7 +57,6 @@ class FusedSdpaKernel(TileKernel):
         scale: float,
         mask: torch.Tensor | None = None,
         causal: bool = False,
-        out: torch.Tensor | None = None,
     ) -> Partial:
         rows, groups, value_size = query.shape[:3], key.shape[1], value.shape[-1]
         # vllm-gaudi pads MLA's values to the key's size, so the op probably requires equal sizes.

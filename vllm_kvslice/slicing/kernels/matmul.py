@@ -24,7 +24,6 @@ class MatmulKernel(TileKernel):
         scale: float,
         mask: torch.Tensor | None = None,
         causal: bool = False,
-        out: torch.Tensor | None = None,
     ) -> Partial:
         dtype = torch.promote_types(query.dtype, torch.float32)
         if causal:
