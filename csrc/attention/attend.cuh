@@ -1,7 +1,8 @@
-// The attention kernels. Each thread block runs the work items that the plan gives it.
+// In the two attention kernels, each thread block runs the work items that the plan gives it.
 //
-// One takes only narrow items, on any GPU. The other is for a step on Hopper that may have wide
-// ones. Only the device knows whether it has any, so it runs both kinds, which spares a launch.
+// `attend_paged` runs only narrow items, on any GPU. `attend_paged_in_pairs` serves a step on
+// Hopper that may have wide items. Only the device knows whether the step has any, so that kernel
+// runs both kinds, which saves a launch.
 #pragma once
 
 #include "attention/narrow/attend.cuh"
@@ -13,12 +14,13 @@
 
 namespace kvslice {
 
-// A partition without items runs an empty one, unless it `may_idle`.
+// Runs a partition's narrow items. A partition without items runs an empty one to warm the
+// instruction cache (see `empty_item`), unless `may_idle` is set.
 template <class F>
 __device__ inline void run_partition(const AttentionArgs& args, Warpgroup group, int partition,
                                      bool has_items, bool may_idle) {
   if (!has_items) {
-    // This kernel must not end before the previous one, which the combine relies on.
+    // The combine kernel assumes that this kernel does not end before the previous one.
     if (partition == 0) pdl_wait();
     pdl_launch_dependents();
     if (may_idle) return;
@@ -26,9 +28,9 @@ __device__ inline void run_partition(const AttentionArgs& args, Warpgroup group,
   run_narrow_items<F>(args, group, args.plan.items[partition]);
 }
 
-// Both kernels read the plan and the block table before the previous kernel has ended. That is safe
-// because the planner starts after whatever wrote the table, and lets no kernel start before it has
-// ended.
+// Both kernels read the plan and the block table before they wait for the previous kernel. That is
+// safe because the planner is launched without PDL: it starts after the table has been written, and
+// no later kernel starts before it has ended.
 template <class Element, int kSize>
 __global__ void __launch_bounds__(kWarpgroup, 2)
     attend_paged(const __grid_constant__ AttentionArgs args) {
@@ -37,13 +39,14 @@ __global__ void __launch_bounds__(kWarpgroup, 2)
   run_partition<KernelTraits<Element, kSize>>(args, {0, int(kv_head)}, partition, has_items, false);
 }
 
-// The last partition may belong to no pair. Each of its thread blocks then has two KV heads.
+// With an odd number of partitions, the last belongs to no pair. Each of its thread blocks then
+// serves two KV heads.
 inline int count_pair_blocks(const Plan& plan, int kv_heads) {
   return plan.pairs * kv_heads + plan.partitions % 2 * ceil_div(kv_heads, 2);
 }
 
-// A pair runs its wide items, and then each of the two its narrow ones. Every role takes the
-// registers that it needs.
+// The two consumer warpgroups first run the pair's wide items together, and then each runs its own
+// narrow items. The registers are redistributed between the producer and the consumers as they go.
 template <class Element, int kSize>
 __global__ void __launch_bounds__(kPairThreads, 1)
     attend_paged_in_pairs(const __grid_constant__ AttentionArgs args) {
@@ -70,7 +73,7 @@ __global__ void __launch_bounds__(kPairThreads, 1)
   if (has_wide) {
     acquire_registers<kMaxRegisters - (kProducerRegisters - kIdleRegisters) / 2>();
     Consumer<F>(args, group, wide).run();
-    sync_at(kPairBarrier, 2 * kWarpgroup);  // Narrow items use the same memory.
+    sync_at(kPairBarrier, 2 * kWarpgroup);  // The narrow items reuse the same shared memory.
   }
   acquire_registers<kMaxRegisters>();
   if (group.kv_head >= args.shape.kv_heads) return;

@@ -1,23 +1,23 @@
-// One layer's attention: the kernel for its cache, then the combine.
+// One layer's attention launches the kernel for its cache format, and then the combine kernel.
 #include "attention/combine.cuh"
 #include "common/launch.cuh"
 
 namespace kvslice {
 
 template <class Element>
-void launch_attend(const AttentionArgs& args, cudaStream_t stream);  // In launch.cuh.
+void launch_attend(const AttentionArgs& args, cudaStream_t stream);  // launch.cuh defines this.
 
 namespace {
 
 int max_combine_blocks() { return 6 * device_attribute(cudaDevAttrMultiProcessorCount); }
 
-// Enough threads for a request that spans all partitions. The kernel itself adapts to the plan.
+// The grid is sized for a request that is split over all partitions. The kernel adapts to the plan.
 void launch_combine(const AttentionArgs& args, cudaStream_t stream) {
   const StepShape& shape = args.shape;
   const int64_t quads = int64_t{shape.tokens} * shape.query_heads * shape.head_size / kQuad;
-  const int most = max_combine_blocks() * kCombineThreads;
+  const int max_threads = max_combine_blocks() * kCombineThreads;
   const int64_t threads =
-      std::min<int64_t>(quads << ways_shift(quads, args.plan.partitions, most), most);
+      std::min<int64_t>(quads << ways_shift(quads, args.plan.partitions, max_threads), max_threads);
   launch<combine_partials>(ceil_div(threads, kCombineThreads), kCombineThreads, stream, args);
 }
 

@@ -1,4 +1,5 @@
-// Adds up each token's partial results in float32, in a fixed order, and rounds once.
+// The combine kernels add up each token's split-KV partial results in float32, in a fixed order,
+// and round once.
 #pragma once
 
 #include "attention/output.cuh"
@@ -6,9 +7,9 @@
 namespace kvslice {
 
 constexpr int kCombineThreads = 128;
-constexpr int kFewPartials = 3, kManyPartials = 9;  // That a thread loads at once.
+constexpr int kFewPartials = 3, kManyPartials = 9;  // A thread loads this many partials at once.
 
-// Adjacent elements of a result over some keys, before the division by the sum of weights.
+// This holds adjacent elements of the output over some keys, before the division by the row sum.
 template <int kElements>
 struct PartialResult {
   SoftmaxState state;
@@ -21,7 +22,7 @@ struct PartialResult {
     for (float& each : values.at) each *= correction;
   }
 
-  // Adds `part(i)` for each i below N, or below `count` if that is less. All loads come first.
+  // Adds `part(i)` for each i below both N and `count`. All loads are issued before the arithmetic.
   template <int N, class Part>
   __device__ void add(int count, Part part) {
     PartialResult parts[N];
@@ -42,7 +43,7 @@ struct PartialResult {
     }
   }
 
-  // Gives each lane the total of all lanes that lie a multiple of `stride` from it.
+  // Reduces over the lanes that are a multiple of `stride` apart. Each of them gets the total.
   __device__ void add_across(int stride) {
     float row_max = state.row_max;
 #pragma unroll 1
@@ -59,19 +60,20 @@ struct PartialResult {
   }
 };
 
-// Adds up every 2^shift-th of a token's partial results, from number `way` on.
+// Adds up a token's partial results number `way`, `way` + 2^shift, `way` + 2 * 2^shift and so on.
 template <int N>
-__device__ inline PartialResult<N> sum_partials(const AttentionArgs& args, const Combination& job,
-                                                int head, int dimension, int way, int shift) {
-  const SoftmaxState* states = partial_state(args, job.partial, head);
-  const float* values = partial_values(args, job.partial, head) + dimension;
+__device__ inline PartialResult<N> sum_partials(const AttentionArgs& args,
+                                                const Combination& combination, int head,
+                                                int dimension, int way, int shift) {
+  const SoftmaxState* states = partial_state(args, combination.partial, head);
+  const float* values = partial_values(args, combination.partial, head) + dimension;
   const auto part = [&](int i) {
     const int rows = (way + (i << shift)) * args.shape.query_heads;
     return PartialResult<N>{states[rows], load<N>(values + rows * args.shape.head_size)};
   };
   PartialResult<N> total;
-  const int own_count = (job.count - way + (1 << shift) - 1) >> shift;
-  if (job.count <= kFewPartials << shift) {
+  const int own_count = (combination.count - way + (1 << shift) - 1) >> shift;
+  if (combination.count <= kFewPartials << shift) {
     total.template add<kFewPartials>(own_count, part);
   } else {
 #pragma unroll 1
@@ -82,12 +84,13 @@ __device__ inline PartialResult<N> sum_partials(const AttentionArgs& args, const
   return total;
 }
 
-// 2^shift lanes share the partial results of each quad. They are enough that each lane loads its
-// part at once, and more while all thread blocks still fit beside those of the attention kernel.
-__host__ __device__ inline int ways_shift(int64_t quads, int partials, int most_threads) {
+// Returns the base-2 logarithm of how many lanes share the partial results of one quad. There are
+// enough lanes for each to load its part at once, as long as the grid stays small enough to be
+// resident beside the attention kernel.
+__host__ __device__ inline int ways_shift(int64_t quads, int partials, int max_threads) {
   constexpr int kFewThreads = 16384;
   int shift = 0;
-  for (; 2 << shift <= kWarp && 2 * quads << shift <= most_threads; ++shift) {
+  for (; 2 << shift <= kWarp && 2 * quads << shift <= max_threads; ++shift) {
     const int wanted = 2 * quads << shift <= kFewThreads ? kFewPartials : kManyPartials;
     if (wanted << shift >= partials) break;
   }
@@ -113,34 +116,34 @@ __global__ void __launch_bounds__(kCombineThreads)
   // The kernel must not end before the previous one, even if it has nothing to do.
   if (blockIdx.x == 0 && first_task >= tasks) pdl_wait();
 
-  const auto job_of = [&](uint32_t task) {
+  const auto combination_of = [&](uint32_t task) {
     return task < tasks ? args.plan.combinations[task / token_tasks] : Combination{};
   };
-  Combination next = job_of(first_task);
+  Combination next = combination_of(first_task);
 #pragma unroll 1
   for (uint32_t task = first_task; task < tasks; task += threads / kWarp) {
-    Combination job = next;
-    next = job_of(task + threads / kWarp);
+    Combination combination = next;
+    next = combination_of(task + threads / kWarp);
     const int quad = task % token_tasks * task_quads + (lane & (task_quads - 1)),
               way = lane >> (5 - shift);
     const int head = quad * kQuad >> size_shift, dimension = quad * kQuad - (head << size_shift);
-    if (quad >= quads) job.count = 0;
-    uint16_t* out = address<uint16_t>(args.out, job.token, head, dimension);
+    if (quad >= quads) combination.count = 0;
+    uint16_t* out = address<uint16_t>(args.out, combination.token, head, dimension);
     if (task == first_task) pdl_wait();
 
-    auto total = sum_partials<kQuad>(args, job, head, dimension, way, shift);
+    auto total = sum_partials<kQuad>(args, combination, head, dimension, way, shift);
     total.add_across(task_quads);
     if (way > 0 || quad >= quads) continue;
-    const float factor = normalizer(args, total.state, job.token, head, dimension == 0);
+    const float factor = normalizer(args, total.state, combination.token, head, dimension == 0);
 #pragma unroll
     for (float& each : total.values.at) each *= factor;
     store_rounded(args, out, total.values);
   }
 }
 
-// On a compact cache, the results are sums of levels and are still rotated. Turning one back takes
-// its whole head, so a warp has one, with N elements a lane. Where the heads are few and their
-// partial results many, the warps of a thread block share each.
+// On a compact cache, the partial results are sums of centred codes, and are still rotated. The
+// inverse Hadamard transform needs a whole head, so each warp takes one head, with N elements in
+// each lane. If there are few heads with many partial results, a thread block's warps share a head.
 template <int N>
 __global__ void __launch_bounds__(kCombineThreads)
     combine_rotated(const __grid_constant__ AttentionArgs args, const Divider heads) {
@@ -157,10 +160,10 @@ __global__ void __launch_bounds__(kCombineThreads)
 #pragma unroll 1
   for (uint32_t task = first_task; task < tasks; task += gridDim.x * kWarps) {
     const auto [token, head] = divide(task, heads);
-    const Combination job = args.plan.combinations[token];
+    const Combination combination = args.plan.combinations[token];
     if (task == first_task) pdl_wait();
 
-    auto total = sum_partials<N>(args, job, head, lane * N, shift ? warp : 0, shift);
+    auto total = sum_partials<N>(args, combination, head, lane * N, shift ? warp : 0, shift);
     if (shift) {
       if (lane == 0) states[warp] = {{total.state.row_max, total.state.row_sum}};
       sums[warp][lane] = total.values;

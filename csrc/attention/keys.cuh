@@ -1,11 +1,12 @@
-// The order in which a work item's keys are read, and where they lie in the cache.
+// These types give the order in which a work item's keys are read, and their addresses in the
+// cache.
 #pragma once
 
 #include "attention/layout.cuh"
 
 namespace kvslice {
 
-// An item's keys in stages of `kKeys`.
+// This divides an item's keys into pipeline stages of `kKeys` keys.
 template <int kKeys>
 struct Stages {
   int first_key, count, start_offset;
@@ -21,17 +22,19 @@ struct Stages {
   }
 };
 
-// Sixteen adjacent keys. Those outside their item must be copied as zeros: the cache may hold NaN
-// there, which a weight of 0 would not hide.
+// A run is 16 adjacent keys. Keys outside the work item must be copied as zeros, because the cache
+// may hold NaN there, and a softmax weight of 0 would not cancel that.
 template <class F>
 struct KeyRun {
   static constexpr int kCompactBytes = CompactTile{F::kSize, F::kValueBits}.bytes();
   static constexpr int kScalesOffset = CompactTile{F::kSize, F::kValueBits}.scales();
 
   int block;
-  uint32_t rows;  // Its place in the block, then 5 bits each for the unused rows at either end.
+  // Bits 10 and up hold the run's index in its block. Bits 5 to 9 count the unused rows at its
+  // start, and bits 0 to 4 those at its end.
+  uint32_t rows;
 
-  // This only starts the load of `block`.
+  // This issues the load of `block`, and does not wait for it.
   __device__ static KeyRun at(const AttentionArgs& args, const WorkItem& item, int key) {
     const auto [column, slot] = divide(key, args.block_size);
     const int before = max(item.begin - key, 0);
@@ -41,7 +44,7 @@ struct KeyRun {
     return run;
   }
 
-  // Where one of its rows lies within a head of the block.
+  // Returns the byte offset of one of the run's rows within a head of the block.
   __device__ uint64_t offset(const PagedCache& cache, uint32_t row) const {
     if constexpr (F::kIsCompact) return (rows >> 10) * kCompactBytes + row * cache.slot;
     return uint64_t{(rows >> 10) * kMmaKeys + row} * cache.slot;

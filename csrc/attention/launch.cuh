@@ -1,5 +1,5 @@
-// The attention kernel's launch for one type of cache. Each type has a file, to compile in
-// parallel.
+// These templates launch the attention kernel for one cache format. Each format instantiates them
+// in a file of its own, so that the formats compile in parallel.
 #pragma once
 
 #include "attention/attend.cuh"

@@ -1,4 +1,4 @@
-// What the narrow and the wide code share: their threads, and their tiles in shared memory.
+// The narrow and the wide code share these thread layouts and shared-memory tiles.
 #pragma once
 
 #include <cfloat>
@@ -12,17 +12,18 @@ namespace kvslice {
 constexpr int kGroupWarps = 4, kWarpgroup = kGroupWarps * kWarp;
 constexpr int kWarpRows = 16, kGroupRows = kGroupWarps * kWarpRows;
 
-// The planner and the attention kernel both ask this, so they agree on whichever code a GPU runs.
+// The planner and the attention kernel both read this constant, so they agree on whether wide items
+// exist, whichever binary or PTX the GPU runs.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool kHasWgmma = true;
 #else
 constexpr bool kHasWgmma = false;
 #endif
 
-// A thread block for wide items fills an SM: a pair of warpgroups compute, and a third copies.
+// A thread block for wide items fills an SM. It has two consumer warpgroups and one producer.
 constexpr int kPairThreads = 3 * kWarpgroup, kPairBytes = 227 * 1024;
 
-// The most rows of a narrow item: on a GPU that has wgmma for wider ones, and on this GPU.
+// A narrow item has at most 32 rows where wgmma takes the wider ones, and at most 64 elsewhere.
 constexpr int kMaxRowsBesideWgmma = 2 * kWarpRows;
 constexpr int kMaxNarrowRows = kHasWgmma ? kMaxRowsBesideWgmma : kGroupRows;
 
@@ -32,18 +33,18 @@ __device__ constexpr int max_item_rows(int head_size) {
   return head_size > kLongestWholeHead ? kWarpRows : kHasWgmma ? kMaxItemRows : kGroupRows;
 }
 
-// Beside each 16 keys of a compact cache, shared memory has their steps and their values' steps.
+// For every 16 keys of a compact cache, shared memory holds 16 key scales and 16 value scales.
 constexpr int kTileScales = 2 * kMmaKeys;
 static_assert(kMmaKeys == kTileTokens);
 
-// The weights of some keys: their sum is `sum` * 2^`row_max`.
+// This is one row's online softmax state. The row's weights add up to `row_sum` * 2^`row_max`.
 struct alignas(8) SoftmaxState {
   float row_max = -FLT_MAX, row_sum = 0;
 };
 
-// A tile in shared memory, cut into panels that are 128 bytes wide. Within a panel, the 16-byte
-// pieces of a row are permuted by the row's number, so that a column has no bank conflicts. This is
-// also the layout that wgmma reads.
+// This addresses a tile in shared memory with the 128-byte swizzle that wgmma reads. The tile is
+// cut into panels that are 128 bytes wide. Within a panel, the index of each 16-byte vector is
+// XORed with its row's number, so that reading a column causes no bank conflicts.
 template <int kRows>
 struct Swizzled {
   static constexpr int kPanelBytes = kRows * kLineBytes, kPanelVectors = kLineBytes / kVectorBytes;
@@ -53,7 +54,8 @@ struct Swizzled {
            (vector ^ row) % kPanelVectors * kVectorBytes;
   }
 
-  // From the address of piece p, that of piece p + `vectors`. The two must have no bit in common.
+  // Given the address of vector v, returns that of vector v + `vectors` in the same row. The bits
+  // of v and `vectors` must not overlap.
   __device__ static uint32_t right_of(uint32_t address, uint32_t vectors) {
     return (address ^ vectors % kPanelVectors * kVectorBytes) +
            vectors / kPanelVectors * kPanelBytes;
@@ -66,27 +68,29 @@ struct Swizzled {
   }
 };
 
-// One kernel's types and sizes.
+// These are the types and sizes of one instance of the attention kernel.
 template <class Element, int kHeadSize>
 struct KernelTraits {
   static constexpr int kSize = kHeadSize, kValueBits = kCompactValueBits<Element>;
   static constexpr bool kIsQuantized = sizeof(Element) == 1, kIsCompact = kValueBits > 0;
   static constexpr bool kIsFp8 = kIsQuantized && !kIsCompact;
-  static constexpr int kValuesPerByte = kValueBits == 4 ? 2 : 1;  // Where they are widened.
+  // This applies only to quantised caches.
+  static constexpr int kValuesPerByte = kValueBits == 4 ? 2 : 1;
   static constexpr int kHeadVectors = kSize / kPerVector<Element>;
   static constexpr int kValueVectors = kHeadVectors / kValuesPerByte;
 
-  // What the tensor cores multiply. Every fp8 value and every level is also a float16.
+  // The tensor cores multiply this type. float16 holds every fp8 value and centred code exactly.
   using Half = std::conditional_t<kIsQuantized, __half, Element>;
 
-  // Four bytes as two words of 16-bit numbers.
+  // Converts four bytes of a key into two words of float16 pairs.
   __device__ static Pack<uint32_t, 2> decode_key(uint32_t bytes) {
     if constexpr (kIsFp8) return e4m3_to_half(bytes);
     return {{centered_codes<__half, 8>(__byte_perm(bytes, 0, 0x4140)),
              centered_codes<__half, 8>(__byte_perm(bytes, 0, 0x4342))}};
   }
 
-  // If `kByParity`, the first word has bytes 0 and 2. Otherwise it has bytes 0 and 1.
+  // Converts four bytes of a value in the same way. With `kByParity`, the first word gets bytes 0
+  // and 2. Otherwise it gets bytes 0 and 1.
   template <bool kByParity, class ValueHalf = Half>
   __device__ static Pack<uint32_t, 2> decode_value(uint32_t bytes, int nibble) {
     if constexpr (kIsCompact) {
@@ -100,26 +104,26 @@ struct KernelTraits {
   }
 };
 
-// Within its warpgroup, and read anew at each call. The compiler would otherwise compute every
-// address that depends on it once, ahead of the loops, and run out of registers to keep them in.
+// Returns the thread's index within its warpgroup. The volatile read keeps the compiler from
+// hoisting every address that depends on it out of the loops, which would exhaust the registers.
 __device__ inline uint32_t thread_index() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return kHasWgmma ? index % kWarpgroup : index;
 }
 
-// This tells the compiler that all lanes agree. It can then keep what follows from the value in
-// uniform registers, which spares many instructions and the other registers.
+// This tells the compiler that the value is warp-uniform. It can then keep derived values in
+// uniform registers, which saves instructions and ordinary registers.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// The thread block's barriers. There is one of the first two kinds for each warpgroup.
+// These are the named barriers. Each warpgroup has its own group barrier and ping-pong barrier.
 enum Barrier { kGroupBarrier = 1, kPingPongBarrier = 4, kPairBarrier = 6 };
 
-// In the comments of `mma`, a lane is 4g + t.
+// These return g and t, where the lane is 4g + t, as in the comment on `mma`.
 __device__ inline int lane_row() { return thread_index() % kWarp / 4; }
 __device__ inline int lane_column() { return thread_index() % 4; }
 
-// The largest over the four lanes that share a row.
+// Returns the maximum over the four lanes that share a row.
 __device__ inline float max_across_row(float value) {
   for (int delta : {1, 2}) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, delta));
   return value;

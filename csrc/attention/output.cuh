@@ -1,4 +1,4 @@
-// Where results go: to the workspace in float32, or normalised and rounded to the output.
+// A result goes either to the workspace in float32, or normalised and rounded to the output.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -8,7 +8,8 @@ namespace kvslice {
 constexpr int kQuad = 4;  // A quad is this many adjacent elements of a head.
 using Quad = Pack<float, kQuad>;
 
-// The workspace holds [partials, heads, head size] sums of weighted values, then their weights.
+// The workspace holds the unnormalised outputs [partials, heads, head size], followed by their
+// softmax states [partials, heads].
 __device__ inline float* partial_values(const AttentionArgs& args, int partial, int head) {
   return args.workspace + (int64_t{partial} * args.shape.query_heads + head) * args.shape.head_size;
 }
@@ -26,8 +27,8 @@ __device__ inline float sink_of(const Sinks& sinks, int head) {
                                      : unpack_pair<__nv_bfloat16>(bits).at[0];
 }
 
-// The factor that turns a row's sum of weighted values into its result; 0 if it has no keys.
-// One of the threads that share the row also writes its log-sum-exp.
+// Returns the factor that normalises a row's accumulator, or 0 if the row has no keys. The sink is
+// added to the row sum here. The thread with `writes_lse` also writes the row's log-sum-exp.
 __device__ inline float normalizer(const AttentionArgs& args, SoftmaxState state, int token,
                                    int head, bool writes_lse) {
   float correction = 1;
@@ -56,13 +57,13 @@ __device__ inline void store_rounded(const AttentionArgs& args, uint16_t* to,
   store(reinterpret_cast<uint32_t*>(to), words);
 }
 
-// Where a row of an item goes, and the factor for its sum of weighted values.
+// This holds the destination of one row of an item, and the factor for the row's accumulator.
 struct RowTarget {
   void* to;
   bool is_partial;
   float factor;
 
-  // Of the threads that share the row, the one that `leads` writes its weight or its log-sum-exp.
+  // Several threads share a row. The one with `leads` writes its softmax state or its log-sum-exp.
   __device__ RowTarget(const AttentionArgs& args, const WorkItem& item, int kv_head, int row,
                        Member member, float value_scale, const SoftmaxState& state, bool leads) {
     const int head = kv_head * args.group.divisor + divide(row, args.group).remainder;

@@ -1,17 +1,17 @@
-// Loads 16 rows of a work item's queries as the left operand of `mma`.
+// These types load 16 rows of a work item's queries as the left operand of `mma`.
 #pragma once
 
 #include "attention/layout.cuh"
 
 namespace kvslice {
 
-// Where this lane's part of its two rows begins in the query; null for a row past the item's last.
-// Where keys are widened, a lane holds four adjacent dimensions of each 16, as it does of the keys.
+// These point to this lane's part of its two query rows. A row past the item's last is null. On a
+// quantised cache, a lane holds four adjacent dimensions out of every 16, to match the keys.
 template <class F>
 struct RowPointers {
   const char* of[2];
 
-  // The first of the two dimensions in word `2 * second + half` of a fragment.
+  // Returns the first of the two dimensions in word `2 * second + half` of a fragment.
   __device__ static int dimension(int dim_block, int second) {
     return 16 * dim_block +
            (F::kIsQuantized ? 4 * lane_column() + 2 * second : 2 * lane_column() + 8 * second);
@@ -44,12 +44,13 @@ struct Queries {
   static constexpr int kDimBlocks = F::kSize / 16;
 
   Fragment fragments[kDimBlocks] = {};
-  int zero_points[2];  // For integers: what a row's product with any codes lacks of that with the
-                       // levels.
+  // In the integer product, this zero-point correction turns a row's product with the unsigned
+  // codes into its product with the centred codes.
+  int zero_points[2];
 
   Queries() = default;
 
-  // This only starts the loads. Call `convert` before the first use.
+  // This issues the loads, and does not wait for them. Call `convert` before the first use.
   __device__ Queries(const AttentionArgs& args, const RowPointers<F>& pointers) {
     const int bytes = RowPointers<F>::element_bytes(args);
 #pragma unroll
@@ -65,11 +66,12 @@ struct Queries {
     }
   }
 
-  // Brings the queries to the keys' type, and multiplies each row's scale by what that takes.
-  // If `kHalves` is 1, only rows 0 to 7 count.
+  // Converts the queries to the type that the keys are multiplied in, and folds the conversion's
+  // factor into each row's softmax scale. If `kHalves` is 1, only rows 0 to 7 are used.
   //
-  // With `kAsIntegers`, a compact cache's codes need no widening. Each element then is a 15-bit
-  // integer in two signed bytes: words 0 and 1 of a fragment count 256 times words 2 and 3.
+  // With `kAsIntegers`, a compact cache's key codes need no conversion. Each query element is then
+  // a 15-bit integer in two signed bytes. Words 0 and 1 of a fragment hold the high bytes, and
+  // words 2 and 3 hold the low bytes.
   template <int kHalves = 2, bool kAsIntegers = false>
   __device__ void convert(const AttentionArgs& args, float (&scales)[2]) {
     if constexpr (F::kIsCompact) {
@@ -92,12 +94,13 @@ struct Queries {
     }
   }
 
-  // float16 has a narrow range. A power of two moves a row's largest element to 2^14, which keeps
-  // exact every bfloat16 above 2^-31 of it.
+  // float16 has a narrow range, so each row is multiplied by the power of two that brings its
+  // largest element to about 2^14. Every bfloat16 above 2^-31 of that element then converts
+  // exactly.
   struct Normalization {
     float factor, inverse;
 
-    // From the exponent's bits in the largest of this lane's elements.
+    // `exponent` holds the biased exponent of the largest of this lane's elements.
     __device__ explicit Normalization(uint32_t exponent) {
       for (int delta : {1, 2})
         exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, delta));
@@ -108,7 +111,7 @@ struct Queries {
     }
   };
 
-  // Returns the factor that undoes it.
+  // Converts a bfloat16 row to float16, and returns the factor that undoes its normalisation.
   __device__ float normalize_to_float16(int half) {
     __nv_bfloat162 magnitudes = {};
 #pragma unroll
@@ -127,8 +130,9 @@ struct Queries {
     return inverse;
   }
 
-  // The rotation within each 16 dimensions, which span four lanes, as products with the 16 x 16
-  // Hadamard matrix. `rotated[i][j]` gets dimensions 16i + 4t + 2j and the next.
+  // Applies the sign flips and the Hadamard transform within each block of 16 dimensions. A block
+  // spans four lanes, so this uses mma with the 16 x 16 Hadamard matrix. `rotated[i][j]` gets
+  // dimension 16i + 4t + 2j and the next.
   template <class Half>
   __device__ void rotate_within_blocks(Accumulator (&rotated)[kDimBlocks][2]) const {
     constexpr uint32_t kSigns = 0x80008000;
@@ -136,7 +140,7 @@ struct Queries {
     const uint32_t entries = pack_pair<Half>(1, 1) ^ g << 31 ^ __popc(t & g / 2) % 2 * kSigns;
 #pragma unroll
     for (int i = 0; i < kDimBlocks; ++i) {
-      // The products spread two bits to the signs of a word's halves.
+      // The multiplications below move two sign bits to the top bits of a word's two halves.
       const uint32_t signs = signs_from<0, F::kSize>(16 * i) >> 4 * t;
       const uint32_t first = entries ^ (signs & 3) * 0x40008000 & kSigns;
       const uint32_t second = entries ^ (signs & 12) * 0x10002000 & kSigns;
@@ -145,7 +149,8 @@ struct Queries {
     }
   }
 
-  // The keys' rotation leaves the scores as they were.
+  // Rotates the queries as the keys were rotated. The rotation is orthogonal, so the scores are
+  // unchanged.
   template <int kHalves, bool kAsIntegers>
   __device__ void rotate(Dtype dtype, float (&scales)[2]) {
     Accumulator rotated[kDimBlocks][2] = {};
@@ -182,7 +187,8 @@ struct Queries {
 
   template <class At>
   __device__ void round_to_integers(int half, At at, float factor) {
-    // This sum has the integer in its low bits. The 128 lets the low byte be signed.
+    // Adding this bias leaves the rounded integer in the float's low bits. The 128 makes the low
+    // byte a signed number.
     constexpr float kBias = 0x1.8p23f + 128;
     uint32_t sum = 0 - bit_cast<uint32_t>(kBias) * (4 * kDimBlocks);
 #pragma unroll

@@ -1,11 +1,12 @@
-// A compact cache's steps: a key's scales its score, and a value's scales its weight.
+// In a compact cache, a key's scale multiplies its score, and a value's scale its softmax weight.
 #pragma once
 
 #include "attention/layout.cuh"
 
 namespace kvslice {
 
-// Multiplies each key's column by its step, or by its value's. See `kTileScales`.
+// Multiplies each key's column by that key's scale, or by its value's. `kTileScales` describes the
+// layout of `kv_scales`.
 template <int kHalves, int N>
 __device__ inline void apply_kv_scales(Accumulator (&columns)[N], const float* kv_scales) {
   kv_scales += 2 * lane_column();
@@ -17,22 +18,25 @@ __device__ inline void apply_kv_scales(Accumulator (&columns)[N], const float* k
   }
 }
 
-// A weight times its value's step can have any size. bfloat16 has the range, but would be off by up
-// to 2^-8 on the key that dominates. So each row counts such weights, and its sum of weighted
-// values, in a unit that follows the largest one and keeps it high in float16's range.
+// A softmax weight times its value's scale can have any magnitude. bfloat16 has the range, but
+// would be off by up to 2^-8 on the key that dominates. So each row divides these weights by a row
+// scale, which follows the largest of them and keeps it high in float16's range. The row's
+// accumulator is in the same scale, and the epilogue multiplies it back.
 struct RowScales {
-  static constexpr float kAfterUpdate = 0x1p11f,
-                         kLargest = 0x1p15f;     // The largest weight, in units.
-  static constexpr float kSmallest = 0x1p-120f;  // So that a unit has an inverse.
+  // An update of a row's scale brings its largest weight to `kAfterUpdate`. The next update comes
+  // when a weight would exceed `kLargest`.
+  static constexpr float kAfterUpdate = 0x1p11f, kLargest = 0x1p15f;
+  static constexpr float kSmallest = 0x1p-120f;  // This keeps a row scale's inverse finite.
 
-  Pack<float, 2> of_row = {};  // Rows g and g + 8.
+  Pack<float, 2> of_row = {};  // These belong to rows g and g + 8.
 
-  // This stands for shrinking the sums.
+  // Folds the softmax rescale into the row's scale, which leaves the accumulator untouched.
   __device__ void rescale(const Pack<float, 2>& correction) {
     of_row.at[0] *= correction.at[0], of_row.at[1] *= correction.at[1];
   }
 
-  // If a unit must grow first, this calls `rescale_output` with a factor for each half.
+  // Divides the weights by their row's scale. If a scale must grow first, this calls
+  // `rescale_output` with the factor for each of the two rows' accumulators.
   template <int N, class Rescale>
   __device__ void normalize(Accumulator (&weights)[N], Rescale rescale_output) {
     float maxima[2];
@@ -57,7 +61,8 @@ struct RowScales {
   }
 
  private:
-  // No weight is negative, so their bits have their order. Hopper compares three integers at once.
+  // No weight is negative, so their bits compare like integers. Hopper has a three-way integer
+  // maximum.
   template <int N>
   __device__ static float largest_of(const Accumulator (&weights)[N], int half) {
     uint32_t largest = 0;

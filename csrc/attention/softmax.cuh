@@ -1,4 +1,4 @@
-// The online softmax of 16 rows, on scores that are laid out as the sum of `mma`.
+// This is the online softmax of 16 rows, on scores in the accumulator layout of `mma`.
 #pragma once
 
 #include <cmath>
@@ -7,7 +7,7 @@
 
 namespace kvslice {
 
-// The keys of a work item that one of its tokens sees.
+// This is the range of a work item's keys that one of its tokens sees.
 struct Visible {
   int begin, end;
 
@@ -17,30 +17,34 @@ struct Visible {
         end(min(item.end, item.first_limit + token)) {}
 };
 
-// A lane has a part of rows g and g + 8.
+// A lane holds a part of rows g and g + 8, which the code calls halves 0 and 1. The weights are the
+// unnormalised probabilities P.
 struct Softmax {
-  // The largest weight is 2^8, not 1, which keeps small weights clear of float16's subnormals.
+  // `row_max` is kept this far below the true maximum, so the largest weight is 2^8 and not 1. That
+  // keeps small weights clear of float16's subnormals.
   static constexpr float kHeadroom = 8;
-  // A fused multiply-add subtracts the rounded maximum from products that are not rounded. Beyond
-  // this size the difference could take a weight out of range, so those are rounded first.
+  // A fused multiply-add subtracts the rounded row maximum from scaled scores that are not rounded.
+  // Above this magnitude, the mismatch could overflow a weight, so the scaled scores are rounded
+  // first.
   static constexpr float kLargestFused = 0x1p16f;
 
-  SoftmaxState states[2];  // The sums are over this lane's keys only.
+  SoftmaxState states[2];  // The row sums cover only this lane's keys.
   float scales[2];
   RowScales row_scales;
-  int unmasked_begin,
-      unmasked_end;  // These keys need no mask, and may be scaled after the maximum.
+  // These keys need no mask or cap, so their scores can be scaled after the maximum is taken.
+  int unmasked_begin, unmasked_end;
 
   __device__ Softmax(const AttentionArgs& args, const WorkItem& item, float scale)
       : scales{scale, scale},
         unmasked_begin(Visible(args, item, item.tokens - 1).begin),
         unmasked_end(args.softcap == 0 && scale > 0 ? Visible(args, item, 0).end : 0) {}
 
-  // Turns the scores of keys [key, key + 8N) into weights. If the sum so far must shrink to match,
-  // it calls `rescale` with a factor for each half. If `kHalves` is 1, only rows 0 to 7 count.
+  // Turns the scores of keys [key, key + 8N) into weights. If the output accumulator must be
+  // rescaled, this calls `rescale` with a factor for each half. If `kHalves` is 1, only rows 0 to 7
+  // are used.
   //
-  // On a compact cache the weights include their values' steps. With both halves, they are counted
-  // in `row_scales`.
+  // On a compact cache, the weights are multiplied by their values' scales. If `kHalves` is 2, they
+  // are also divided by `row_scales`.
   template <class F, int kHalves = 2, int N, class Rescale>
   __device__ void update(Accumulator (&scores)[N], const float* kv_scales,
                          const AttentionArgs& args, const WorkItem& item, int first_row, int key,
@@ -58,7 +62,7 @@ struct Softmax {
     if constexpr (kHasRowScales) row_scales.normalize(scores, rescale);
   }
 
-  // A row's weight over the keys of all four lanes that share it.
+  // Returns a row's softmax state, reduced over the four lanes that share the row.
   __device__ SoftmaxState row_state(int half) const {
     SoftmaxState state = states[half];
     for (int delta : {1, 2}) state.row_sum += __shfl_xor_sync(kAllLanes, state.row_sum, delta);
@@ -72,8 +76,9 @@ struct Softmax {
     const bool is_unmasked = key >= unmasked_begin && key + 8 * N <= unmasked_end;
     if (!is_unmasked) scale_and_mask<kHalves>(scores, args, item, first_row, key);
 
-    // The largest weight is a power of two, which rounding leaves exact. A value's step spoils that
-    // anyway, so on a compact cache weights may grow further, which spares most rescaling.
+    // If the row maximum is current, the largest weight is a power of two and rounds exactly. A
+    // value's scale spoils that anyway, so on a compact cache the maximum may lag by 2^4, which
+    // skips most rescales.
     constexpr float kLargest = kHeadroom + (F::kIsCompact ? 4 : 0);
     float factors[kHalves], maxima[kHalves];
     bool must_rescale = false;
@@ -156,7 +161,7 @@ struct Softmax {
   }
 };
 
-// The weights of 16 keys, rounded, as the left operand of `mma`.
+// Returns the weights of 16 keys, rounded to `Half`, as the left operand of `mma`.
 template <class Half>
 __device__ inline Fragment rounded(const Accumulator* weights) {
   Fragment fragment;
@@ -168,7 +173,7 @@ __device__ inline Fragment rounded(const Accumulator* weights) {
   return fragment;
 }
 
-// What that rounding lost, in the same form.
+// Returns the error of that rounding, in the same layout.
 template <class Half>
 __device__ inline Fragment rounding_error(const Accumulator* weights, const Fragment& rounded) {
   Fragment fragment;

@@ -1,4 +1,4 @@
-// What the torch-facing code hands to the launchers. Strides are in elements.
+// The code in torch/ passes these structs to the launchers. Strides are in elements.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -11,9 +11,10 @@ namespace kvslice {
 
 enum class Dtype { kHalf, kBfloat16, kFloat };
 
-constexpr int kVectorBytes = 16;  // The widest access; the paged layout's x is this many bytes.
+// A vector is the widest memory access. It holds the paged layout's x elements.
+constexpr int kVectorBytes = 16;
 
-// Division by a launch constant as a multiply and a shift. Exact for dividends below 2^31.
+// This divides by a launch constant with a multiply and a shift. It is exact below 2^31.
 struct Divider {
   uint32_t divisor, magic, shift = 0;
 
@@ -24,13 +25,13 @@ struct Divider {
   }
 };
 
-// A [tokens, heads, head size] tensor.
+// This describes a [tokens, heads, head size] tensor.
 struct Rows {
   void* data;
   int64_t token, head, dim;
 };
 
-// Every cache layout. With x elements a piece, element d of slot n lies at
+// This describes every uncompressed layout. With x elements a vector, element d of slot n lies at
 //   (d / x) * dim_hi + (d % x) * dim_lo + (n / x) * slot_hi + (n % x) * slot_lo
 // within its block and head.
 struct Cache {
@@ -40,8 +41,8 @@ struct Cache {
 
 constexpr int kTileTokens = 16;
 
-// Where the parts of a compact cache's tile begin, in bytes: the keys' codes at 0, then the values'
-// codes, then the keys' steps and the values' steps.
+// This gives the byte offsets within a compact cache's tile of 16 tokens. The keys' codes come
+// first, then the values' codes, the keys' scales and the values' scales.
 struct CompactTile {
   int head_size, value_bits;
 
@@ -50,7 +51,7 @@ struct CompactTile {
   __host__ __device__ constexpr int bytes() const { return scales() + kTileTokens * 2 * 4; }
 };
 
-// Each head of a block is a run of tiles. Strides are in bytes.
+// In a compact cache, each head of a block is a contiguous run of tiles. Strides are in bytes.
 struct CompactCache {
   char* data;
   int64_t block, head;
@@ -59,10 +60,10 @@ struct CompactCache {
 
 struct Scale {
   const float* data;
-  int64_t head;  // 0 where all heads share one value.
+  int64_t head;  // This stride is 0 if all heads share one value.
 };
 
-// The keys' or the values' half of a write.
+// A side holds the arguments for either the keys or the values of a write or a gather.
 struct Side {
   Rows rows;
   Cache cache;
@@ -70,13 +71,14 @@ struct Side {
   int head_size;
 };
 
-// Host memory in which a kernel leaves an index that is out of range, with one store.
+// A kernel reports an out-of-range index in this record, which lies in host memory. The record is
+// one vector, so the host never sees half of it.
 struct alignas(kVectorBytes) Fault {
   int64_t index;
   int32_t limit, seen;
 };
 
-// An int32 or int64 vector whose entries must lie in [0, limit).
+// This describes an int32 or int64 vector whose entries must lie in [0, limit).
 struct Indices {
   const void* data;
   int64_t stride;
@@ -97,12 +99,13 @@ struct Write {
   CodecKind codec() const { return traits_of(format).codec; }
 };
 
-// What precedes a fused write. `write.tokens` may be less than `tokens`: the rest is padding.
+// These are the arguments for the norm and RoPE of a fused write. `Write::tokens` may be less than
+// `tokens`, and the remaining rows are then padding.
 struct Rope {
   Rows query, out;
-  Scale out_scale;    // With data, `out` is e4m3. Indexed by KV head.
-  Indices positions;  // Without data, `cos_sin` has a row for each token.
-  const void *cos_sin, *query_weight, *key_weight;  // A weight is null where there is no norm.
+  Scale out_scale;    // If this has data, `out` is e4m3. It is indexed by KV head.
+  Indices positions;  // If this has no data, `cos_sin` has a row for each token.
+  const void *cos_sin, *query_weight, *key_weight;  // A null weight means no norm.
   float epsilon;
   int tokens, query_heads, rotary_dim;
   bool neox;
@@ -124,22 +127,22 @@ struct Gather {
   Dtype dtype;  // The rows have this type if the gather dequantises.
 };
 
-// A [heads, tokens] fp32 tensor of log-sum-exps.
+// This describes a [heads, tokens] float32 tensor of log-sum-exps.
 struct Lse {
   float* data;
   int64_t head, token;
 };
 
-// Two attention results over disjoint keys, and their union. `out` may be `a`.
+// A merge joins two attention results over disjoint keys into `out`, which may be `a`.
 struct Merge {
   Rows a, b, out;
   Lse a_lse, b_lse, out_lse;
   int tokens, heads, head_size;
-  Dtype dtype;  // Of `b`; `a` and `out` have that type or are fp32.
+  Dtype dtype;  // This is the type of `b`. `a` and `out` have it too, or are float32.
   bool a_is_float, out_is_float;
 };
 
-// How many int32s of scratch `launch_write` needs. They need no initial value.
+// Returns how many int32s of scratch `launch_write` needs. They need no initial value.
 int64_t write_scratch(const Write& write);
 
 void launch_write(const Write& write, int32_t* scratch, cudaStream_t stream);

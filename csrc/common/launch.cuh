@@ -1,4 +1,4 @@
-// Launching, and the questions about alignment that decide how wide a kernel may access memory.
+// These helpers launch kernels, and test whether tensors are aligned for vectorised access.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
-  cudaGetLastError();  // Otherwise torch would report it again, as its own next launch's.
+  cudaGetLastError();  // Clear the error, or torch would report it again for its own next launch.
   throw std::runtime_error(std::string("kvslice: CUDA error: ") + cudaGetErrorString(error));
 }
 
@@ -25,9 +25,9 @@ inline int current_device() {
   return device;
 }
 
-// Grants `kKernel` its dynamic shared memory on this device. Returns whether the code that the
-// device runs can wait for the previous kernel. The device's own generation does not tell: it may
-// be running PTX that was compiled for an older one.
+// Sets the dynamic shared memory of `kKernel` on this device, and returns whether the kernel
+// supports PDL there. The compute capability does not tell, because the device may be running PTX
+// that was compiled for an older one.
 template <auto kKernel, int kSharedBytes>
 bool prepare() {
   thread_local int known_device = -1;
@@ -46,7 +46,7 @@ bool prepare() {
   return has_pdl;
 }
 
-// With `kUsesPdl`, the kernel may start early, and must call `pdl_wait`.
+// With `kUsesPdl`, the kernel may start before the previous one ends, and must call `pdl_wait`.
 template <auto kKernel, int kSharedBytes = 0, bool kUsesPdl = true, class... Args>
 void launch(dim3 blocks, int threads, cudaStream_t stream, const Args&... args) {
   cudaLaunchAttribute overlap{};
@@ -73,7 +73,7 @@ void with_head_size(int size, Visit visit) {
   throw std::invalid_argument("kvslice: head_size must be 64, 128 or 256");
 }
 
-// Launch `kKernel(first, grid, rest...)` with one thread for each column of each token.
+// Launches `kKernel(first, grid, rest...)` with one thread for each column of each token.
 template <auto kKernel, class First, class... Rest>
 void launch_per_token(int64_t tokens, int64_t width, cudaStream_t stream, const First& first,
                       const Rest&... rest) {
@@ -83,7 +83,8 @@ void launch_per_token(int64_t tokens, int64_t width, cudaStream_t stream, const 
                   kTokenGridThreads, stream, first, grid, rest...);
 }
 
-// Whether every address reached from `data` by these strides suits an access of `count` elements.
+// Returns whether every address that these strides reach from `data` is aligned for an access of
+// `count` elements.
 inline bool aligned(const void* data, std::initializer_list<int64_t> strides, int count,
                     int element_bytes) {
   uint64_t bits = reinterpret_cast<uintptr_t>(data);
@@ -91,7 +92,7 @@ inline bool aligned(const void* data, std::initializer_list<int64_t> strides, in
   return bits % std::min(count * element_bytes, kVectorBytes) == 0;
 }
 
-// Whether a head's elements can be accessed `count` at a time.
+// Returns whether a head's elements can be accessed `count` at a time.
 inline bool is_vectorizable(const Rows& rows, int head_size, int count, int element_bytes) {
   return rows.dim == 1 && head_size % count == 0 &&
          aligned(rows.data, {rows.token, rows.head}, count, element_bytes);

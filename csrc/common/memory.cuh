@@ -1,4 +1,4 @@
-// Addressing and wide accesses, shared by all kernels.
+// All kernels share these helpers for addressing and for vectorised loads and stores.
 #pragma once
 
 #include <cstring>
@@ -10,7 +10,7 @@ namespace kvslice {
 
 constexpr int kWarp = 32;
 constexpr int kLineBytes = 128;
-constexpr int kTokenGridThreads = 128;  // In a thread block of a `TokenGrid`.
+constexpr int kTokenGridThreads = 128;  // This is the size of a `TokenGrid`'s thread blocks.
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 template <class T>
@@ -25,13 +25,13 @@ __device__ inline Division divide(uint32_t n, const Divider& by) {
   return {quotient, n - quotient * by.divisor};
 }
 
-// One thread for each of `width` columns of each token. The grid's y counts spans of tokens, so
-// that the index within a span stays in a Divider's range.
+// This grid has one thread for each of the `width` columns of each token. Its y counts spans of
+// tokens, so that the index within a span stays in a `Divider`'s range.
 struct TokenGrid {
   Divider width;
   uint32_t span, tokens;
 
-  // The thread's token and column; the token is `tokens` or more for a thread without work.
+  // Returns the thread's token and column. A thread without work gets a token of `tokens` or more.
   __device__ Division locate() const {
     const auto [token, column] = divide(blockIdx.x * blockDim.x + threadIdx.x, width);
     return {token < span ? blockIdx.y * span + token : tokens, column};
@@ -72,7 +72,8 @@ struct WordOf<1> {
   using Type = uint8_t;
 };
 
-// N elements in the fewest accesses. The address is aligned to their size, or to a piece.
+// Loads N elements with the fewest accesses. The address must be aligned to their total size, or to
+// 16 bytes if that is less.
 template <int N, class T>
 __device__ inline Pack<T, N> load(const T* from) {
   using Word = typename WordOf<N * sizeof(T)>::Type;
@@ -94,7 +95,8 @@ __device__ inline void store(T* to, const Pack<T, N>& pack) {
   }
 }
 
-// Narrow elements take a register each, so data that waits in registers does so as words.
+// The compiler gives each 8-bit or 16-bit element a whole register, so data that stays in registers
+// is packed into 32-bit words.
 template <int kBytes>
 using Words = Pack<uint32_t, kBytes / sizeof(uint32_t)>;
 
@@ -103,7 +105,7 @@ __device__ inline Words<N * sizeof(T)> load_words(const T* from) {
   return load<N * sizeof(T) / sizeof(uint32_t)>(reinterpret_cast<const uint32_t*>(from));
 }
 
-// The piece whose i-th element is `element(i)`.
+// Returns the 16-byte vector whose element i is `element(i)`.
 template <class T, class Element>
 __device__ inline Words<kVectorBytes> make_vector(Element element) {
   constexpr int kPerWord = sizeof(uint32_t) / sizeof(T);
@@ -120,7 +122,7 @@ __device__ inline T* address(const Rows& rows, uint32_t token, uint32_t head, ui
   return static_cast<T*>(rows.data) + token * rows.token + head * rows.head + dim * rows.dim;
 }
 
-// `slot` is a block and an offset in it.
+// `slot` holds a block as its quotient, and the offset in that block as its remainder.
 template <class T>
 __device__ inline int64_t slot_offset(const Cache& cache, Division slot) {
   constexpr uint32_t x = kPerVector<T>;
@@ -145,7 +147,8 @@ __device__ inline int64_t entry(const Indices& indices, uint32_t i) {
   return indices.is_int64 ? *static_cast<const int64_t*>(at) : *static_cast<const int32_t*>(at);
 }
 
-// `index`, or -1 if it is out of range. Unless it is padding, that is reported to the host.
+// Returns `index`, or -1 if it is out of range. Unless it is padding, a bad index is also reported
+// to the host.
 __device__ inline int checked(const Indices& indices, int64_t index) {
   if (index >= 0 && index < indices.limit) return static_cast<int>(index);
   if (index >= 0 || !indices.negative_is_padding) {

@@ -1,4 +1,4 @@
-// How source elements become cache elements: unchanged, or as fp8.
+// These are the codecs that copy elements or quantise them to fp8, and their conversions.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -25,7 +25,7 @@ __device__ inline float max_or_nan(float a, float b) {
   return a;
 }
 
-// Two numbers, rounded to `Half`, in one word.
+// Rounds two numbers to `Half`, and packs them into one word.
 template <class Half>
 __device__ inline uint32_t pack_pair(float first, float second) {
   if constexpr (std::is_same_v<Half, __half>) {
@@ -44,7 +44,7 @@ __device__ inline Pack<float, 2> unpack_pair(uint32_t word) {
   }
 }
 
-// Four e4m3 numbers as two words of float16, which holds each of them exactly.
+// Converts four e4m3 numbers to two words of float16 pairs. The conversion is exact.
 __device__ inline Pack<uint32_t, 2> e4m3_to_half(uint32_t bytes) {
   Pack<uint32_t, 2> words;
 #if __CUDA_ARCH__ >= 890
@@ -59,28 +59,28 @@ __device__ inline Pack<uint32_t, 2> e4m3_to_half(uint32_t bytes) {
     // Move the fields into place, and correct the exponent's bias by a product with 2^8. Only in
     // NaN are all seven bits set, so only there does the sum carry into the exponent's top bit.
     const uint32_t high = __byte_perm(bytes, 0, i ? 0x3424 : 0x1404);
-    const uint32_t size = high >> 1 & 0x3f803f80, nan = size + 0x00800080 & 0x40004000;
-    const auto moved = bit_cast<__half2>(high & 0x80008000 | size | nan);
+    const uint32_t magnitude = high >> 1 & 0x3f803f80, nan = magnitude + 0x00800080 & 0x40004000;
+    const auto moved = bit_cast<__half2>(high & 0x80008000 | magnitude | nan);
     words.at[i] = bit_cast<uint32_t>(__hmul2(moved, __float2half2_rn(256)));
   }
 #endif
   return words;
 }
 
-// Divide by `scale`, round to nearest even, saturate.
+// Divides by `scale`, rounds to nearest even, and saturates.
 //
-// Multiplying by the reciprocal alone gives other bytes than a division. One correction by the
-// exact remainder makes it the rounded quotient, for a third of a division's instructions. That
-// needs a positive scale, and a remainder that neither overflows nor underflows. So an odd scale
-// is first moved, with the values, by an exact factor; and a quotient above 2^20, which saturates
-// in both formats, stays uncorrected.
+// Multiplying by the reciprocal alone would give other bytes than a division does. One correction
+// with the exact remainder gives the correctly rounded quotient, in a third of a division's
+// instructions. That needs a positive scale, and a remainder that neither overflows nor underflows.
+// So a negative or extreme scale is first multiplied, with the values, by an exact factor. A
+// quotient above 2^20 saturates in both formats, and is not corrected.
 template <int N>
 __device__ inline Pack<uint8_t, N> to_fp8(Pack<float, N> x, float scale, CacheFormat format) {
   if (!(scale >= 0x1p-60f && scale <= 0x1p60f)) {
-    const float size = fabsf(scale);
-    const float factor = copysignf(size < 0x1p-60f  ? 0x1p90f
-                                   : size > 0x1p60f ? 0x1p-70f
-                                                    : 1,
+    const float magnitude = fabsf(scale);
+    const float factor = copysignf(magnitude < 0x1p-60f  ? 0x1p90f
+                                   : magnitude > 0x1p60f ? 0x1p-70f
+                                                         : 1,
                                    scale);
     scale = __fmul_rn(scale, factor);
 #pragma unroll
@@ -90,7 +90,8 @@ __device__ inline Pack<uint8_t, N> to_fp8(Pack<float, N> x, float scale, CacheFo
 #pragma unroll
   for (float& value : x.at) {
     const float estimate = __fmul_rn(value, reciprocal);
-    const float excess = __fmaf_rn(estimate, finite_scale, -value);  // This sign keeps a -0.
+    // This order of signs preserves -0.
+    const float excess = __fmaf_rn(estimate, finite_scale, -value);
     value = fabsf(estimate) < 0x1p20f ? __fmaf_rn(-excess, reciprocal, estimate) : estimate;
   }
 
@@ -105,7 +106,7 @@ __device__ inline Pack<uint8_t, N> to_fp8(Pack<float, N> x, float scale, CacheFo
   return bit_cast<Pack<uint8_t, N>>(pairs);
 }
 
-// A codec's `scale` is apart from its `encode` so that this load is in flight with the others.
+// A codec loads its `scale` separately from `encode`, so that this load overlaps with the others.
 template <class Bits>
 struct Copy {
   using In = Bits;

@@ -1,4 +1,5 @@
-// The compact formats: rotated vectors as integer codes and a step. docs/compact.md has the bytes.
+// This is the codec of the compact formats, which store each rotated key and value as integer codes
+// and a scale. docs/compact.md specifies the bytes.
 #pragma once
 
 #include <cmath>
@@ -8,7 +9,7 @@
 
 namespace kvslice {
 
-// As a cache's element type: 8-bit keys, and values of this many bits.
+// This element type selects a compact cache with 8-bit keys and values of `kValueBits` bits.
 template <int kValueBits>
 struct Compact {
   uint8_t byte;
@@ -19,14 +20,14 @@ constexpr int kCompactValueBits = 0;
 template <int kValueBits>
 constexpr int kCompactValueBits<Compact<kValueBits>> = kValueBits;
 
-// What `centered_codes` gives for a level of 1.
+// `centered_codes` returns its results multiplied by this factor.
 constexpr float kCodeUnit = 0x1p-9f;
 
-// Two codes, one in the low byte of each half of `bytes`, as exact 16-bit levels. With 4 bits,
-// `nibble` picks the half of each byte.
+// Converts two codes, one in the low byte of each half of `bytes`, to two exact 16-bit floats, with
+// the zero point subtracted. With 4 bits, `nibble` selects the half of each byte.
 //
-// Read as a 16-bit float, a byte is that multiple of the least subnormal number. So one
-// multiply-add scales it and subtracts the middle.
+// Read as a 16-bit float, a byte is that multiple of the smallest subnormal number. So one fused
+// multiply-add both scales it and subtracts the zero point.
 template <class Half, int kBits>
 __device__ inline uint32_t centered_codes(uint32_t bytes, int nibble = 0) {
   constexpr float kZeroPoint = ((1 << kBits) - 1) / 2.f * kCodeUnit;
@@ -42,8 +43,9 @@ __device__ inline uint32_t centered_codes(uint32_t bytes, int nibble = 0) {
   }
 }
 
-// One key or value in the cache. Each of its lanes has N adjacent elements of its first half, and
-// the same N of its second half. The whole warp makes each call, also lanes that have no slot.
+// This reads or writes one head's key or value in a compact cache. Each of its lanes holds N
+// adjacent elements of the head's first half, and the same N of its second half. The whole warp
+// must make each call, including lanes that have no slot.
 template <int kSize, int N>
 class CompactHead {
  public:
@@ -103,7 +105,7 @@ class CompactHead {
     store(codes_, bit_cast<Pack<uint8_t, N>>(codes[0]));
   }
 
-  // `fetch` only starts the loads, so that those of a key and a value are in flight together.
+  // `fetch` only issues the loads, so that those of a key and a value are in flight together.
   struct Fetched {
     Pack<uint32_t, (N + 3) / 4> codes[2];
     float scale;
@@ -125,7 +127,8 @@ class CompactHead {
     Elements x;
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) {
-      // In the second byte of 2^15, a code counts ones, and there is room for the middle's half.
+      // Placed in the second byte of the float 2^15, a code adds its own value. The byte below
+      // leaves the precision to subtract the zero point exactly.
       const uint32_t word = fetched.codes[i / N].at[i % N / 4];
       x.at[i] = bit_cast<float>(__byte_perm(word, 0x47000000, 0x7404 + i % 4 * 16)) -
                 (0x1p15f + zero_point());

@@ -1,16 +1,19 @@
-// The compact formats' rotation: fixed signs, then Sylvester's Hadamard matrix.
+// The compact formats rotate each vector: they flip fixed signs, and then apply the Hadamard
+// transform with Sylvester's matrix.
 //
-// That matrix treats every bit of an element's index alike, so some bits may count registers and
-// the others lanes. Nothing here divides by the root of the head size. The callers do that once.
+// That matrix treats every bit of an element's index alike, so some bits may select a register and
+// the others a lane. Nothing here divides by the square root of the head size. The callers do that
+// once.
 #pragma once
 
 #include "common/memory.cuh"
 
 namespace kvslice {
 
-// Bit i says whether element `first` + i is negated, up to the next multiple of 32. `first` lies in
-// [kLow, kLow + kRange). These are the bits of SHA-256("kvslice"). A table in memory would cost a
-// small step one more trip there.
+// Returns a mask whose bit i says whether element `first` + i is negated. It is valid up to the
+// next multiple of 32 elements, and `first` must lie in [kLow, kLow + kRange). The words are the
+// bits of SHA-256("kvslice"). They are immediates because a table would add a memory latency to a
+// small step.
 template <int kLow, int kRange>
 __device__ inline uint32_t signs_from(uint32_t first) {
   constexpr uint32_t kWords[] = {0x6781ea45, 0x24fba3d5, 0x0ef65b84, 0x729a1339,
@@ -38,7 +41,7 @@ constexpr float kInverseRoot = kSize == 64    ? 0.125f
                                : kSize == 128 ? 0.0883883476483184f
                                               : 0.0625f;
 
-// Of the N numbers `element(i)`, in place.
+// Applies the Hadamard transform in place to the N numbers `element(i)`.
 template <int N, class Element>
 __device__ inline void hadamard(Element element) {
 #pragma unroll
@@ -52,7 +55,8 @@ __device__ inline void hadamard(Element element) {
   }
 }
 
-// Of the heads that each `kLanes` adjacent lanes hold. The whole warp calls this.
+// Applies the Hadamard transform to a head that is spread over `kLanes` adjacent lanes. The whole
+// warp must call this.
 template <int kLanes, int N>
 __device__ inline void hadamard(Pack<float, N>& x) {
   hadamard<N>([&](int i) -> float& { return x.at[i]; });

@@ -1,4 +1,4 @@
-// The grids of the gather and the merge.
+// This file launches the gather and the merge.
 #include <utility>
 
 #include "common/launch.cuh"
@@ -39,7 +39,7 @@ void launch_merge_of(const Merge& merge, cudaStream_t stream) {
       : launch_merge_width<T, 1>(merge, stream);
 }
 
-// Heads and tokens play the same part in a merge, so threads can follow the order in memory.
+// A merge treats heads and tokens alike, so swap them if that makes the accesses coalesce.
 Merge in_memory_order(Merge merge) {
   if (merge.b.head <= merge.b.token) return merge;
   std::swap(merge.tokens, merge.heads);

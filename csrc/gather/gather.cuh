@@ -1,4 +1,4 @@
-// The two steps around attention in a sliced prefill: gather a slice, merge two results.
+// A prefill gathers its keys and values before FlashAttention, and merges partial results after it.
 #pragma once
 
 #include <cmath>
@@ -7,7 +7,7 @@
 
 namespace kvslice {
 
-// Eight e4m3 numbers, times their scale, rounded to 16 bits.
+// Multiplies eight e4m3 numbers by their scale, rounds them to 16 bits, and stores them.
 template <class Half>
 __device__ inline void store_dequantized(const Side& side, uint32_t token, uint32_t head,
                                          uint32_t dim, const Words<8>& bytes) {
@@ -21,7 +21,7 @@ __device__ inline void store_dequantized(const Side& side, uint32_t token, uint3
   store(reinterpret_cast<uint32_t*>(address<Half>(side.rows, token, head, dim)), words);
 }
 
-// The write in reverse: a thread fills one piece of the keys and one of the values.
+// Each thread fills one 16-byte vector of a key, and one of its value.
 template <class Bits, class Out>
 __global__ void gather_tokens(const Gather gather, const TokenGrid grid,
                               const Divider vectors_per_head) {

@@ -1,4 +1,4 @@
-// The compact write in reverse: chosen slots of a compact cache as 16-bit keys and values.
+// This kernel gathers slots of a compact cache, and dequantises them to 16-bit keys and values.
 #include "common/launch.cuh"
 #include "formats/compact.cuh"
 
@@ -20,7 +20,7 @@ __device__ void store_runs(T* to, int head_size, const Pack<float, 2 * kRun>& x)
   }
 }
 
-// Each head of a token gets some adjacent threads, for its key and its value.
+// A group of adjacent threads handles one head of one token, both its key and its value.
 template <class T, int kSize>
 __global__ void gather_compact(const Gather gather, const TokenGrid grid) {
   using Head = CompactHead<kSize, kRun>;

@@ -1,11 +1,11 @@
-// Asynchronous copies from global to shared memory (cp.async).
+// These wrap cp.async, the asynchronous copy from global to shared memory.
 #pragma once
 
 #include <cstdint>
 
 namespace kvslice {
 
-// Data that is read once should leave L2 first, so that shared keys and partial results stay.
+// L2 should evict data that is read only once first, so that shared keys and partial results stay.
 __device__ inline uint64_t l2_policy(bool is_read_once) {
   uint64_t once, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
@@ -20,8 +20,8 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool is_valid) 
                : "memory");
 }
 
-// The same under a policy. ptxas 13.0 makes an illegal instruction of this if it can hold a part of
-// `to` in a uniform register. tests/test_machine_code.py looks for that.
+// Copies 16 bytes with an L2 eviction policy. ptxas 13.0 emits an illegal instruction for this if
+// it can hold a part of `to` in a uniform register. tests/test_machine_code.py looks for that.
 __device__ inline void copy_async_with(uint32_t to, const void* from, bool is_valid,
                                        uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
@@ -29,7 +29,7 @@ __device__ inline void copy_async_with(uint32_t to, const void* from, bool is_va
                : "memory");
 }
 
-// The same for 4 bytes.
+// Copies 4 bytes in the same way as `copy_async`.
 __device__ inline void copy_word_async(uint32_t to, const void* from, bool is_valid) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
                "r"(is_valid ? 4 : 0)

@@ -1,11 +1,11 @@
-// Barriers for a part of a thread block: numbered ones and, from sm_90, ones in shared memory.
+// Named barriers and, from sm_90, mbarriers synchronise a part of a thread block.
 #pragma once
 
 #include <cstdint>
 
 namespace kvslice {
 
-// Barrier `number` opens once `threads` have called either of these.
+// Named barrier `number` completes once `threads` threads have called either of these two.
 __device__ inline void sync_at(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
@@ -14,7 +14,7 @@ __device__ inline void arrive_at(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-// An mbarrier. It goes through phases, each of which ends with a fixed number of arrivals.
+// This wraps an mbarrier. Each of its phases ends after a fixed number of arrivals.
 struct PhaseBarrier {
   uint32_t address;
 
@@ -33,7 +33,8 @@ struct PhaseBarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
-  // Waits until `phase` has ended. Only its parity counts, so it must be this phase or the last.
+  // Waits until `phase` has ended. The hardware tracks only its parity, so it must be the current
+  // phase or the previous one.
   __device__ void await(uint32_t phase) const {
     asm volatile(
         "{ .reg .pred ended;\n"

@@ -1,4 +1,4 @@
-// A warp's matrix product (mma.sync) and its helpers, on every GPU from sm_80.
+// These wrap the warp-level matrix product mma.sync and its helpers, for every GPU from sm_80.
 #pragma once
 
 #include <type_traits>
@@ -19,21 +19,22 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-// exp2f without its detour for results below 2^-126, which no sum that holds a 1 can notice.
+// This is exp2f with subnormal results flushed to zero, which cannot affect a softmax row sum.
 __device__ inline float power_of_two(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
   return power;
 }
 
-// Within one ulp, if both the number and its inverse are normal.
+// The result is within one ulp, if both the number and its inverse are normal.
 __device__ inline float inverse_of(float number) {
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(number));
   return inverse;
 }
 
-// Four 8 x 8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m.
+// Loads four 8 x 8 matrices of 16-bit elements with ldmatrix. Lane 8m + r supplies the address of
+// row r of matrix m.
 template <bool kTranspose>
 __device__ inline Fragment load_matrices(uint32_t row) {
   Fragment f;
@@ -51,7 +52,7 @@ __device__ inline Fragment load_matrices(uint32_t row) {
   return f;
 }
 
-// sum += a (16 x 16) times b (16 x 8). Lane 4g + t holds two numbers in each word:
+// Computes sum += a (16 x 16) times b (16 x 8). Lane 4g + t holds two numbers in each word:
 //   a    rows g, g + 8, g, g + 8, at columns (2t, 2t + 1) twice, then (2t + 8, 2t + 9) twice
 //   b    column g, at rows (2t, 2t + 1), then (2t + 8, 2t + 9)
 //   sum  row g, then row g + 8, at columns 2t and 2t + 1

@@ -1,4 +1,5 @@
-// Programmatic dependent launch (PDL): from sm_90, a kernel may start while the previous one runs.
+// With programmatic dependent launch (PDL), from sm_90, a kernel may start while the previous one
+// is still running.
 #pragma once
 
 namespace kvslice {
@@ -19,7 +20,7 @@ __device__ inline void pdl_wait() {
   pdl_launch_dependents();
 }
 
-// Safe before that wait, since L2 always holds the newest bytes.
+// A prefetch is safe before `pdl_wait`, because L2 is coherent with the previous kernel's writes.
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix product. It exists only in code that is compiled for sm_90a.
+// These wrap wgmma, Hopper's warpgroup matrix product. Only code for sm_90a may use them.
 #pragma once
 
 #include "ptx/mma.cuh"
@@ -35,8 +35,8 @@ __device__ inline void fence_registers(Fragment (&fragments)[N]) {
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(fragments[i / 4].at[i % 4])::"memory");
 }
 
-// A whole warpgroup changes its number of registers a thread. To take, it waits until there are
-// some.
+// These wrap setmaxnreg, with which a whole warpgroup changes its number of registers for each
+// thread. Acquiring blocks until another warpgroup has released enough.
 template <int kCount>
 __device__ inline void release_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
@@ -47,8 +47,8 @@ __device__ inline void acquire_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// An operand in a `Swizzled` tile: 128-byte swizzle, and 1,024 bytes from one group of eight rows
-// to the next.
+// This is the wgmma descriptor of an operand in a `Swizzled` tile. It has the 128-byte swizzle, and
+// 1,024 bytes from one group of eight rows to the next.
 struct Operand {
   static constexpr uint32_t kStride = 1024 >> 4, kSwizzle = 1 << 30;
   uint32_t low;

@@ -1,4 +1,4 @@
-// The CUDA side of the attention ops. Their schemas and references are in vllm_kvslice/ops.
+// This file implements the attention ops on CUDA. vllm_kvslice/ops has the schemas and references.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -99,7 +99,8 @@ Indices int32_vector(const Arg& arg, const char* meaning, int64_t size, int64_t 
   return arg.indices(limit, /*negative_is_padding=*/false);
 }
 
-// The query, the output and the caches, checked against each other.
+// Checks the query, the output and the caches against each other, and describes them for the
+// kernel.
 AttentionArgs tensors_of(const Arg& out, const Arg& query, const Arg& keys, const Arg& values,
                          CacheFormat format) {
   query.require_shape(kRowsShape, {kAny, kAny, kAny});

@@ -39,10 +39,10 @@ void raise_if_faulted() {
   for (size_t kind = 0; all && kind < kKinds; ++kind) {
     if (!all[kind].seen) continue;
     all[kind].seen = 0;
-    const std::string rule =
-        kind == static_cast<size_t>(IndexKind::kQueryStart)
-            ? "but each entry must be 0 to max_query_len above the last, and at most tokens"
-            : "outside [0, " + std::to_string(all[kind].limit) + ")";
+    const std::string rule = kind == static_cast<size_t>(IndexKind::kQueryStart)
+                                 ? "but each entry must exceed the previous one by 0 to "
+                                   "max_query_len, and be at most tokens"
+                                 : "outside [0, " + std::to_string(all[kind].limit) + ")";
     throw std::runtime_error("kvslice: an earlier call's " + std::string(kArguments[kind]) +
                              " held " + std::to_string(all[kind].index) + ", " + rule +
                              "; that entry was skipped, so the call's result is incomplete");

@@ -8,10 +8,10 @@ namespace kvslice {
 
 enum class IndexKind { kSlot, kGatheredSlot, kPosition, kBlock, kLength, kQueryStart };
 
-// Throws, once, for a fault that an earlier kernel has left.
+// Throws if an earlier kernel has reported a fault. Each fault is thrown only once.
 void raise_if_faulted();
 
-// Where the next kernel reports to. Throws first if an earlier one has.
+// Returns the record in which the next kernel reports a fault. It first calls `raise_if_faulted`.
 Fault* fault_record(IndexKind kind);
 
 }  // namespace kvslice

@@ -1,4 +1,4 @@
-// The CUDA side of the ops around a prefill's attention. Their schemas are in vllm_kvslice/ops.
+// This file implements the gathers and the merge on CUDA. vllm_kvslice/ops has their schemas.
 #include <torch/csrc/stable/library.h>
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 namespace kvslice {
 namespace {
 
-// The arguments that both gathers share.
+// This checks the arguments that both gathers share, and launches the kernel.
 struct GatherCall {
   Arg key, value, key_cache, value_cache, indices;
   OptionalScale k_scale, v_scale;
@@ -109,7 +109,7 @@ void gather_slots(Tensor key, Tensor value, Tensor key_cache, OptionalTensor val
   call.run(IndexKind::kGatheredSlot, is_compact ? launch_compact_gather : launch_gather);
 }
 
-// All are [batch, heads, tokens, ...]. A launch takes one sequence.
+// All tensors are [batch, heads, tokens, ...]. Each launch merges one sequence of the batch.
 void merge_attention(Tensor out_tensor, Tensor out_lse_tensor, Tensor a_tensor, Tensor a_lse_tensor,
                      Tensor b_tensor, Tensor b_lse_tensor) {
   const Arg out{"out", out_tensor}, a{"a", a_tensor}, b{"b", b_tensor};

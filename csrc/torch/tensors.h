@@ -1,4 +1,4 @@
-// Checks tensors and describes them for the launchers. Every error names its argument.
+// These helpers check tensors and describe them for the launchers. Every error names its argument.
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
@@ -47,7 +47,7 @@ inline ScalarType scalar_type_of(CacheFormat format) {
   return format == CacheFormat::kE5M2 ? ScalarType::Float8_e5m2 : ScalarType::Byte;
 }
 
-// A tensor and its name in the op's signature.
+// This pairs a tensor with its name in the op's signature.
 struct Arg {
   const char* name;
   const Tensor& tensor;
@@ -87,7 +87,7 @@ struct Arg {
 
   int64_t vector_elements() const { return kVectorBytes / tensor.element_size(); }
 
-  // Of a [blocks, block size, heads, head size] tensor.
+  // Describes a [blocks, block size, heads, head size] tensor.
   Cache flash_cache() const {
     return {tensor.data_ptr(), stride_of(0),
             stride_of(2),      vector_elements() * stride[3],
@@ -95,7 +95,7 @@ struct Arg {
             stride_of(1)};
   }
 
-  // Whether each head is dense, and starts at a multiple of `bytes`.
+  // Returns whether each head is dense, and starts at a multiple of `bytes`.
   bool has_aligned_heads(int64_t bytes) const {
     const int last = size.size() - 1;
     uint64_t bits = reinterpret_cast<uintptr_t>(tensor.data_ptr());
@@ -103,7 +103,7 @@ struct Arg {
     return stride[last] == 1 && bits % bytes == 0;
   }
 
-  // Of a [tokens, heads, head size] tensor that goes into a compact cache, or comes out of one.
+  // Checks a [tokens, heads, head size] tensor that goes into a compact cache, or comes out of one.
   void require_compact_rows() const {
     require(is_16_bit_float(), "must be float16 or bfloat16 for a compact cache");
     require(has_aligned_heads(kVectorBytes), "must have dense heads that are aligned to 16 bytes");
@@ -141,7 +141,7 @@ struct Arg {
             "must be key_cache itself in a compact format");
   }
 
-  // Its fault record is left for the caller to fill in, once all arguments have been checked.
+  // The caller sets the result's fault record, after it has checked all the arguments.
   Indices indices(int64_t limit, bool negative_is_padding) const {
     require_shape("[tokens]", {kAny});
     require(type == ScalarType::Long || type == ScalarType::Int, "must be int64 or int32");
@@ -175,7 +175,7 @@ struct Arg {
   }
 };
 
-// A scale that may be absent, which stands for 1.
+// An absent scale means 1.
 struct OptionalScale {
   const char* name;
   const OptionalTensor& tensor;
@@ -187,7 +187,7 @@ struct OptionalScale {
   }
 };
 
-// Makes a tensor's device the current one, and knows torch's stream there.
+// This makes a tensor's device the current one, and holds torch's current stream on it.
 struct OnDevice {
   torch::stable::accelerator::DeviceGuard guard;
   cudaStream_t stream;

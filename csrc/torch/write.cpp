@@ -1,4 +1,4 @@
-// The CUDA side of the write ops. Their schemas and references are in vllm_kvslice/ops.
+// This file implements the write ops on CUDA. vllm_kvslice/ops has their schemas and references.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMaxRowElements = 1 << 28;
 
-// The arguments that all writes share.
+// This checks the arguments that all writes share, and launches the kernel.
 struct WriteCall {
   Arg key, value, key_cache, value_cache, slots, k_scale, v_scale;
   Write write{};
@@ -89,7 +89,7 @@ struct WriteCall {
       v.require_shape("[blocks, heads, head size, block size]",
                       {blocks, write.heads, size, block_size});
       dim = v.stride_of(2), slot_hi = x * v.stride[3], slot_lo = v.stride[3];
-      if (interleaved) {  // vLLM passes the plain shape and reads its bytes in the other order.
+      if (interleaved) {  // vLLM passes the plain shape, but reads the bytes as interleaved.
         v.require(slot_lo == 1 && (size == 1 || dim == block_size),
                   "must have dense heads to be interleaved in four dimensions");
         dim = x, slot_hi = size * x;

@@ -1,4 +1,4 @@
-// How wide the fused write may go.
+// This file chooses the fused write's vector width, and launches it.
 #include "common/launch.cuh"
 #include "write/rope_write.cuh"
 
@@ -6,7 +6,8 @@ namespace kvslice {
 namespace {
 
 constexpr int kElementBytes = 2;
-// Up to here the GPU has threads to spare, and shorter ones finish sooner.
+// Up to this many tokens, the GPU has threads to spare, so fewer elements for each thread is
+// faster.
 constexpr int kMaxNarrowTokens = 32;
 
 bool allows(const Rope& rope, const Write& write, int count) {

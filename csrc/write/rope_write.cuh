@@ -1,11 +1,12 @@
-// Per-head RMSNorm, RoPE and the flash write in one pass, in fp32 with a single rounding.
+// This kernel fuses per-head RMSNorm, RoPE and the flash write. It computes in float32, and rounds
+// once.
 #pragma once
 
 #include "formats/compact.cuh"
 
 namespace kvslice {
 
-// Rotate N pairs: (x[0][i], x[1][i]) in the NeoX order, neighbours in the interleaved one.
+// Rotates N pairs. In the NeoX style a pair is (x[0][i], x[1][i]), and otherwise two neighbours.
 template <int N>
 __device__ inline void rotate(Pack<float, N> (&x)[2], const Pack<float, N>& cos,
                               const Pack<float, N>& sin, bool neox) {
@@ -24,7 +25,7 @@ __device__ inline void rotate(Pack<float, N> (&x)[2], const Pack<float, N>& cos,
   }
 }
 
-// Hands a head's runs round through shared memory, into the order of `CompactHead`.
+// Permutes a head's elements through shared memory, into the layout that `CompactHead` expects.
 template <int N>
 __device__ inline Pack<float, 2 * N> reorder_by_halves(const Pack<float, N> (&x)[2],
                                                        const uint32_t (&dims)[2], uint32_t lane,
@@ -37,11 +38,13 @@ __device__ inline Pack<float, 2 * N> reorder_by_halves(const Pack<float, N> (&x)
   return bit_cast<Pack<float, 2 * N>>(runs);
 }
 
-// A token's query, key and value heads each get `lanes` adjacent threads, a power of two within a
-// warp. A thread holds two runs of N elements, chosen so that it has both ends of every pair that
-// it rotates. In a decode step the GPU fetches this code from memory, so shorter code ends sooner.
-// That is why only the `kQuantizes` instances hold the conversion to fp8, and only those with a
-// `kCompactSize`, the head's, that to a compact format.
+// Each query, key and value head of a token gets `lanes` adjacent threads, a power of two within a
+// warp. A thread holds two runs of N elements, chosen so that it has both elements of every pair
+// that it rotates.
+//
+// In a decode step the instruction cache is cold, so shorter code runs faster. That is why only the
+// instances with `kQuantizes` contain the conversion to fp8, and only those with a `kCompactSize`
+// contain the compact codec. `kCompactSize` is then the head size.
 template <class T, int N, bool kQuantizes, int kCompactSize>
 __global__ void rope_write(const __grid_constant__ Rope rope, const TokenGrid grid,
                            const __grid_constant__ Write write, const Divider lanes,

@@ -1,7 +1,7 @@
-// 16 tokens' rows in shared memory, and the ways in which they go into a paged cache.
+// A tile holds 16 tokens' rows in shared memory, and writes them into a cache in the paged layout.
 //
-// In that layout a token owns a few bytes of many 32-byte sectors, and a partly written sector is
-// what memory handles worst. A group of 16 adjacent slots owns whole ones.
+// In that layout a token owns a few bytes in each of many 32-byte sectors, and partial writes to a
+// sector are slow. A group of 16 adjacent slots owns whole sectors.
 #pragma once
 
 #include "formats/codec.cuh"
@@ -10,22 +10,24 @@ namespace kvslice {
 
 constexpr int kGroupSlots = 16;
 constexpr uint32_t kWholeGroup = (1 << kGroupSlots) - 1;
-constexpr int kTileVectors = kWarp;  // Of each row, flattened over heads: one access of a warp.
+// A tile has this many 16-byte vectors of each token, counted across heads. A warp loads them in
+// one access.
+constexpr int kTileVectors = kWarp;
 constexpr int kTileThreads = 128;
 
+// Each row is padded by one vector, to avoid bank conflicts.
 template <class Out>
-using TileMemory =
-    Out[kGroupSlots][(kTileVectors + 1) * kPerVector<Out>];  // Padded over the banks.
+using TileMemory = Out[kGroupSlots][(kTileVectors + 1) * kPerVector<Out>];
 
-// A thread block's columns of the keys or of the values. Masks have a bit for each row. All
-// threads of the block make the same calls.
+// A tile covers one thread block's columns of the keys or of the values. A mask has one bit for
+// each row. All threads of the block must make the same calls.
 template <class Codec, bool kIsValue>
 struct Tile {
   using In = typename Codec::In;
   using Out = typename Codec::Out;
   static constexpr int x = kPerVector<Out>;
   static constexpr int kPasses = kGroupSlots * kTileVectors / kTileThreads;
-  // A key piece runs along a row, a value piece down a column.
+  // In the cache, a key's 16-byte vector runs along a row, and a value's runs down a column.
   static constexpr int kVectorRows = kIsValue ? x : 1;
   static constexpr int kSectorRows = 2 * kVectorRows < kGroupSlots ? 2 * kVectorRows : kGroupSlots;
 
@@ -35,7 +37,7 @@ struct Tile {
   uint32_t first_vector;
   TileMemory<Out>& memory;
 
-  // Lane i holds the token of row i.
+  // Loads and encodes the rows in the mask `rows`. Lane i supplies the token of row i.
   __device__ void read(uint32_t rows, uint32_t token) const {
     const uint32_t lane = threadIdx.x % kWarp, first_row = threadIdx.x / kWarp * kPasses;
     const auto [head, vector] = divide(first_vector + lane, vectors_per_head);
@@ -59,15 +61,15 @@ struct Tile {
     __syncthreads();
   }
 
-  // Where a column lies for a slot, or null past the last head.
+  // Returns the cache address of a column for a slot, or null if the column is past the last head.
   __device__ Out* place(Division slot, uint32_t column) const {
     const auto [head, vector] = divide(first_vector + column / x, vectors_per_head);
     return head < write.heads ? address<Out>(side.cache, slot, head, vector * x + column % x)
                               : nullptr;
   }
 
-  // Row i goes to slot `first` + i, in whole sectors. Those that the rows fill only in part are
-  // fetched first, so no other thread block may write to this group.
+  // Writes row i to slot `first` + i, in whole sectors. A sector that the rows fill only in part is
+  // read, modified and written, so no other thread block may write to this group of slots.
   __device__ void write_group(int first, uint32_t rows, uint32_t token) const {
     const uint32_t row = threadIdx.x * kVectorRows % kGroupSlots;
     const auto column = [](int pass) {
@@ -105,9 +107,10 @@ struct Tile {
     __syncthreads();
   }
 
-  // Each row goes to a slot of its own, which lane i holds for row i. It touches no other bytes.
+  // Writes each row to its own slot, and touches no other bytes. Lane i supplies the slot of row i.
   __device__ void write_singly(uint32_t rows, uint32_t token, int slot) const {
-    // A lane takes a key piece or a value element, and the warps share out the rows or the columns.
+    // A lane stores one vector of a key, or one element of a value. The warps divide the keys by
+    // rows, and the values by columns.
     constexpr int n = x / kVectorRows, kRows = kIsValue ? kGroupSlots : kPasses;
     constexpr int kColumns = kIsValue ? kTileVectors * x / kTileThreads : 1;
     const uint32_t first_row = kIsValue ? 0 : threadIdx.x / kWarp * kPasses;

@@ -1,4 +1,4 @@
-// Which kernel writes the cache, and on what grid. No choice depends on the slots' values.
+// This file chooses the write's kernel and grid. No choice depends on the values of the slots.
 #include "common/launch.cuh"
 #include "write/write_tiles.cuh"
 #include "write/write_tokens.cuh"
@@ -6,13 +6,13 @@
 namespace kvslice {
 namespace {
 
-// Sizes count a call's value elements, and were measured on an H200.
-// A small write is as slow as one thread, so fp8 threads take more elements only as it grows.
+// These thresholds count a call's value elements, and were measured on an H200. A small write takes
+// as long as its slowest thread, so fp8 threads take more elements only in larger writes.
 constexpr int64_t kMaxScalarFp8 = 1 << 13;
 constexpr int64_t kMinWidestFp8 = 1 << 19;
-// A larger write has too many blocks to start under the previous kernel.
+// A larger write has too many thread blocks to start while the previous kernel is still running.
 constexpr int64_t kMaxPrefetched = 1 << 20;
-// Tiles are up to four times as fast for runs, and a little slower for scattered tokens.
+// Tiles are up to four times as fast for adjacent slots, and a little slower for scattered ones.
 constexpr int64_t kMinTiled = 1 << 18;
 constexpr int kMinTiledTokens = 384;
 // Building the index takes a microsecond, and gains nothing for runs of adjacent slots.
@@ -69,7 +69,8 @@ void launch_widths(const Write& write, cudaStream_t stream) {
 template <class Codec>
 void launch_tokens(const Write& write, cudaStream_t stream) {
   constexpr int in = sizeof(typename Codec::In), out = sizeof(typename Codec::Out);
-  constexpr int widest = kVectorBytes / out, wide = kVectorBytes / in;  // They differ for fp8.
+  // These differ only for fp8.
+  constexpr int widest = kVectorBytes / out, wide = kVectorBytes / in;
   const auto allows = [](const Side& side, int count) {
     return is_vectorizable(side, count, in, out);
   };
@@ -85,7 +86,7 @@ void launch_tokens(const Write& write, cudaStream_t stream) {
 
 }  // namespace
 
-// An index pays only where scattered tokens would often share a group.
+// An index is worth building only if scattered tokens would often fall in the same group of slots.
 int64_t write_scratch(const Write& write) {
   const int64_t groups = write.slots.limit / kGroupSlots;
   const bool indexed =

@@ -1,4 +1,4 @@
-// The write into a compact cache: rotate, scale and pack in one pass.
+// This kernel writes into a compact cache. It rotates, quantises and packs in one pass.
 #include "common/launch.cuh"
 #include "formats/compact.cuh"
 
@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kRun = kPerVector<uint16_t>;
 
-// Each head of a token gets some adjacent threads, for its key and its value.
+// A group of adjacent threads handles one head of one token, both its key and its value.
 template <class T, int kSize>
 __global__ void write_compact(const __grid_constant__ Write write, const TokenGrid grid) {
   using Head = CompactHead<kSize, kRun>;

@@ -1,8 +1,9 @@
-// The paged write of many tokens. A thread block takes a window of 16 tokens and one tile's
-// columns.
+// These kernels write many tokens into the paged layout. A thread block takes a window of 16 tokens
+// and one tile's columns.
 //
-// A run of tokens that fills a group of 16 slots is written whole, by the block in whose window it
-// starts. The other tokens are strays. They are written singly or, with an index, group by group.
+// A run of tokens that fills a group of 16 slots is written whole, by the thread block in whose
+// window it starts. The remaining, scattered tokens are written one by one or, if there is an
+// index, group by group.
 #pragma once
 
 #include "write/tile.cuh"
@@ -12,8 +13,8 @@ namespace kvslice {
 // Neither array is ever cleared. An entry of `token_in` counts only if that token's slot points
 // back at it, and `leader_of` is read only for groups that this write has touched.
 struct GroupIndex {
-  int32_t* token_in;   // [slots]
-  int32_t* leader_of;  // [slots / 16]: the one token whose thread blocks write the group.
+  int32_t* token_in;   // This has an entry for each slot.
+  int32_t* leader_of;  // For each group of 16 slots, this names the token that writes it.
 };
 
 __global__ void index_groups(const Indices slots, const TokenGrid grid, const GroupIndex index) {
@@ -35,9 +36,10 @@ __device__ inline void write_window(const Tile& tile, uint32_t start, const Grou
   const int64_t wanted[] = {slot_of(token), slot_of(token - 1), slot_of(token - kGroupSlots)};
   const int slot = checked(write.slots, wanted[0]);
   const int64_t earlier = __shfl_up_sync(kAllLanes, wanted[2], 1);
-  const uint64_t follows =  // Bit 16 + i: token `start` + i has the slot after its predecessor's.
-      uint64_t{__ballot_sync(kAllLanes, wanted[0] == wanted[1] + 1)} << kGroupSlots |
-      (__ballot_sync(kAllLanes, wanted[2] == earlier + 1) & kWholeGroup);
+  // Bit 16 + i is set if token `start` + i has the slot that follows the previous token's.
+  const uint64_t follows = uint64_t{__ballot_sync(kAllLanes, wanted[0] == wanted[1] + 1)}
+                               << kGroupSlots |
+                           (__ballot_sync(kAllLanes, wanted[2] == earlier + 1) & kWholeGroup);
   const int offset = slot % kGroupSlots;
   const bool is_mine = lane < kGroupSlots && slot >= 0;
   const bool in_run =
@@ -61,13 +63,13 @@ __device__ inline void write_window(const Tile& tile, uint32_t start, const Grou
   }
 }
 
-// How a side's rows are cut into tiles.
+// This describes how the keys' or the values' rows are cut into tiles.
 struct Tiling {
   Divider vectors_per_head;
   uint32_t tiles;
 };
 
-// As many blocks on a multiprocessor as leave each thread the registers for its loads in flight.
+// This is the highest occupancy that leaves each thread enough registers for its loads in flight.
 template <class Codec, bool kIndexed>
 constexpr int kResidentBlocks = sizeof(typename Codec::In) / sizeof(typename Codec::Out) == 4 ? 4
                                 : kIndexed                                                    ? 6

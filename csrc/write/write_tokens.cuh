@@ -1,4 +1,4 @@
-// The write, token by token. It serves every layout, and is a plain copy for the flash one.
+// This kernel writes token by token. It serves every layout, and is a plain copy for the flash one.
 #pragma once
 
 #include <type_traits>
@@ -7,7 +7,7 @@
 
 namespace kvslice {
 
-// A thread's N adjacent elements of one token's keys or values.
+// These are one thread's N adjacent elements of one token's keys or values.
 template <class Codec, int N>
 struct ThreadElements {
   using In = typename Codec::In;
@@ -42,8 +42,8 @@ struct ThreadElements {
   }
 };
 
-// A thread moves kKey elements of the keys and kValue of the values. Its three loads do not
-// depend on each other, so a small write costs one trip to memory.
+// A thread moves kKey elements of the keys and kValue of the values. Its three loads do not depend
+// on each other, so a small write costs one memory latency.
 template <class Codec, int kKey, int kValue>
 __global__ void write_tokens(const Write write, const TokenGrid grid, const Divider key_threads,
                              const Divider value_threads, const bool prefetches) {

@@ -1,4 +1,5 @@
-// Narrow items, those of few rows. Memory bounds them, so the copies never pause between two items.
+// This mainloop runs narrow items, which have few rows. They are memory-bound, so the copies
+// continue without a pause from one item into the next.
 #pragma once
 
 #include "attention/narrow/epilogue.cuh"
@@ -7,21 +8,23 @@
 
 namespace kvslice {
 
-// How weights enter the product with the values. As the sum of two 16-bit terms they are exact
-// enough that only the final rounding shows in the result.
+// This selects how the softmax weights P enter the product with V. If P is split into a rounded
+// 16-bit term and its rounding error, only the final rounding shows in the output.
 enum class Weights {
-  kStacked,      // With at most 8 rows, the second terms take the place of rows 8 to 15.
-  kTwoProducts,  // Memory bounds a 16-bit cache, so there a second product is free.
+  kStacked,      // With at most 8 rows, the error terms use the idle rows 8 to 15 of the same mma.
+  kTwoProducts,  // A 16-bit cache is memory-bound, so a second mma for the error terms is free.
   kRounded,
 };
 
-// One warp's products with `kKeys` keys of a stage. Bytes are widened in registers.
+// These are one warp's two products, QK and PV, with `kKeys` keys of a stage. A quantised cache is
+// converted in registers.
 template <class F>
 struct WarpProducts {
   using Stage = Swizzled<kStageKeys<F>>;
   static constexpr int kTiles = kStageKeys<F> >= 128 ? 2 : 1, kKeys = kTiles * kMmaKeys;
 
-  // `keys` is the address of the first key's row. `use` gets two adjacent pieces of 8 keys.
+  // `keys` is the address of the first key's row. Each call of `use` gets two adjacent 16-byte
+  // vectors of 8 keys.
   template <class Use>
   __device__ static void each_key_fragment(uint32_t keys, Use use) {
     const int lane = threadIdx.x % kWarp;
@@ -38,9 +41,9 @@ struct WarpProducts {
     }
   }
 
-  // If `kHalves` is 1, rows 8 to 15 of the left operand hold the next 16 dimensions of rows 0 to 7.
-  // That halves the queries' registers, and gives two short chains of products, in each of which
-  // only half of the rows count.
+  // Computes the scores QK. If `kHalves` is 1, rows 8 to 15 of the left operand hold the next 16
+  // dimensions of rows 0 to 7. That halves the query's registers, and gives two short chains of mma
+  // instructions, each of which uses only half of its output rows.
   template <int kHalves>
   __device__ static void score(Accumulator (&scores)[2 * kTiles], const Queries<F>& queries,
                                uint32_t keys) {
@@ -71,8 +74,8 @@ struct WarpProducts {
     }
   }
 
-  // The same for a compact cache's codes, in integers. If `kHalves` is 1, rows 8 to 15 of the left
-  // operand hold the low bytes of rows 0 to 7.
+  // Computes the scores on a compact cache, as integer products with the key codes. If `kHalves` is
+  // 1, rows 8 to 15 of the left operand hold the low bytes of rows 0 to 7.
   template <int kHalves>
   __device__ static void score_codes(Accumulator (&scores)[2 * kTiles], const Queries<F>& queries,
                                      uint32_t keys) {
@@ -102,17 +105,17 @@ struct WarpProducts {
     }
   }
 
-  // out += weights times values.
-  template <Weights kForm, class Share>
-  __device__ static void add_values(typename Share::Sums& out,
+  // Adds PV, the softmax weights times the values, to `out`.
+  template <Weights kForm, class Layout>
+  __device__ static void add_values(typename Layout::Output& out,
                                     const Accumulator (&weights)[2 * kTiles], uint32_t keys) {
-    // Two terms of bfloat16 have both the range and the precision for a weight times a step.
+    // A weight times a value's scale needs bfloat16's range, and two terms give it the precision.
     constexpr bool kNeedsRange = F::kIsCompact && kForm != Weights::kRounded;
     using Half = std::conditional_t<kNeedsRange, __nv_bfloat16, typename F::Half>;
-    constexpr int kValueVectors = F::kValueVectors / Share::kParts;
+    constexpr int kValueVectors = F::kValueVectors / Layout::kParts;
     constexpr int kTerms = kForm == Weights::kTwoProducts ? 2 : 1;
     const int lane = threadIdx.x % kWarp;
-    keys += Stage::offset(lane % 16, lane / 16 + Share::part() * kValueVectors);
+    keys += Stage::offset(lane % 16, lane / 16 + Layout::part() * kValueVectors);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       Fragment terms[kTerms] = {rounded<Half>(weights + 2 * tile)};
@@ -149,12 +152,12 @@ struct WarpProducts {
   }
 };
 
-// What an item needs from global memory besides its queries, keys and values.
+// These are an item's inputs from global memory, other than its queries, keys and values.
 struct ItemInputs {
   Member member = {};
   float query_scale, key_scale, value_scale;
 
-  // This only starts the loads.
+  // This issues the loads, and does not wait for them.
   __device__ ItemInputs(const AttentionArgs& args, const WorkItem& item, int kv_head)
       : query_scale(scale_of(args.query_scale, kv_head)),
         key_scale(scale_of(args.key_scale, kv_head)),
@@ -163,7 +166,8 @@ struct ItemInputs {
       member = args.plan.members[item.first_member + thread_index()];
   }
 
-  // Call this once no warp still ends the previous item. Returns the scale of the scores.
+  // Stores the epilogue's inputs in shared memory, and returns the softmax scale. Call this only
+  // after every warp has finished the previous item's epilogue.
   __device__ float publish(const AttentionArgs& args, NarrowMemory& memory) const {
     if (thread_index() < kGroupRows) memory.members[thread_index()] = member;
     if (thread_index() == 0) memory.value_scale = value_scale;
@@ -171,8 +175,8 @@ struct ItemInputs {
   }
 };
 
-// Computes the first `count` work items in shared memory. An item without tokens comes alone, and
-// reads no keys and writes no result.
+// Computes the first `count` work items in shared memory. An item without tokens is always the only
+// one. It reads no keys and writes no output.
 template <class F>
 class NarrowAttention {
  public:
@@ -187,7 +191,7 @@ class NarrowAttention {
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
       const WorkItem& item = group_.memory().items[i];
-      const int first_row = WarpShare<F, 2>(rows_of(args_, item)).first_row;
+      const int first_row = WarpLayout<F, 2>(rows_of(args_, item)).first_row;
       const RowPointers<F> pointers(args_, item, group_.kv_head, first_row);
       if (i == 0 && item.tokens) stream_.template fetch<true>(0);
       Queries<F> queries(args_, pointers);
@@ -206,8 +210,9 @@ class NarrowAttention {
  private:
   using Products = WarpProducts<F>;
 
-  // Waits for the next stage, and starts a copy into the buffer that all warps have now left.
-  // With `fills_pipeline`, stage 1 starts first. The loop lets both use one copy of `fetch`.
+  // Waits for the next stage, and starts a copy into the buffer that all warps have finished with.
+  // With `fills_pipeline`, it first starts the copy of stage 1. The loop exists so that `fetch` is
+  // inlined only once.
   __device__ void next_stage(bool fills_pipeline = false) {
 #pragma unroll 1
     for (int is_ahead = fills_pipeline; is_ahead >= 0; --is_ahead) {
@@ -223,18 +228,18 @@ class NarrowAttention {
   template <Weights kForm>
   __device__ void attend(const WorkItem& item, Queries<F>& queries, Softmax& softmax) {
     constexpr int kHalves = kForm == Weights::kStacked ? 1 : 2;
-    using Share = WarpShare<F, kHalves>;
-    const Share share(rows_of(args_, item));
-    const int key_stride = share.key_groups * Products::kKeys;
+    using Layout = WarpLayout<F, kHalves>;
+    const Layout layout(rows_of(args_, item));
+    const int key_stride = layout.key_groups * Products::kKeys;
     queries.template convert<kHalves, F::kIsCompact>(args_, softmax.scales);
-    typename Share::Sums out = {};
+    typename Layout::Output out = {};
 
 #pragma unroll 1
     for (int stage = 0;; next_stage()) {
       const Stages<kStageKeys<F>> stages(item);
       const int first_key = stages.key(stage), keys = min(kStageKeys<F>, item.end - first_key);
 #pragma unroll 1
-      for (int key = share.key_group * Products::kKeys; key < keys; key += key_stride) {
+      for (int key = layout.key_group * Products::kKeys; key < keys; key += key_stride) {
         const uint32_t tile = shared_address(group_.memory().stages[buffer_]) + key * kLineBytes;
         Accumulator scores[2 * Products::kTiles] = {};
         const float* kv_scales = group_.kv_scales(buffer_) + 2 * key;
@@ -243,10 +248,11 @@ class NarrowAttention {
         } else {
           Products::template score<kHalves>(scores, queries, tile);
         }
-        softmax.update<F, kHalves>(scores, kv_scales, args_, item, share.first_row, first_key + key,
+        softmax.update<F, kHalves>(scores, kv_scales, args_, item, layout.first_row,
+                                   first_key + key,
                                    [&](const auto& correction) { scale_rows(out, correction); });
-        Products::template add_values<kForm, Share>(out, scores, tile);
-        if (kHalves == 1 && kStageKeys<F> <= Share::kMaxGroups * Products::kKeys) break;
+        Products::template add_values<kForm, Layout>(out, scores, tile);
+        if (kHalves == 1 && kStageKeys<F> <= Layout::kMaxGroups * Products::kKeys) break;
       }
       if (++stage >= stages.count) break;
     }
@@ -256,7 +262,7 @@ class NarrowAttention {
     } else if constexpr (F::kIsCompact) {
       scale_rows(out, softmax.row_scales.of_row);
     }
-    write_results<kHalves>(args_, group_, item, share, softmax, out,
+    write_results<kHalves>(args_, group_, item, layout, softmax, out,
                            group_.memory().stages[buffer_]);
   }
 
@@ -264,13 +270,13 @@ class NarrowAttention {
   const Warpgroup group_;
   const int count_;
   KeyStream<F> stream_;
-  int buffer_ = kBuffers<F> - 1;  // That of the current stage.
+  int buffer_ = kBuffers<F> - 1;  // This buffer holds the current stage.
 };
 
-// Between two layers, the model's weights push this kernel's code out of every cache. In a small
-// step, fetching it again takes longer than the attention. So a partition that has nothing to do
-// runs an item without tokens, which waits for no keys, and so fetches the code ahead of the
-// others. Half of these go through the products, and half straight to the epilogue.
+// Between two layers, the model's weights evict this kernel's code from every cache. In a small
+// step, fetching the code again takes longer than the attention itself. So an idle partition runs
+// an item without tokens, which waits for no keys and therefore fetches the code ahead of the other
+// partitions. Half of these items go through the mainloop, and half go straight to the epilogue.
 __device__ inline WorkItem empty_item(Warpgroup group) {
   WorkItem item = {};
   item.begin = item.end = (blockIdx.x + group.number) % 2;

@@ -1,4 +1,4 @@
-// The end of a narrow item: add up the warps that shared its keys, and write the result.
+// The epilogue of a narrow item reduces over the warps that split its keys, and writes the output.
 #pragma once
 
 #include <algorithm>
@@ -8,21 +8,22 @@
 
 namespace kvslice {
 
-// How a warpgroup divides a work item. A warp has 16 rows, or 8 if `kHalves` is 1. Adjacent warps
-// that have the same rows take the keys in turn. Where a stage has too few keys for that, or a
-// warp too few registers, several have the same keys, and each takes a part of every value.
+// This describes how a warpgroup divides a work item. A warp has 16 rows, or 8 if `kHalves` is 1.
+// Adjacent warps with the same rows split the keys between them. If a stage has too few keys for
+// that, or a warp has too few registers, several warps take the same keys and split the value
+// dimensions instead.
 template <class F, int kHalves>
-struct WarpShare {
+struct WarpLayout {
   static constexpr int kParts = F::kSize > kLongestWholeHead ? kGroupWarps
                                 : kHalves == 1 ? std::max(kGroupWarps * kMmaKeys / kStageKeys<F>, 1)
                                                : 1;
   static constexpr bool kIsFixed = kHalves == 1 || kParts > 1;
   static constexpr int kMaxGroups = kGroupWarps / kParts;
-  using Sums = Accumulator[F::kSize / kParts / 8];
+  using Output = Accumulator[F::kSize / kParts / 8];
 
   int first_row, key_groups, key_group;
 
-  __device__ explicit WarpShare(int rows) {
+  __device__ explicit WarpLayout(int rows) {
     const int shift = rows <= kWarpRows ? 2 : rows <= 2 * kWarpRows ? 1 : 0;
     const int warp = thread_index() / kWarp;
     first_row = kIsFixed ? 0 : (warp >> shift) * kWarpRows;
@@ -32,16 +33,16 @@ struct WarpShare {
   __device__ static int part() { return kParts > 1 ? thread_index() / kWarp / kMaxGroups : 0; }
 };
 
-// The sums of 128 or fewer dimensions that one warp hands to the others.
+// A warp passes its accumulators to the others in this form, at most 128 dimensions at a time.
 template <int kDimBlocks>
 using WarpSums = float[kDimBlocks][kWarpRows][16];
 
-// Adds up one row over `kGroups` warps. Each of them takes a part of the dimensions.
-template <int kGroups, class Share, int kDimBlocks>
+// Reduces one row over `kGroups` warps and writes it. Each warp takes a part of the dimensions.
+template <int kGroups, class Layout, int kDimBlocks>
 __device__ inline void write_row(const AttentionArgs& args, Warpgroup group, const WorkItem& item,
-                                 const Share& share, int row, const WarpSums<kDimBlocks>* sums,
+                                 const Layout& layout, int row, const WarpSums<kDimBlocks>* sums,
                                  int first_dimension) {
-  const int first_warp = thread_index() / kWarp - share.key_group, column = kQuad * lane_column();
+  const int first_warp = thread_index() / kWarp - layout.key_group, column = kQuad * lane_column();
   SoftmaxState parts[kGroups], total;
   float factors[kGroups];
 #pragma unroll
@@ -57,33 +58,34 @@ __device__ inline void write_row(const AttentionArgs& args, Warpgroup group, con
   Quad quads[kDimBlocks / kGroups] = {};
 #pragma unroll
   for (int i = 0; i < kDimBlocks; ++i) {
-    const int warp = first_warp + i % kGroups, dim_block = share.key_group + i / kGroups * kGroups;
+    const int warp = first_warp + i % kGroups, dim_block = layout.key_group + i / kGroups * kGroups;
     const Quad part = load<kQuad>(sums[warp][dim_block][row] + column);
 #pragma unroll
     for (int j = 0; j < kQuad; ++j) quads[i / kGroups].at[j] += part.at[j] * factors[i % kGroups];
   }
   if (!item.tokens) return;
-  const bool leads = share.key_group == 0 && column == 0;
-  const Member member = group.memory().members[divide(share.first_row + row, args.group).quotient];
-  RowTarget(args, item, group.kv_head, share.first_row + row, member, group.memory().value_scale,
+  const bool leads = layout.key_group == 0 && column == 0;
+  const Member member = group.memory().members[divide(layout.first_row + row, args.group).quotient];
+  RowTarget(args, item, group.kv_head, layout.first_row + row, member, group.memory().value_scale,
             total, leads)
-      .store_each<kDimBlocks / kGroups>(args, first_dimension + 16 * share.key_group + column,
+      .store_each<kDimBlocks / kGroups>(args, first_dimension + 16 * layout.key_group + column,
                                         16 * kGroups, [&](int i) { return quads[i]; });
 }
 
-// All threads call this. `scratch` is a stage that no copy is on its way to. On a cache of bytes,
-// a pair of accumulators holds the even and the odd dimensions of 16; otherwise 8 and the next 8.
+// All threads of the warpgroup must call this. `scratch` is a stage buffer with no copy in flight.
+// On a quantised cache, a pair of accumulators holds the even and the odd ones of 16 dimensions.
+// Otherwise it holds the first 8 and the last 8.
 template <int kHalves, class F, int N>
 __device__ inline void write_results(const AttentionArgs& args, Warpgroup group,
-                                     const WorkItem& item, const WarpShare<F, kHalves>& share,
+                                     const WorkItem& item, const WarpLayout<F, kHalves>& layout,
                                      const Softmax& softmax, const Accumulator (&out)[N],
                                      char* scratch) {
-  using Share = WarpShare<F, kHalves>;
+  using Layout = WarpLayout<F, kHalves>;
   constexpr int kDimBlocks = N / 2 < 8 ? N / 2 : 8;
   static_assert(kGroupWarps * sizeof(WarpSums<kDimBlocks>) <= kStageBytes);
   WarpSums<kDimBlocks>* const sums = reinterpret_cast<WarpSums<kDimBlocks>*>(scratch);
   const int warp = thread_index() / kWarp, t = lane_column();
-  const int rows = min(max(rows_of(args, item), 1) - share.first_row, kWarpRows);
+  const int rows = min(max(rows_of(args, item), 1) - layout.first_row, kWarpRows);
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
     const SoftmaxState state = softmax.row_state(half);
@@ -114,15 +116,15 @@ __device__ inline void write_results(const AttentionArgs& args, Warpgroup group,
 
 #pragma unroll 1
     for (int row = lane_row(); row < rows; row += 8) {
-      if constexpr (Share::kIsFixed) {
-        const int first = 16 * done + 8 * N * Share::part();
-        write_row<Share::kMaxGroups>(args, group, item, share, row, sums, first);
-      } else if (share.key_groups == 4) {
-        write_row<4>(args, group, item, share, row, sums, 16 * done);
-      } else if (kHasWgmma || share.key_groups == 2) {
-        write_row<2>(args, group, item, share, row, sums, 16 * done);
+      if constexpr (Layout::kIsFixed) {
+        const int first = 16 * done + 8 * N * Layout::part();
+        write_row<Layout::kMaxGroups>(args, group, item, layout, row, sums, first);
+      } else if (layout.key_groups == 4) {
+        write_row<4>(args, group, item, layout, row, sums, 16 * done);
+      } else if (kHasWgmma || layout.key_groups == 2) {
+        write_row<2>(args, group, item, layout, row, sums, 16 * done);
       } else {
-        write_row<1>(args, group, item, share, row, sums, 16 * done);
+        write_row<1>(args, group, item, layout, row, sums, 16 * done);
       }
       if (kHalves == 1) break;
     }

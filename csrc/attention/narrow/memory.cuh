@@ -1,4 +1,4 @@
-// The shared memory of one warpgroup while it runs narrow items.
+// This is the shared memory of one warpgroup while it runs narrow items.
 #pragma once
 
 #include "attention/layout.cuh"
@@ -8,11 +8,12 @@ namespace kvslice {
 
 constexpr int kStages = 3, kStageBytes = 32 * 1024, kItemsAtOnce = 24;
 
-// A row of a stage holds a key and then its value, as cached.
+// Each row of a stage holds a key and then its value, in the cache's own format.
 template <class F>
 constexpr int kStageKeys = kStageBytes / (2 * F::kHeadVectors * kVectorBytes);
 
-// Hopper has room for a compact cache's steps. Other GPUs give up their last stage for them.
+// Only Hopper has spare shared memory for a compact cache's scales. Other GPUs use their last stage
+// buffer for them.
 template <class F>
 constexpr int kBuffers = F::kIsCompact && !kHasWgmma ? kStages - 1 : kStages;
 constexpr int kStageScales = 16 * kTileScales;
@@ -20,7 +21,8 @@ constexpr int kStageScales = 16 * kTileScales;
 struct alignas(1024) NarrowMemory {
   char stages[kStages][kStageBytes];
   WorkItem items[kItemsAtOnce];
-  // For the end of the current item. They wait here because the registers are full.
+  // The epilogue needs these. They are kept in shared memory because the mainloop uses all
+  // registers.
   Member members[kGroupRows];
   float value_scale;
   SoftmaxState states[kGroupWarps][kWarpRows];
@@ -29,7 +31,7 @@ static_assert(sizeof(NarrowMemory) <= 99 * 1024, "sm_86 gives a thread block no 
 
 constexpr int kNarrowBytes = sizeof(NarrowMemory) + kStages * kStageScales * sizeof(float);
 
-// A warpgroup's number in its thread block, and what follows from it.
+// This identifies a warpgroup within its thread block, and locates its shared memory and barrier.
 struct Warpgroup {
   int number, kv_head;
 

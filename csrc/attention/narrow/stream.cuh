@@ -1,4 +1,4 @@
-// Copies the keys and values of some narrow items from the paged cache into shared memory.
+// `KeyStream` copies the keys and values of narrow items from the paged cache into shared memory.
 #pragma once
 
 #include "attention/keys.cuh"
@@ -7,18 +7,18 @@
 
 namespace kvslice {
 
-// The stream runs ahead of the computation, also from one item into the next.
+// The copies run ahead of the computation, even across the boundary between two items.
 template <class F>
 class KeyStream {
  public:
-  // Over the first `count` items in shared memory.
+  // The stream covers the first `count` items in shared memory.
   __device__ KeyStream(const AttentionArgs& args, Warpgroup group, int count, bool is_read_once)
       : args_(args), group_(group), items_(count), policy_(l2_policy(is_read_once)) {
     look_up();
   }
 
-  // Starts to copy the next stage, if there is one. Either way it commits one group of copies.
-  // With `kIsFirst`, it does all that it can before it waits for the previous kernel.
+  // Starts to copy the next stage, if there is one, and always commits one cp.async group. With
+  // `kIsFirst`, it computes all the addresses that it can before it waits for the previous kernel.
   template <bool kIsFirst = false>
   __device__ void fetch(int buffer) {
     if (kIsFirst && args_.shape.requests == 1) prefetch_first_stage();
@@ -30,7 +30,7 @@ class KeyStream {
         runs[i] = {__shfl_sync(kAllLanes, own_.block, lane),
                    __shfl_sync(kAllLanes, own_.rows, lane)};
       }
-      // These loads go first, or they would queue behind the copies.
+      // The block table's loads are issued first, or they would queue behind the copies.
       if (++stage_ % kStagesAtOnce == 0 && !kIsFirst) look_up();
       copy<kIsFirst>(runs, buffer);
     }
@@ -41,8 +41,8 @@ class KeyStream {
   using Run = KeyRun<F>;
   using Stage = Swizzled<kStageKeys<F>>;
 
-  // A team of threads copies `kRuns` runs of a stage, and as many rows at once. Each thread keeps
-  // to one piece of a row. The lanes of a warp hold the runs of its next stages.
+  // A team of threads copies `kRuns` runs of a stage, `kRuns` rows at a time. Each thread always
+  // copies the same 16-byte vector of a row. A warp's lanes hold the runs of its upcoming stages.
   static constexpr int kRowVectors = 2 * F::kHeadVectors;
   static constexpr int kTeam = kRowVectors > kWarp ? kRowVectors : kWarp;
   static constexpr int kRuns = kTeam / kRowVectors;
@@ -70,7 +70,7 @@ class KeyStream {
     own_ = Run::at(args_, item, first_key + team_row() + lane % kRuns * kMmaKeys);
   }
 
-  // With more than one request, the prefetches would queue up and delay the copies.
+  // This is used only for a single request. With more, the prefetches would delay the copies.
   __device__ void prefetch_first_stage() const {
     const int lane = thread_index() % kWarp, row = lane / 2;
     const PagedCache& cache = lane % 2 ? args_.value : args_.key;

@@ -1,22 +1,25 @@
-// Cuts the tiles into work items, so that all partitions and pairs end at about the same time.
+// The balancer splits the tiles into work items, so that all partitions and pairs finish together.
 //
-// Narrow tiles and wide ones each form a queue. A queue's runners are the partitions or the pairs.
-// A chunk of keys starts at the sum of all earlier costs in its queue, and each runner takes the
-// chunks that start within its quota. Where it costs little, each tile instead starts with a
-// runner of its own, which makes fewer items and fewer partial results.
+// Narrow tiles form one queue, which the partitions run. Wide tiles form another, which the pairs
+// run. We call a partition or a pair a runner. A queue's tiles are laid end to end by cost, in
+// chunks of keys, and each runner takes the chunks that start within its quota of that cost. If it
+// costs little, each tile instead starts on a new runner, which makes fewer items and fewer partial
+// results.
 //
-// The first pairs take the wide queue, and the remaining partitions the narrow one. So a step's
-// arithmetic and its reading overlap.
+// The first pairs take the wide queue, and the remaining partitions take the narrow one, so that
+// compute-bound and memory-bound work overlap.
 #pragma once
 
 #include "attention/plan/common.cuh"
 
 namespace kvslice {
 
-// A runner's number is that of its first item in the plan.
+// Quotas divide a queue's cost among its runners. A runner's number is the index of its first item
+// in the plan.
 struct Quotas {
-  int first;  // The first runner that takes part.
-  // The first two have `reduced`, because as a pair they may have run the last wide items.
+  int first;  // Runners before this one get no work.
+  // The first two runners get the quota `reduced`, because they may first have run the last wide
+  // items as a pair.
   int64_t usual, reduced;
 
   __device__ int64_t start(int runner) const {
@@ -34,10 +37,11 @@ class Queue {
  public:
   Quotas quotas = {0, 1, 1};
   int64_t total = 0;
-  int least = 1;  // No quota may be less, or a runner between a tile's ends could get no chunk.
+  int min_quota =
+      1;  // A smaller quota could leave a runner in the middle of a tile without a chunk.
 
-  // Its tiles are already in the plan, each in the place of its first item. `item` is the cost of
-  // starting and ending one.
+  // The queue's tiles are already in the plan, each in the slot of its first item. `item` is the
+  // fixed cost of one item's prologue and epilogue.
   __device__ Queue(const PlanArgs& args, bool is_wide, int first_tile, int tiles, int item)
       : args_(args), is_wide_(is_wide), first_tile_(first_tile), tiles_(tiles) {
     if (!tiles) return;
@@ -45,7 +49,7 @@ class Queue {
     int& largest_chunk = largest_chunks[is_wide];
     if (threadIdx.x == 0) largest_chunk = 1;
     __syncthreads();
-    // Every pair starts an item, so the first of those is not part of the wide queue's total.
+    // Every pair pays the fixed cost once, so the wide queue's total leaves out the first.
     const int uncounted = is_wide ? item : 0;
     total = prefix_sum(
         tiles,
@@ -54,19 +58,20 @@ class Queue {
           return item + cost_before_last(tile) + chunk(tile);
         },
         [&](int tile, int64_t before) { start_of(tile) = before + item - uncounted; });
-    total -= uncounted, least = largest_chunk;
+    total -= uncounted, min_quota = largest_chunk;
   }
 
   __device__ int tiles() const { return tiles_; }
 
-  // Looks between two quotas for the least with which no runner has two tiles, and for which
-  // `fits(quota, runners)` holds. If there is one, it is taken, and this returns those runners.
+  // Searches from `lowest` to `highest` for the smallest quota at which every tile can start on a
+  // new runner, and `fits(quota, runners)` holds. If there is one, this adopts it and returns the
+  // number of runners. Otherwise it returns 0.
   template <class Fits>
   __device__ int align(int64_t lowest, int64_t highest, Fits fits) {
     __shared__ int runners[2][kWarp];
     int* const needed = runners[is_wide_];
     for_each(0, kWarp, [&](int i) { needed[i] = 0; });
-    lowest = max(lowest, int64_t{least});
+    lowest = max(lowest, int64_t{min_quota});
     const auto candidate = [&](int i) { return lowest + (highest - lowest) * i / (kWarp - 1); };
     const int lane = threadIdx.x % kWarp;
     for_each(0, tiles_ * kWarp, [&](int i) {
@@ -81,7 +86,8 @@ class Queue {
         [&](int tile, int64_t before) { start_of(tile) = before * quota; });
   }
 
-  // Writes the first items of the runners in [begin, end), and turns each tile into its own.
+  // Writes the first item of each runner in [begin, end), and replaces each tile with its first
+  // split.
   __device__ void cut(int begin, int end) const {
     const Plan& plan = args_.plan;
     for_each(begin, end, [&](int runner) { plan.items[runner] = first_item(runner); });
@@ -107,13 +113,13 @@ class Queue {
     return divide_up(tile_item(tile).end - (tile_item(tile).begin & -kMmaKeys), chunk_keys());
   }
 
-  // The cost of all of a tile's chunks but the last.
+  // Returns the cost of all of a tile's chunks except the last.
   __device__ int64_t cost_before_last(int tile) const {
     return int64_t{chunks(tile) - 1} * chunk(tile);
   }
   __device__ int64_t last_start(int tile) const { return start_of(tile) + cost_before_last(tile); }
 
-  // How many tiles start before `position`.
+  // Returns how many tiles start before `position`.
   __device__ int tiles_before(int64_t position) const {
     int low = 0, high = tiles_;
     while (low < high) {
@@ -133,7 +139,7 @@ class Queue {
     return item;
   }
 
-  // A runner's part of a tile.
+  // Returns the work item that is one runner's part of a tile.
   __device__ WorkItem part(int tile, int runner) const {
     WorkItem item = tile_item(tile);
     const int64_t start = start_of(tile), cost = chunk(tile), all = chunks(tile);
@@ -148,8 +154,8 @@ class Queue {
     item.split = runner - quotas.runner_at(start);
     if (!is_shared(item) && !is_wide_) return item;
 
-    // Other tiles may have the same keys for other tokens. If each reads a chunk at the time that
-    // is its cost within the tile, modulo one period, they mostly find it in L2.
+    // Other tiles may read the same keys for other tokens. The start offset makes every tile read a
+    // given chunk at the same time, modulo one period, so that most of those reads hit L2.
     const int64_t period = min(quotas.usual, all * cost);
     const int64_t time = max(start - quotas.start(runner), int64_t{0});
     const int skipped = chunks_within((time + period - first * cost % period) % period);
@@ -177,11 +183,11 @@ class Balancer {
   }
 
  private:
-  static constexpr int kSmallQuota = 640, kLeastSlack = 64;
-  static constexpr int kHandover = 150;  // The cost of going from wide items to narrow ones.
+  static constexpr int kSmallQuota = 640, kMinSlack = 64;
+  static constexpr int kHandover = 150;  // This is the cost of switching from wide to narrow items.
 
-  // Puts the narrow tiles first, and returns how many they are. Until a tile is cut, its `split`
-  // is the number by which its members know it.
+  // Puts the narrow tiles first, and returns their number. Until a tile is split, its `split` field
+  // holds the tile's original index, which its members refer to.
   __device__ static int sort_tiles(const PlanArgs& args, int tiles) {
     const Plan& plan = args.plan;
     const auto is_narrow = [&](int tile) {
@@ -195,33 +201,34 @@ class Balancer {
     });
   }
 
-  // What a partition gets done in the time in which a pair does this quota.
+  // Returns the cost that a partition completes while a pair completes `wide_quota`.
   __device__ int64_t narrow_quota(int64_t wide_quota) const {
     return (wide_quota + costs_.wide_item()) / 2;
   }
 
-  // The narrow quotas that fill the time which this wide one leaves.
-  __device__ Quotas beside(int64_t quota) const {
+  // Returns the quotas of the partitions that remain when the pairs run with this quota.
+  __device__ Quotas narrow_quotas_beside(int64_t quota) const {
     const int64_t pairs = wide_.total / quota, rest = wide_.total - pairs * quota;
     const int first = 2 * min(pairs, int64_t{plan_.pairs});
     const int64_t usual = narrow_quota(quota),
                   reduced = rest ? (quota - rest) / 2 - kHandover : usual;
-    return reduced < narrow_.least ? Quotas{first + 2, usual, usual}
-                                   : Quotas{first, usual, reduced};
+    return reduced < narrow_.min_quota ? Quotas{first + 2, usual, usual}
+                                       : Quotas{first, usual, reduced};
   }
 
-  // The least wide quota with which both queues fit. One warp tries 32 at a time.
-  __device__ int64_t least_wide_quota() const {
+  // Returns the smallest wide quota at which both queues fit. One warp tests 32 candidates at a
+  // time.
+  __device__ int64_t min_wide_quota() const {
     __shared__ int64_t found;
     for_each(0, kWarp, [&](int lane) {
-      int64_t low = max(wide_.least, 2 * narrow_.least);
+      int64_t low = max(wide_.min_quota, 2 * narrow_.min_quota);
       int64_t high = low + wide_.total + 2 * (narrow_.total + kHandover);
 #pragma unroll 1
       while (high - low > low / 256) {
         const auto candidate = [&](int i) { return low + (high - low) * i / (kWarp - 1); };
         const int64_t quota = candidate(lane);
         const bool fits = wide_.total <= plan_.pairs * quota &&
-                          narrow_.total <= beside(quota).start(plan_.partitions);
+                          narrow_.total <= narrow_quotas_beside(quota).start(plan_.partitions);
         const int best = __reduce_min_sync(kAllLanes, fits ? lane : kWarp - 1);
         const int64_t above = candidate(best);
         low = best ? min(candidate(best - 1) + 1, above) : above, high = above;
@@ -232,7 +239,7 @@ class Balancer {
   }
 
   __device__ void assign_both() {
-    const int64_t quota = least_wide_quota();
+    const int64_t quota = min_wide_quota();
     wide_.quotas = {plan_.partitions, quota, quota};
     const auto fits = [&](int64_t aligned, int pairs) {
       return pairs <= plan_.pairs &&
@@ -240,13 +247,13 @@ class Balancer {
     };
     if (wide_.tiles() <= plan_.pairs) {
       const int64_t lowest = quota - costs_.wide_item() - quota / 8;
-      const int pairs = wide_.align(lowest, quota + quota / 32 + kLeastSlack, fits);
+      const int pairs = wide_.align(lowest, quota + quota / 32 + kMinSlack, fits);
       if (pairs) return assign_narrow(2 * pairs);
     }
-    narrow_.quotas = beside(quota);
+    narrow_.quotas = narrow_quotas_beside(quota);
   }
 
-  // To the partitions from `first` on.
+  // Assigns the narrow queue to the partitions from `first` on.
   __device__ void assign_narrow(int first) {
     if (!narrow_.tiles()) return;
     // A small step leaves a third of the partitions idle, so that the combine can start early.
@@ -255,12 +262,12 @@ class Balancer {
         !first && narrow_.tiles() * 8 <= all && narrow_.total <= kSmallQuota * all;
     const int partitions = is_small ? divide_up(2 * all, 3) : all;
     const int64_t quota =
-        max(divide_up<int64_t>(narrow_.total, partitions), int64_t{narrow_.least});
+        max(divide_up<int64_t>(narrow_.total, partitions), int64_t{narrow_.min_quota});
     narrow_.quotas = {first, quota, quota};
     if (narrow_.tiles() > partitions) return;
-    // Where memory bounds the step, uneven work costs little: the last partitions get the
-    // bandwidth that the first leave.
-    const int64_t slack = quota / (narrow_.least > costs_.read() ? 32 : 8) + kLeastSlack;
+    // In a memory-bound step, uneven work costs little, because the last partitions get the
+    // bandwidth that the finished ones no longer use.
+    const int64_t slack = quota / (narrow_.min_quota > costs_.read() ? 32 : 8) + kMinSlack;
     narrow_.align(quota - slack, quota + slack,
                   [&](int64_t, int needed) { return needed <= partitions; });
   }

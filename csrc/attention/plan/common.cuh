@@ -1,8 +1,8 @@
-// What all parts of the planner share: the step's requests, the cost model and a prefix sum.
+// All parts of the planner share the step's requests, the cost model and a prefix sum.
 //
-// The planner is one thread block. It first lists tiles. A tile is as many query tokens as fit in
-// a work item, with a range of keys. It then splits the tiles' keys into work items (split-KV), and
-// deals them out so that all partitions and pairs end at the same time.
+// The planner is one thread block. It first lists tiles. A tile has a range of keys, and as many
+// query tokens as fit in a work item. The planner then splits the tiles' keys into work items
+// (split-KV), and assigns those so that all partitions and pairs finish at the same time.
 #pragma once
 
 #include "attention/layout.cuh"
@@ -10,8 +10,9 @@
 namespace kvslice {
 
 constexpr int kMaxPlanThreads = 1024;
-constexpr int kChunkKeys = 64;  // A tile is cut at multiples of this many keys, or twice as many.
-constexpr int kMaxRounds = 24;  // Of the search for sharing, and so the depth of the forest.
+// A narrow tile is split at multiples of this many keys, and a wide tile at twice as many.
+constexpr int kChunkKeys = 64;
+constexpr int kMaxRounds = 24;  // The search for shared prefixes descends at most this many levels.
 
 template <class T>
 __device__ inline T divide_up(T a, T b) {
@@ -22,7 +23,7 @@ __device__ inline int query_start(const PlanArgs& args, int request) {
   return entry(args.query_starts, request);
 }
 
-// The request that has this token, which must lie between the first start and the last.
+// Returns the request that owns a token. The token must lie between the first and the last start.
 __device__ inline int request_of(const PlanArgs& args, int token) {
   int low = 0, high = args.shape.requests - 1;
   while (low < high) {
@@ -32,7 +33,8 @@ __device__ inline int request_of(const PlanArgs& args, int token) {
   return low;
 }
 
-// A request without the tokens that see no key. If its length is out of range, it has no tokens.
+// This describes a request, leaving out any tokens that see no key. If its length is out of range,
+// it has no tokens.
 struct Request {
   int first_token, tokens, length;
 
@@ -43,14 +45,14 @@ struct Request {
     first_token = stop - tokens;
   }
 
-  // The first key that any of its tokens sees.
+  // Returns the first key that any of the request's tokens sees.
   __device__ int first_key(const StepShape& shape) const {
     return max(length - tokens + 1 - shape.window, 0);
   }
 
-  // Columns [first_column, stop_column) of the block table may be shared: every token sees these
-  // blocks whole. Under a window, the first is rounded up to an eighth of the window, so that
-  // requests of similar lengths begin to compare at the same column.
+  // Columns [first_column, stop_column) of the block table may be shared, because every token sees
+  // those blocks whole. With a sliding window, the first column is rounded up to a multiple of an
+  // eighth of the window, so that requests of similar lengths start comparing at the same column.
   __device__ int first_column(const StepShape& shape) const {
     const int granule = max(shape.window / 8 / shape.block_size, 1);
     return divide_up(max(length - shape.window, 0), granule * shape.block_size) * granule;
@@ -60,8 +62,8 @@ struct Request {
   }
 };
 
-// The unit of cost is the time in which a warpgroup reads 512 bytes, at its share of the memory
-// bandwidth. A wide item takes the time of two. The ratios were measured on an H200.
+// The unit of cost is the time that a warpgroup takes to read 512 bytes, at its share of the memory
+// bandwidth. A wide item occupies two warpgroups. The constants were measured on an H200.
 struct Costs {
   const StepShape& shape;
 
@@ -71,20 +73,21 @@ struct Costs {
   }
   __device__ int max_tokens() const { return max_item_rows(shape.head_size) / group(); }
   __device__ int tiles(int tokens) const { return divide_up(tokens, max_tokens()); }
-  // Equal tiles keep pace, so that all but the first find their keys in L2. On a compact cache the
-  // arithmetic matters more, and full tiles leave the least of it.
+  // Returns the tokens in each tile. Tiles of equal size advance together, so all but the first
+  // find their keys in L2. A compact cache is more compute-bound, and there full tiles do the least
+  // work.
   __device__ int tile_tokens(int tokens) const {
     return shape.is_compact() ? min(tokens, max_tokens()) : divide_up(tokens, tiles(tokens));
   }
 
   __device__ bool is_wide(int tokens) const { return tokens * group() > kMaxNarrowRows; }
 
-  // Of reading 64 keys.
+  // Returns the cost of reading 64 keys and their values.
   __device__ int read() const { return shape.token_bytes / 8; }
 
-  // Of 64 keys in a work item with this many tokens. With many rows, the arithmetic takes longer
-  // than the read. The costs of wide items are raised, since narrow ones beside them then get
-  // more than their share of the bandwidth.
+  // Returns the cost of 64 keys in a work item with this many tokens. With many rows, the item is
+  // compute-bound. The costs of wide items are inflated, because narrow items that run beside them
+  // get more than their share of the bandwidth.
   __device__ int chunk(int tokens) const {
     const int rows = tokens * group();
     const int for_128 = rows > kGroupRows      ? by_cache(72, 68, 96)
@@ -94,17 +97,17 @@ struct Costs {
     return max(read(), for_128 * shape.head_size / 128);
   }
 
-  // The same for any number of tokens.
+  // Returns the cost of 64 keys for any number of tokens, over all of their tiles.
   __device__ int chunks(int tokens) const { return tiles(tokens) * chunk(tile_tokens(tokens)); }
 
-  // Of starting and ending a work item. Beside wide items, narrow ones wait less for memory, so
-  // their start counts for more.
+  // These return the fixed cost of an item's prologue and epilogue. Beside wide items, narrow ones
+  // wait less for memory, so their fixed cost weighs more.
   __device__ int wide_item() const { return by_cache(600, 350, 750); }
   __device__ int narrow_item(bool is_beside_wide) const {
     return is_beside_wide ? by_cache(64, 70, 100) : by_cache(32, 32, 100);
   }
 
-  // Of writing a token's partial result and reading it back.
+  // Returns the cost of writing a token's partial result and reading it back.
   __device__ int partial() const { return group() * shape.head_size / 64; }
 };
 
@@ -149,15 +152,15 @@ __device__ inline void for_each_token(const PlanArgs& args, Work work) {
   });
 }
 
-// Two counts in one word, so that one prefix sum serves both.
+// These pack two counts into one word, so that one prefix sum serves both.
 __device__ inline int64_t pair_of(int low, int high) { return int64_t{high} << 32 | low; }
 __device__ inline int low_of(int64_t pair) { return static_cast<int>(pair); }
 __device__ inline int high_of(int64_t pair) { return static_cast<int>(pair >> 32); }
 
-// The tiles so far. They come in levels, and within a level no token occurs twice.
+// This counts the tiles listed so far. They come in levels, and no token occurs twice in a level.
 struct Tiles {
   int count = 0, members = 0, levels = 0;
-  int64_t keys_saved = 0, keys_attended = 0;  // This thread's part of the totals.
+  int64_t keys_saved = 0, keys_attended = 0;  // Each thread holds its own part of these totals.
 
   __device__ static int* level_ends() {
     __shared__ int ends[kMaxRounds + 2];

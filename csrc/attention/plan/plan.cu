@@ -1,4 +1,4 @@
-// The sizes of a plan and of its workspace, and the planner's launch.
+// This file sizes a plan and its workspace, and launches the planner.
 #include "attention/narrow/memory.cuh"
 #include "attention/plan/plan.cuh"
 #include "common/launch.cuh"
@@ -6,14 +6,16 @@
 namespace kvslice {
 namespace {
 
-// The bounds on sharing. A token has a member, and a partial result, for each of its shared tiles.
+// These limits bound the memory for sharing. A token needs one member and one partial result for
+// each shared tile that it joins.
 constexpr int64_t kSharedMembersPerToken = 4, kSharedPartialBytes = 128 << 20;
 
 int64_t partial_floats(const StepShape& shape) {
   return int64_t{shape.query_heads} * (shape.head_size + sizeof(SoftmaxState) / sizeof(float));
 }
 
-// A GPU's generation does not tell whether it runs the code with wgmma: it may be running PTX.
+// The compute capability does not tell whether wgmma is available, because the GPU may be running
+// PTX. The launch bounds of this empty kernel tell which code it runs.
 __global__ void __launch_bounds__(kHasWgmma ? kPairThreads : kWarpgroup) probe_block_size() {}
 
 bool has_wgmma() {
@@ -41,8 +43,8 @@ Plan lay_out_plan(const StepShape& shape, int32_t* buffer) {
   const int64_t shared = std::min<int64_t>(
       kSharedMembersPerToken * tokens, kSharedPartialBytes / sizeof(float) / partial_floats(shape));
   plan.max_shared_members = shape.share && shape.requests > 1 ? shared : 0;
-  // Under a window, a token has unshared keys both before and after its shared ones. Every tile has
-  // a member, so this also bounds the tiles.
+  // With a sliding window, a token has unshared keys both before and after its shared ones. Every
+  // tile has a member, so this also bounds the tiles.
   const int64_t members = shape.share ? shared + 2 * tokens : tokens;
 
   // The arrays come in order of decreasing alignment, so they need no padding.
@@ -87,7 +89,7 @@ int64_t workspace_floats(const StepShape& shape, const Plan& plan) {
 }
 
 void launch_plan(const PlanArgs& args, cudaStream_t stream) {
-  // A warp for each request to compare, or for each 32 tokens. More would lengthen the barriers.
+  // Use one warp for each request to compare, or for every 32 tokens. More would slow the barriers.
   const int warps = std::max<int>(args.shape.requests, ceil_div(args.shape.tokens, kWarp));
   const int threads = std::clamp(warps * kWarp, 4 * kWarp, kMaxPlanThreads);
   launch<plan_step, sizeof(Forest), /*kUsesPdl=*/false>(1, threads, stream, args);

@@ -1,4 +1,4 @@
-// The planner: from a step's lengths and block table to each partition's items.
+// The planner turns a step's lengths and block table into each partition's work items.
 #pragma once
 
 #include "attention/plan/balance.cuh"
@@ -6,7 +6,8 @@
 
 namespace kvslice {
 
-// Whether the requests' tokens are in order, within bounds and few enough. A fault is reported.
+// Returns whether the query starts are ascending and within their limits. If not, it reports a
+// fault.
 __device__ inline bool check_query_starts(const PlanArgs& args) {
   bool is_faulty = false;
   for (int r = threadIdx.x; r <= args.shape.requests; r += blockDim.x) {
@@ -20,13 +21,13 @@ __device__ inline bool check_query_starts(const PlanArgs& args) {
   return !__syncthreads_or(is_faulty);
 }
 
-// Lists each request's keys that no shared tile covers: those after the shared ones or, under a
-// window, those before them.
+// Lists tiles for the keys that a request does not share. These are the keys after its shared ones
+// or, with `before_shared`, those between the start of its window and its shared ones.
 __device__ inline void list_own_tiles(const PlanArgs& args, Tiles& tiles, bool has_sharing,
                                       bool before_shared) {
   const StepShape& shape = args.shape;
   const Costs costs{shape};
-  const auto whole = [&](int r, const Request& request) {
+  const auto request_item = [&](int r, const Request& request) {
     int begin = request.first_key(shape), end = before_shared ? 0 : request.length;
     if (has_sharing && forest().covered[r] > request.first_column(shape)) {
       if (before_shared) {
@@ -41,14 +42,14 @@ __device__ inline void list_own_tiles(const PlanArgs& args, Tiles& tiles, bool h
   const int64_t total = prefix_sum(
       shape.requests,
       [&](int r) {
-        const int tokens = whole(r, Request(args, r)).tokens;
+        const int tokens = request_item(r, Request(args, r)).tokens;
         return pair_of(costs.tiles(tokens), tokens);
       },
       [&](int r, int64_t before) {
         forest().first[r] = {tiles.count + low_of(before), tiles.members + high_of(before)};
       });
   for_each_token(args, [&](int r, const Request& request, int i) {
-    WorkItem item = whole(r, request);
+    WorkItem item = request_item(r, request);
     if (!item.tokens) return;
     if (i == 0 && !before_shared) tiles.keys_attended += item.end - request.first_key(shape);
     const int tile_tokens = costs.tile_tokens(item.tokens);
@@ -67,7 +68,7 @@ __device__ inline void list_own_tiles(const PlanArgs& args, Tiles& tiles, bool h
 }
 
 // Gives each token adjacent rows of the workspace, one for each of its work items, and lists the
-// tokens for the combine. Until now, `Member::partial` has held the member's tile.
+// tokens for the combine kernel. On entry, `Member::partial` holds the index of the member's tile.
 __device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles) {
   const Plan& plan = args.plan;
   __shared__ int longest_combination;
@@ -83,7 +84,7 @@ __device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles)
       plan.token_partials[member.token] += splits;
     });
   }
-  // On a compact cache every result passes through the combine, which turns it back.
+  // On a compact cache, every result needs the combine kernel's inverse Hadamard transform.
   const auto is_direct = [&](int count) { return count == 1 && !args.shape.is_compact(); };
   const int64_t total = prefix_sum(
       args.shape.tokens,
@@ -131,7 +132,7 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
   Balancer(args, tiles.count).run();
   assign_partials(args, tiles);
   if (args.key_counts) count_keys(args.key_counts, tiles);
-  __threadfence();  // Later kernels read the plan without waiting for this one's memory.
+  __threadfence();  // Later kernels read the plan before their PDL wait, so publish it now.
 }
 
 }  // namespace kvslice

@@ -1,9 +1,10 @@
-// Finds the blocks that requests have in common, and lists a tile for each run that pays.
+// This search finds the prefixes that requests share, and lists tiles for those worth sharing.
 //
-// Each round descends one level of the forest. Requests that were in one group, and hold the same
-// block in the next column, form a new group, whose first request is its leader. Every other member
-// is compared with the leader, entry by entry, and the group shares the columns in which all agree.
-// So nothing is assumed about the table, and a round takes time in proportion to its size.
+// The prefixes form a forest, and each round descends one level of it. Requests that were in one
+// group, and hold the same block in the next column of the block table, form a new group. Its first
+// request is its leader. Every other member is compared with the leader, entry by entry, and the
+// group shares the run of columns in which all agree. So nothing is assumed about the table, and a
+// round takes time in proportion to the table's size.
 #pragma once
 
 #include <climits>
@@ -15,26 +16,27 @@ namespace kvslice {
 struct Forest {
   static constexpr int kBuckets = 2 * kMaxRequests, kNone = -1;
 
-  // For each request.
-  int column[kMaxRequests];   // The next to compare, or kNone once it shares no further.
-  int covered[kMaxRequests];  // Shared tiles cover its columns from `first_column` to this one.
-  int parent[kMaxRequests], leader[kMaxRequests];  // Its group in the last round and in this one.
-  int rank[kMaxRequests];                          // The tokens of the group's earlier members.
+  // These arrays are indexed by request.
+  int column[kMaxRequests];   // This column is compared next. It is kNone once sharing has ended.
+  int covered[kMaxRequests];  // Shared tiles cover the columns from `first_column` up to here.
+  // These name the previous group and the current one.
+  int parent[kMaxRequests], leader[kMaxRequests];
+  int rank[kMaxRequests];  // This counts the tokens of the group's earlier members.
   union {
-    int block[kMaxRequests];  // Its entry in `column`.
-    int match[kMaxRequests];  // The first column in which it differs from its leader.
+    int block[kMaxRequests];  // This is the block table's entry in `column`.
+    int match[kMaxRequests];  // The request first differs from its leader in this column.
   };
 
-  // For each leader.
-  int end[kMaxRequests];  // The first column in which any member differs.
+  // These arrays are indexed by a group's leader.
+  int end[kMaxRequests];  // This is the first column in which any member differs.
   int tokens[kMaxRequests];
   int16_t members[kMaxRequests];
-  int staying[kMaxRequests];  // The members that agree with the leader beyond `end`.
+  int staying[kMaxRequests];  // This counts the members that agree with the leader beyond `end`.
   union {
-    int buckets[kBuckets];  // A hash table from a parent and a block to a leader.
+    int buckets[kBuckets];  // This hash table maps a parent and a block to a leader.
     struct {
       int tile, member;
-    } first[kMaxRequests];  // Where its tiles and members go; kNone if the run is not shared.
+    } first[kMaxRequests];  // The group's first tile is kNone if its run is not shared.
   };
 };
 static_assert(sizeof(Forest) <= 96 * 1024, "sm_86 gives a thread block little more");
@@ -167,15 +169,16 @@ class SharingSearch {
     return (f_.end[leader] - f_.covered[leader]) * shape_.block_size;
   }
 
-  // A run that is not shared here is not lost: it joins the runs of the groups below, if any.
+  // Returns whether sharing a group's run saves enough. If not, its keys are added to the runs of
+  // the groups below it, and may be shared there.
   __device__ bool is_worth_sharing(int leader, bool is_last_round) const {
     const int members = f_.members[leader], tokens = f_.tokens[leader];
     if (members < 2) return false;
     const int tiles = costs_.tiles(tokens), tile_tokens = costs_.tile_tokens(tokens);
-    const int alone = costs_.chunks(tokens / members);
-    int saved = members * alone - costs_.chunks(tokens);
-    if (f_.staying[leader] && !is_last_round) {  // Those that stay can share these keys later.
-      saved = min(saved, (members - 1 - f_.staying[leader]) * alone);
+    const int unshared = costs_.chunks(tokens / members);
+    int saved = members * unshared - costs_.chunks(tokens);
+    if (f_.staying[leader] && !is_last_round) {  // These members can share the keys a level down.
+      saved = min(saved, (members - 1 - f_.staying[leader]) * unshared);
     }
     const int item = costs_.is_wide(tile_tokens) ? costs_.wide_item() : costs_.narrow_item(false);
     const int overhead = tiles * item + 2 * tokens * costs_.partial();
@@ -184,10 +187,11 @@ class SharingSearch {
 
   __device__ bool is_listed(int leader) const { return f_.first[leader].tile != kNone; }
 
-  // How many more tokens may join a shared tile.
+  // Returns how many more tokens may join a shared tile.
   __device__ int room() const { return args_.plan.max_shared_members - tiles_.members; }
 
-  // Gives each group that pays a place for its tiles and members. Returns whether all have room.
+  // Reserves tiles and members for each group that is worth sharing. Returns whether all of them
+  // fit.
   __device__ bool list_groups(bool is_last_round) {
     const auto size_of = [&](int r) {
       return is_worth_sharing(r, is_last_round) ? pair_of(costs_.tiles(f_.tokens[r]), f_.tokens[r])
@@ -202,8 +206,8 @@ class SharingSearch {
     return true;
   }
 
-  // Takes requests out of the listed groups until the rest have room. A token saves more on a
-  // longer run, so the shortest runs give way. Among equals, the last requests do.
+  // Removes requests from the listed groups until the rest fit. A longer run saves more for each
+  // token, so the shortest runs are removed first. Among equal runs, the last requests are.
   __device__ void trim_groups() {
     // Bisect for `cutoff`, the length of the longest runs that do not all fit.
     int below = 0, cutoff = kMaxLength, left = room();
@@ -249,7 +253,7 @@ class SharingSearch {
     });
   }
 
-  // Enters a request's token in its group's tiles. The first token of each tile describes it.
+  // Adds a request's token to its group's tiles. The first token of each tile also writes the tile.
   __device__ void join(int r, int token, int rank) {
     const int leader = f_.leader[r], tokens = f_.tokens[leader];
     const int tile_tokens = costs_.tile_tokens(tokens), member = f_.first[leader].member + rank;

@@ -1,8 +1,9 @@
-// One of the two warpgroups that compute wide items. It has 64 of an item's rows.
+// A consumer is one of the two warpgroups that compute wide items. It takes 64 of an item's rows.
 //
-// They take turns to start their products (ping-pong), so the tensor cores work for one while the
-// other takes its softmax. An item of at most 64 rows goes to the one whose turn it is, which keeps
-// the turn throughout. The other meanwhile ends its last item and loads the queries of its next.
+// As in FlashAttention 3, ping-pong barriers make the consumers alternate in issuing their wgmmas,
+// so the tensor cores work for one while the other computes its softmax. An item of at most 64 rows
+// is solo: the consumer that is next runs it alone, and releases the other only at its end.
+// Meanwhile, the other finishes its previous item and loads the queries of its next.
 #pragma once
 
 #include "attention/output.cuh"
@@ -35,7 +36,7 @@ class Consumer {
   using R = Ring<F>;
   using Scores = Accumulator[R::kKeys / 8];
   using Weights = Fragment[R::kKeys / kMmaKeys];
-  using Sums = Accumulator[F::kSize / 8];
+  using Output = Accumulator[F::kSize / 8];
 
   __device__ const WorkItem& item() const { return items_.current(); }
   __device__ int first_row() const {
@@ -47,8 +48,9 @@ class Consumer {
     arrive_at(kPingPongBarrier + 1 - consumer_, 2 * kWarpgroup);
   }
 
-  // Never call this before an item's first turn, when the ring may be more than a lap behind.
-  // The caller runs `fence_for_wgmma`, because that fence is slower in the producer.
+  // Waits for a stage's full barrier. Do not call this before the item's first `ping_pong_sync`,
+  // because until then the ring may be more than one phase behind. The caller must run
+  // `fence_for_wgmma`, because that fence would cost more in the producer.
   __device__ Operand await_stage(bool is_value, int stage) const {
     const uint32_t number = first_stage_ + stage;
     R::full(is_value, number).await(R::phase(number));
@@ -59,12 +61,12 @@ class Consumer {
     if (threadIdx.x % kWarp == 0) R::empty(is_value, first_stage_ + stage).arrive(1 + is_solo_);
   }
 
-  // A stage's softmax runs beside the product with the values of the stage before.
+  // Each stage's softmax overlaps with the previous stage's PV product.
   __device__ void attend(const Stages<R::kKeys>& stages) const {
     Softmax softmax = load_queries();
     Scores scores;
     Weights weights;
-    Sums out = {};
+    Output out = {};
 
     ping_pong_sync();
     const Operand first_keys = await_stage(kKeyRing, 0);
@@ -168,7 +170,7 @@ class Consumer {
     }
   }
 
-  __device__ static void start_values(Sums& out, Weights& weights, Operand values) {
+  __device__ static void start_values(Output& out, Weights& weights, Operand values) {
     constexpr int kPanels = F::kSize > 64 ? 2 : 1, kParts = F::kSize / 64 / kPanels;
     fence_registers(out), fence_registers(weights);
     begin_wgmma();
@@ -189,7 +191,7 @@ class Consumer {
     return args_.plan.members[item().first_member + token];
   }
 
-  __device__ void write_row(const SoftmaxState& state, const Sums& out, int half, Member member,
+  __device__ void write_row(const SoftmaxState& state, const Output& out, int half, Member member,
                             float value_scale) const {
     if (row_of(half) >= rows_of(args_, item())) return;
     RowTarget(args_, item(), kv_head_, row_of(half), member, value_scale, state, lane_column() == 0)
@@ -201,7 +203,7 @@ class Consumer {
   const AttentionArgs& args_;
   const int consumer_, kv_head_;
   PairItems<F> items_;
-  int first_stage_ = 0;  // The current item's, counted over all items.
+  int first_stage_ = 0;  // This is the current item's first stage, counted over all items.
   bool is_solo_;
 };
 

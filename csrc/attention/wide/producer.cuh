@@ -1,4 +1,4 @@
-// The warpgroup that fills the rings for wide items.
+// The producer is the warpgroup that fills the ring buffers for wide items.
 #pragma once
 
 #include "attention/wide/ring.cuh"
@@ -6,15 +6,15 @@
 
 namespace kvslice {
 
-// A team of threads has 16 keys of each stage, so a thread needs one entry of the block table. It
-// widens the pieces that it copied itself, so no thread waits for another.
+// Each team of threads copies 16 keys of a stage, so a thread needs only one entry of the block
+// table. A thread converts the vectors that it copied itself, so no thread waits for another.
 template <class F>
 class Producer {
  public:
   __device__ Producer(const AttentionArgs& args, Warpgroup group, const WorkItem& first)
       : args_(args), kv_head_(group.kv_head), items_(group, first) {}
 
-  // The values lag one stage behind the keys, as the consumers need them.
+  // The values lag one stage behind the keys, which is the order in which the consumers need them.
   __device__ void run() {
     Run next = look_up(), previous = {};
     pdl_wait();
@@ -35,9 +35,10 @@ class Producer {
   using Run = KeyRun<F>;
   static constexpr int kTeam = kWarpgroup / (R::kKeys / kMmaKeys);
 
-  // A thread's share of its team's keys or values: one piece of every `kRowsAtOnce`-th row.
+  // A thread copies one 16-byte vector from every `kRowsAtOnce`-th row of its team's keys or
+  // values.
   template <bool kIsValue>
-  struct Share {
+  struct CopyLayout {
     static constexpr int kVectors = kIsValue ? F::kValueVectors : F::kHeadVectors;
     static constexpr int kRowsAtOnce = kTeam / kVectors;
     const uint32_t thread = thread_index();
@@ -63,8 +64,8 @@ class Producer {
 
   __device__ bool exists(int stage) const { return uint32_t(stage) < stages_; }
 
-  // Raw buffers hold bytes until they are widened. They are taken in the order of the copies:
-  // keys 0, keys 1, values 0, keys 2, values 1 and so on.
+  // Raw buffers hold quantised bytes until they are converted. They are numbered in the order of
+  // the copies: keys 0, keys 1, values 0, keys 2, values 1 and so on.
   __device__ static int raw_number(bool is_value, int stage) { return 2 * stage + 3 * is_value; }
 
   template <bool kIsValue>
@@ -86,7 +87,7 @@ class Producer {
 
   template <bool kIsValue>
   __device__ void copy(int stage, const Run& run) const {
-    const Share<kIsValue> share;
+    const CopyLayout<kIsValue> layout;
     const PagedCache& cache = kIsValue ? args_.value : args_.key;
     const int block = checked(args_.blocks, run.block);
     const uint32_t count = run.valid_rows(block);
@@ -94,48 +95,48 @@ class Producer {
     if constexpr (F::kIsCompact && !kIsValue) {
 #pragma unroll
       for (uint32_t done = 0; done < kTileScales; done += kTeam) {
-        const uint32_t scale = done + share.thread % kTeam;
+        const uint32_t scale = done + layout.thread % kTeam;
         copy_word_async(
-            shared_address(R::kv_scales(stage) + share.thread / kTeam * kTileScales + scale),
+            shared_address(R::kv_scales(stage) + layout.thread / kTeam * kTileScales + scale),
             from + run.offset(cache, 0) + Run::kScalesOffset + scale * sizeof(float),
             scale % kMmaKeys - run.begin() < count);
       }
     }
-    from += run.offset(cache, share.row) + share.vector * kVectorBytes;
-    const uint32_t first = share.row - run.begin();
-    const uint32_t to =
-        shared_address(R::stage(kIsValue, stage)) + R::Stage::offset(share.stage_row, share.vector);
-    // With so few rows, seldom does another item read the same keys, so they may leave L2 first.
+    from += run.offset(cache, layout.row) + layout.vector * kVectorBytes;
+    const uint32_t first = layout.row - run.begin();
+    const uint32_t to = shared_address(R::stage(kIsValue, stage)) +
+                        R::Stage::offset(layout.stage_row, layout.vector);
+    // Another item seldom reads the keys of an item with so few rows, so L2 may evict them first.
     const uint64_t policy = l2_policy(rows_of(args_, items_.current()) <= kGroupRows);
 #pragma unroll
-    for (uint32_t rows = 0; rows < kMmaKeys; rows += share.kRowsAtOnce) {
+    for (uint32_t rows = 0; rows < kMmaKeys; rows += layout.kRowsAtOnce) {
       if constexpr (F::kIsQuantized) {
-        copy_async(shared_address(R::raw(raw_number(kIsValue, stage))) + share.raw_offset(rows),
+        copy_async(shared_address(R::raw(raw_number(kIsValue, stage))) + layout.raw_offset(rows),
                    from, first + rows < count);
       } else {
         copy_async_with(R::Stage::below(to, rows), from, first + rows < count, policy);
       }
-      from += share.kRowsAtOnce * cache.slot;
+      from += layout.kRowsAtOnce * cache.slot;
     }
   }
 
-  // A piece becomes two adjacent ones. Threads whose pieces go to an odd panel store the second
-  // one first, or they would meet the others in the same banks.
+  // Converts a raw buffer to float16, so each vector becomes two adjacent ones. Threads that write
+  // to an odd panel store their second vector first, which avoids bank conflicts with the others.
   template <bool kIsValue>
   __device__ static void convert(int stage) {
-    const Share<kIsValue> share;
-    constexpr int kNibbles = F::kHeadVectors / share.kVectors;
+    const CopyLayout<kIsValue> layout;
+    constexpr int kNibbles = F::kHeadVectors / layout.kVectors;
     const char* const from = R::raw(raw_number(kIsValue, stage));
     char* const to = R::stage(kIsValue, stage);
-    const bool is_swapped = share.kVectors > 4 && share.vector / 4 % 2;
-    const uint32_t first = R::Stage::offset(share.stage_row, 2 * share.vector + is_swapped);
-    auto next = load_words<kVectorBytes>(from + share.raw_offset(0));
+    const bool is_swapped = layout.kVectors > 4 && layout.vector / 4 % 2;
+    const uint32_t first = R::Stage::offset(layout.stage_row, 2 * layout.vector + is_swapped);
+    auto next = load_words<kVectorBytes>(from + layout.raw_offset(0));
     R::empty(kIsValue, stage).await(R::phase(stage) + 1);
 #pragma unroll
-    for (uint32_t rows = 0; rows < kMmaKeys; rows += share.kRowsAtOnce) {
+    for (uint32_t rows = 0; rows < kMmaKeys; rows += layout.kRowsAtOnce) {
       const auto bytes = next;
-      if (rows + share.kRowsAtOnce < kMmaKeys) {
-        next = load_words<kVectorBytes>(from + share.raw_offset(rows + share.kRowsAtOnce));
+      if (rows + layout.kRowsAtOnce < kMmaKeys) {
+        next = load_words<kVectorBytes>(from + layout.raw_offset(rows + layout.kRowsAtOnce));
       }
 #pragma unroll
       for (int i = 0; i < 2 * kNibbles; ++i) {
@@ -146,7 +147,7 @@ class Producer {
         };
         const auto low = converted(0), high = converted(1);
         const uint32_t place =
-            R::Stage::right_of(R::Stage::below(first, rows), 2 * nibble * share.kVectors + half);
+            R::Stage::right_of(R::Stage::below(first, rows), 2 * nibble * layout.kVectors + half);
         store(reinterpret_cast<uint32_t*>(to + place),
               Fragment{{low.at[0], low.at[1], high.at[0], high.at[1]}});
       }
@@ -157,7 +158,8 @@ class Producer {
   const AttentionArgs& args_;
   const int kv_head_;
   PairItems<F> items_;
-  int stages_ = 0, item_stage_ = 0;  // Those that it has looked up, in all and of the current item.
+  // These count the stages looked up so far, in total and in the current item.
+  int stages_ = 0, item_stage_ = 0;
 };
 
 }  // namespace kvslice

@@ -1,7 +1,8 @@
-// The shared memory of a thread block while it runs wide items, those of many rows.
+// This is the shared memory of a thread block while it runs wide items, which have many rows.
 //
-// One warpgroup, the producer, copies stages of keys and of values into two rings, and widens them
-// to 16 bits. The stages of all items follow each other without a pause. Two consumers read them.
+// The producer warpgroup copies stages of keys and of values into two ring buffers, and converts a
+// quantised cache to 16 bits. The stages of all items follow each other without a pause. Two
+// consumer warpgroups read them.
 #pragma once
 
 #include "attention/keys.cuh"
@@ -14,15 +15,17 @@ constexpr bool kKeyRing = false, kValueRing = true;
 
 template <class F>
 struct Ring {
-  static constexpr int kKeys = F::kSize <= 128 ? 128 : 64;  // In a stage.
+  static constexpr int kKeys = F::kSize <= 128 ? 128 : 64;  // A stage has this many keys.
   static constexpr int kRowBytes = F::kSize * sizeof(uint16_t), kStageBytes = kKeys * kRowBytes;
   using Stage = Swizzled<kKeys>;
   using QueryTile = Swizzled<kGroupRows>;
 
-  // As many as fit: the stages in each ring, and those on their way from a cache of bytes.
+  // Each ring has `kDepth` stages, and a quantised cache also has `kRaw` buffers for bytes that
+  // await conversion. Both are as many as shared memory holds.
   static constexpr int kDepth = F::kSize == 64 || (F::kSize == 128 && !F::kIsQuantized) ? 3 : 2;
   static constexpr int kRaw = !F::kIsQuantized ? 0 : F::kSize <= 128 ? 3 : 2;
-  // Steps are copied with their raw keys and last until their softmax, so no barrier guards them.
+  // A stage's scales are copied with its raw keys, and are needed until its softmax. They have
+  // enough buffers for that whole time, so they need no barrier.
   static constexpr int kScaleStages = F::kIsCompact ? kRaw + kDepth : 1;
 
   static constexpr int kStagesAt = 2 * kGroupRows * kRowBytes;
@@ -50,7 +53,8 @@ struct Ring {
     return reinterpret_cast<WorkItem*>(dynamic_shared_memory() + kItemsAt)[warp];
   }
 
-  // Each of the producer's threads arrives at the first, and each consumer's warp at the second.
+  // Every producer thread arrives at the full barrier, and every consumer warp at the empty
+  // barrier.
   __device__ static PhaseBarrier full(bool is_value, uint32_t number) {
     return barrier(2 * place(is_value, number));
   }
@@ -59,7 +63,7 @@ struct Ring {
   }
   __device__ static uint32_t phase(uint32_t number) { return number / kDepth; }
 
-  // All threads call this.
+  // Initialises the barriers. All threads of the block must call this.
   __device__ static void start() {
     const uint32_t i = threadIdx.x;
     if (i < 4 * kDepth) barrier(i).start(i % 2 ? 2 * kGroupWarps : kWarpgroup);
@@ -75,7 +79,7 @@ struct Ring {
   }
 };
 
-// A pair's items, one after another. Each warp goes through them at its own pace.
+// This iterates over a pair's work items. Each warp advances independently.
 template <class F>
 class PairItems {
  public:
@@ -88,7 +92,7 @@ class PairItems {
 
   __device__ const WorkItem& current() const { return Ring<F>::item_of(warp_); }
 
-  // Returns whether there is another.
+  // Moves to the next item, and returns whether there was one.
   __device__ bool advance(const Plan& plan) {
     if (next_ == stop_) return false;
     __syncwarp();
