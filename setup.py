@@ -4,8 +4,9 @@ It never imports torch and never asks a GPU. Without nvcc, a C++ compiler or a C
 torch, the package installs as pure Python. A compile error is never swallowed.
 
 KVSLICE_BUILD_CUDA   0 skips the library; 1 makes it an error when it cannot be built
-KVSLICE_CUDA_ARCHS   compute capabilities, such as "8.0 9.0"; both ends also get PTX
-CUDA_HOME, CXX       the toolkit and the C++ compiler
+KVSLICE_CUDA_ARCHS   lists compute capabilities, such as "8.0 9.0"; the lowest and highest get PTX
+KVSLICE_LINE_INFO    1 keeps the kernels' source lines, for Nsight Compute and compute-sanitizer
+CUDA_HOME, CXX       name the CUDA toolkit and the C++ compiler
 """
 
 import os
@@ -24,8 +25,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ARCHITECTURES = "8.0 8.9 9.0 10.0 12.0"
-TORCH_ABI = "0x020A000000000000"  # 2.10
-OBJECTS = Path("build/objects")  # Not setuptools' own folder, which is new for each build.
+TORCH_ABI = "0x020A000000000000"  # This is the stable ABI of torch 2.10.
+# Object files are kept here between builds, because setuptools' own folder is new each time.
+OBJECTS = Path("build/objects")
 SITE_QUERY = "import sys; print(*sys.path, sep='\\n')"
 
 
@@ -36,9 +38,17 @@ class CannotBuild(Exception):
 @dataclass(frozen=True)
 class Toolchain:
     nvcc: Path
-    cuda: str  # The major version, which names the runtime library.
+    cuda: str  # This major version names the runtime library.
     torch: Path
     host_compiler: str
+
+
+def switch(name: str) -> str:
+    """Return a variable's value, which must be "0" or "1". It is empty if the variable is unset."""
+    value = os.environ.get(name, "").strip()
+    if value not in ("", "0", "1"):
+        raise SystemExit(f"{name}={value!r} is not valid. Allowed: 0 or 1.")
+    return value
 
 
 def output_of(*command: str | Path, env: dict[str, str] | None = None) -> str:
@@ -46,10 +56,10 @@ def output_of(*command: str | Path, env: dict[str, str] | None = None) -> str:
 
 
 def find_torch() -> Path:
-    """Build isolation hides the user's packages, so also look where the installer left them.
+    """Return the folder of the user's torch, which build isolation may hide from `sys.path`.
 
-    pip builds with the user's own interpreter. uv and `build` use a fresh one, which leaves the
-    user's on PATH, or in the checkout's .venv.
+    pip builds with the user's own interpreter. uv and `build` use a fresh one, so the user's
+    interpreter is then looked for on PATH, and in the checkout's .venv.
     """
     sites = [*sys.path, sysconfig.get_path("platlib")]
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -91,24 +101,24 @@ def find_toolchain() -> Toolchain:
 
 
 def architecture_flags(nvcc: Path) -> list[str]:
-    chosen = os.environ.get("KVSLICE_CUDA_ARCHS", "").strip()
+    requested = os.environ.get("KVSLICE_CUDA_ARCHS", "").strip()
     known = re.findall(r"compute_(\d+)", output_of(nvcc, "--list-gpu-arch"))
-    wanted = [name.replace(".", "") for name in re.split(r"[\s,;]+", chosen or ARCHITECTURES)]
+    wanted = [name.replace(".", "") for name in re.split(r"[\s,;]+", requested or ARCHITECTURES)]
     numbers = [number for number in wanted if number in known and int(number) >= 80]
-    if chosen and numbers != wanted:
+    if requested and numbers != wanted:
         raise SystemExit(
-            f"KVSLICE_CUDA_ARCHS={chosen!r} is not valid. "
+            f"KVSLICE_CUDA_ARCHS={requested!r} is not valid. "
             f"Allowed: capabilities from 8.0 that {nvcc} knows, such as {ARCHITECTURES!r}."
         )
     ends = {min(numbers, key=int), max(numbers, key=int)}
-    # Only the 90a target has wgmma. It runs on Hopper alone, so any PTX is of the plain kind.
+    # Only the 90a target has wgmma. It runs only on Hopper, so PTX is built for plain 90.
     native = ["90a" if number == "90" else number for number in numbers]
     codes = [*((n, f"sm_{n}") for n in native), *((n, f"compute_{n}") for n in sorted(ends))]
     return [f"-gencode=arch=compute_{number},code={code}" for number, code in codes]
 
 
 def compile_if_changed(command: list[str | Path], source: str) -> Path:
-    """The object file. It is kept while the command, the compilers and every file read are."""
+    """Return the object file. Compile it only if its command, a compiler or an input changed."""
     result = OBJECTS / (source.replace("/", "_") + ".o")
     rule, stamp = result.with_suffix(".d"), result.with_suffix(".stamp")
 
@@ -145,6 +155,8 @@ class BuildLibrary(build_ext):
         names = " ".join(flag.rpartition("=")[2] for flag in targets)
         flags.append(f'-DKVSLICE_ARCHITECTURES="{names}"')
         device_flags = ["-Xfatbin=-compress-all", *targets]
+        if switch("KVSLICE_LINE_INFO") == "1":
+            device_flags.append("-lineinfo")
 
         def compile_one(source: str) -> Path:
             extra = device_flags if source.endswith(".cu") else []
@@ -152,7 +164,7 @@ class BuildLibrary(build_ext):
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, ext.sources))
-        # No run path: torch has loaded all three libraries by the time that ours is.
+        # The library needs no run path, because torch loads all three dependencies before it.
         folders = [
             tools.torch / "lib",
             packages / f"cu{tools.cuda}/lib",
@@ -165,9 +177,7 @@ class BuildLibrary(build_ext):
 
 
 def choose_toolchain() -> Toolchain | None:
-    wanted = os.environ.get("KVSLICE_BUILD_CUDA", "").strip()
-    if wanted not in ("", "0", "1"):
-        raise SystemExit(f"KVSLICE_BUILD_CUDA={wanted!r} is not valid. Allowed: 0 or 1.")
+    wanted = switch("KVSLICE_BUILD_CUDA")
     if wanted == "0":
         return None
     try:
@@ -181,7 +191,8 @@ def choose_toolchain() -> Toolchain | None:
 
 TOOLCHAIN = choose_toolchain()
 SOURCES = [str(path) for suffix in ("cu", "cpp") for path in Path("csrc").rglob(f"*.{suffix}")]
-SOURCES.sort(key=lambda path: Path(path).name != "write.cu")  # It takes half the time: start first.
+# write.cu takes the longest to compile, so it starts first.
+SOURCES.sort(key=lambda path: Path(path).name != "write.cu")
 LIBRARY = Extension("vllm_kvslice.ops._C", SOURCES, py_limited_api=True)
 
 setup(

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_machine_code import cuobjdump
+
 ROOT = Path(__file__).parents[1]
 SOURCES = ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE")
 
@@ -74,6 +76,7 @@ def test_without_a_compiler_it_is_pure_python_and_requires_neither_torch_nor_vll
         ({"KVSLICE_BUILD_CUDA": "1", "PATH": "/nowhere", "CXX": ""}, "no C++ compiler"),
         ({"CXX": "no-such-compiler"}, "CXX='no-such-compiler' names no program"),
         ({"KVSLICE_BUILD_CUDA": "maybe"}, "KVSLICE_BUILD_CUDA='maybe' is not valid"),
+        ({"KVSLICE_LINE_INFO": "yes"}, "KVSLICE_LINE_INFO='yes' is not valid"),
     ],
 )
 def test_a_demand_that_cannot_be_met_stops_the_build(tree, variables, message):
@@ -110,3 +113,17 @@ def test_a_build_compiles_only_what_has_changed(tree):
     (tree / "csrc/second.h").write_text("// changed\n")
     assert compiled() == ["second"]
     assert compiled("9.0") == ["first", "second"]
+
+
+@pytest.mark.skipif(not Path("/usr/bin/g++").exists(), reason="needs the system's C++ compiler")
+def test_line_information_is_kept_only_on_request(tree):
+    shutil.rmtree(tree / "csrc")
+    (tree / "csrc").mkdir()
+    (tree / "csrc/kernel.cu").write_text("__global__ void clear(int* x) { *x = 0; }\n")
+
+    def has_lines(**variables):
+        done = build(tree, "wheel", KVSLICE_CUDA_ARCHS="8.0", KVSLICE_BUILD_CUDA="1", **variables)
+        assert done.returncode == 0, done.stdout
+        return ".debug_line" in cuobjdump("--dump-elf", next(tree.glob("build/**/_C.abi3.so")))
+
+    assert not has_lines() and has_lines(KVSLICE_LINE_INFO="1")

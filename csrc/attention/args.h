@@ -65,11 +65,7 @@ struct StepShape {
   int token_bytes;  // One head's key and value take this many bytes in the cache.
   int window;       // This is kMaxLength if there is no sliding window.
   bool share;
-  CodecKind codec;
-
-  __host__ __device__ bool is_16_bit() const { return codec == CodecKind::kCopy; }
-  __host__ __device__ bool is_fp8() const { return codec == CodecKind::kFp8; }
-  __host__ __device__ bool is_compact() const { return codec == CodecKind::kCompact; }
+  bool is_16_bit, is_fp8, is_compact;  // One of these is set, by the cache format's codec.
 };
 
 // This struct points to the arrays in a plan's buffer, and holds their bounds.

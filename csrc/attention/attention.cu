@@ -51,7 +51,7 @@ void launch_attention(const AttentionArgs& args, cudaStream_t stream) {
     default:
       throw std::invalid_argument("kvslice: the attention kernel cannot read this cache format");
   }
-  args.shape.is_compact() ? launch_combine_rotated(args, stream) : launch_combine(args, stream);
+  args.shape.is_compact ? launch_combine_rotated(args, stream) : launch_combine(args, stream);
 }
 
 }  // namespace kvslice

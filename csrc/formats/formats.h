@@ -1,4 +1,5 @@
-// The cache formats. vllm_kvslice/formats.py has an object for each, and a test compares the two.
+// These are the cache formats. vllm_kvslice/formats.py has an object for each, and a test checks
+// that the two agree.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@ enum class CacheFormat { kFloat32, kFloat16, kBfloat16, kE4M3, kE5M2, kInt8, kK8
 
 // The codec is the code that writes and reads a format. The first two are in formats/codec.cuh,
 // and the third is in formats/compact.cuh.
-enum class CodecKind : uint8_t { kCopy, kFp8, kCompact };
+enum class CodecKind { kCopy, kFp8, kCompact };
 
 struct FormatTraits {
   CodecKind codec;

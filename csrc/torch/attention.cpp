@@ -44,7 +44,9 @@ StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, in
           traits.token_bytes(head_size),
           to_int(std::min<int64_t>(window.value_or(kMaxLength), kMaxLength)),
           share,
-          traits.codec};
+          traits.codec == CodecKind::kCopy,
+          traits.codec == CodecKind::kFp8,
+          traits.codec == CodecKind::kCompact};
 }
 
 BlockTable table_of(const Arg& table) {

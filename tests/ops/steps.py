@@ -183,15 +183,25 @@ class Step:
             out[tokens] = torch.einsum("thgk,khd->thgd", weights, values * v_scale)
         return out.flatten(1, 2), lse.flatten(1)
 
+    def error_limit(self):
+        """Return the relative error that one head of one token may have.
+
+        On a compact cache, the kernel also rounds the rotated query to float16 or to 15 bits. That
+        moves a logit by about 0.0002 times the logits' deviation, which is `sharpness`.
+        """
+        if self.out_dtype != torch.float16:
+            return 0.005
+        return 0.001 + (0.0007 * self.sharpness if self.dtype in COMPACT else 0)
+
     def check(self, result=None, tokens=slice(None), floor=1e-6):
         """Every head of every token is as near as rounding its weights and its result allows."""
         (out, lse), (exact, exact_lse) = result or self.run(), self.exact()
         error = (out - exact)[tokens].norm(dim=-1)
-        # On a compact cache, the rotated query is rounded too.
-        is_compact = self.dtype in COMPACT
-        limit = 0.001 if self.out_dtype == torch.float16 and not is_compact else 0.005
-        assert (error <= limit * exact[tokens].norm(dim=-1) + floor).all()
-        atol = 2**-9 * self.sharpness if is_compact else 1e-4
+        size, limit = exact[tokens].norm(dim=-1), self.error_limit()
+        worst = max(((error - floor) / size)[size > 0].flatten().tolist(), default=0)
+        print(f"\n{self.out_dtype} on {self.dtype}: worst error {worst:.5f}, limit {limit:.5f}")
+        assert (error <= limit * size + floor).all()
+        atol = 2**-9 * self.sharpness if self.dtype in COMPACT else 1e-4
         torch.testing.assert_close(lse[tokens], exact_lse[tokens].float(), rtol=2e-5, atol=atol)
         ops.raise_if_faulted()
 

@@ -1,12 +1,15 @@
 """Every public op compiles into one graph and passes `opcheck`, on the CPU and on CUDA."""
 
+import re
+
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from tests.ops.test_arguments import needs_library
 from tests.ops.writes import DEVICES, same_bytes
 from vllm_kvslice import formats, ops
 from vllm_kvslice.ops import compact
@@ -110,15 +113,32 @@ def test_a_plan_passes_between_eager_and_compiled_code(device):
     assert torch.equal(second["out"], expected["out"])
 
 
-@CASES
-def test_cuda_tensors_are_traced_without_a_gpu(call, name):
+def traced_ops(function, *args):
+    """Return the calls to our ops that remain in a function's compiled graph."""
+    backend = AotEagerAndRecordGraphs()
+    torch.compile(function, fullgraph=True, backend=backend)(*args)
+    (graph,) = backend.fw_graphs
+    return re.findall(r"torch\.ops\.kvslice\.(\w+)", graph.code)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile real CUDA tensors")
+def test_cuda_tensors_compile_without_a_gpu():
     def on_cuda(t):
         return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="cuda")
 
-    real = tensors("cpu", name)
-    with FakeTensorMode(), Recorder() as recorder:
-        call(tree_map_only(torch.Tensor, on_cuda, real), name)
-    assert len(recorder.calls) == 5 and all(args[0].is_cuda for args in recorder.calls.values())
+    real = tensors("cpu", "kvslice_int8")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        found = traced_ops(layer, tree_map_only(torch.Tensor, on_cuda, real), "kvslice_int8")
+    assert found[2:4] == ["plan_attention", "paged_attention"]
+
+
+@needs_library
+def test_the_check_for_faults_stays_in_the_graph():
+    def checked(x):
+        ops.raise_if_faulted()
+        return x + 1
+
+    assert traced_ops(checked, torch.ones(1)) == ["raise_if_faulted"]
 
 
 class Recorder(TorchDispatchMode):

@@ -33,6 +33,10 @@ def _load() -> ExtensionStatus:
 
 
 _status = _load()
+if _status.loaded:
+    # The op has no tensors, so torch.compile would otherwise run it once and drop it.
+    torch.library.register_fake("kvslice::raise_if_faulted", lambda: None, lib=_library)
+    torch.fx.node.has_side_effect(torch.ops.kvslice.raise_if_faulted.default)
 
 
 def extension_status() -> ExtensionStatus:

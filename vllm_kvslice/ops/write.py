@@ -4,7 +4,7 @@ T is the length of `slot_mapping` (int64 or int32); further rows of `key` and `v
 A negative slot is skipped. A slot past the cache's end is skipped too, and reported: see
 `raise_if_faulted`. Where two tokens name one slot, its content is unspecified.
 
-`kv_cache_dtype` is auto, fp8, fp8_e4m3 or fp8_e5m2. fp8 is the element divided by its scale,
+`kv_cache_dtype` is auto, fp8, fp8_e4m3 or fp8_e5m2. For fp8, each element is divided by its scale,
 rounded to nearest even and saturated.
 
 The `flash` writes also take kvslice_int8 and kvslice_k8v4. One tensor is then both `key_cache` and
@@ -74,7 +74,8 @@ def reshape_and_cache(
 ) -> None:
     """Write into the `paged` layout. No other stream may write the same blocks meanwhile.
 
-    With `interleaved_v`, a dense `value_cache` of four dimensions is read as the five.
+    With `interleaved_v`, `value_cache` may also be a dense [B, H, Dv, N], as vLLM passes it. Its
+    bytes are then written in the interleaved order.
     """
     number = format_for(kv_cache_dtype, key.dtype).number
     values = unless_same(value_cache, key_cache)

@@ -69,7 +69,7 @@ struct Costs {
 
   __device__ int group() const { return shape.query_heads / shape.kv_heads; }
   __device__ int by_cache(int in_16_bits, int fp8, int compact) const {
-    return shape.is_16_bit() ? in_16_bits : shape.is_fp8() ? fp8 : compact;
+    return shape.is_16_bit ? in_16_bits : shape.is_fp8 ? fp8 : compact;
   }
   __device__ int max_tokens() const { return max_item_rows(shape.head_size) / group(); }
   __device__ int tiles(int tokens) const { return divide_up(tokens, max_tokens()); }
@@ -77,7 +77,7 @@ struct Costs {
   // find their keys in L2. A compact cache is more compute-bound, and there full tiles do the least
   // work.
   __device__ int tile_tokens(int tokens) const {
-    return shape.is_compact() ? min(tokens, max_tokens()) : divide_up(tokens, tiles(tokens));
+    return shape.is_compact ? min(tokens, max_tokens()) : divide_up(tokens, tiles(tokens));
   }
 
   __device__ bool is_wide(int tokens) const { return tokens * group() > kMaxNarrowRows; }

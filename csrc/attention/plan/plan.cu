@@ -79,9 +79,9 @@ void fit_to_device(Plan& plan, const StepShape& shape) {
   // A token that shares has a partial result for each of its tiles. Splitting a tile between
   // two runners adds one for each of its tokens, or two if they had none. On a compact cache,
   // every token has one.
-  plan.max_partials =
-      shared + own_ranges * std::min(tokens, shared) + plan.partitions * item_tokens +
-      (shape.is_compact() ? tokens : std::min(tokens, plan.partitions * item_tokens));
+  plan.max_partials = shared + own_ranges * std::min(tokens, shared) +
+                      plan.partitions * item_tokens +
+                      (shape.is_compact ? tokens : std::min(tokens, plan.partitions * item_tokens));
 }
 
 int64_t workspace_floats(const StepShape& shape, const Plan& plan) {

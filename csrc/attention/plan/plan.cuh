@@ -85,7 +85,7 @@ __device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles)
     });
   }
   // On a compact cache, every result needs the combine kernel's inverse Hadamard transform.
-  const auto is_direct = [&](int count) { return count == 1 && !args.shape.is_compact(); };
+  const auto is_direct = [&](int count) { return count == 1 && !args.shape.is_compact; };
   const int64_t total = prefix_sum(
       args.shape.tokens,
       [&](int token) {
