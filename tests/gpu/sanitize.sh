@@ -10,7 +10,7 @@ python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo pyth
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 for tool in memcheck racecheck; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=kvslice \
-    "$python" -m pytest -q -m gpu -k "not opcheck" \
+    "$python" -m pytest -q -m gpu \
     "tests/ops/test_write_random.py::test_kernels_equal_the_reference[0]" \
     "tests/ops/test_write_random.py::test_crowded_writes_equal_the_reference[0]" \
     tests/ops/test_write_random.py::test_a_slot_named_twice_harms_no_other \
