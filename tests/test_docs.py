@@ -30,8 +30,9 @@ def test_the_readme_lists_every_page():
 
 def test_the_readmes_figures_are_the_manuals():
     readme, points = PAGES[0].read_text(), tradeoff_plot.points()
-    (_, exact), (_, compact) = points["16 bits"], points["kvslice_int8"]
-    assert all(f"| {exact[name]:.2f}x | {compact[name]:.2f}x |" in readme for name in exact)
+    columns = [points[cache][1] for cache in ("16 bits", "kvslice_int8", "vLLM's fp8")]
+    for trace in columns[0]:
+        assert "".join(f"| {column[trace]:.2f}x " for column in columns) in readme
     assert len(points) == 5 and all(len(speeds) >= 2 for _, speeds in points.values())
 
 
