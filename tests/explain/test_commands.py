@@ -182,6 +182,16 @@ def test_a_cache_too_small_for_one_request_would_stop_the_server(
     assert "the server would not start: the cache holds about" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(not IS_NEWEST, reason="the oldest vLLM has no compact caches")
+@pytest.mark.parametrize("command", ["check", "explain"])
+def test_both_commands_end_with_the_servers_refusal(
+    answers, on_h100, monkeypatch, capsys, tmp_path, command
+):
+    monkeypatch.setattr(reports, "_ask", lambda *_: {"error": answers["compact with a connector"]})
+    assert main([command, str(tmp_path)]) == 2
+    assert "because the KV connector 'ExampleConnector'" in capsys.readouterr().err
+
+
 def test_offloading_is_noticed(answers):
     plain, found = answers["default"].engine, answers["offloading"].engine
     assert found["has_connector"] and "offloaded" in found["uncounted_memory"][0]

@@ -12,6 +12,8 @@ from vllm_kvslice.bench.workloads import workloads
 from vllm_kvslice.cli import main
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain.estimate import report
+from vllm_kvslice.explain.estimate.costs import RATES, Server
+from vllm_kvslice.explain.estimate.schedule import Steps
 from vllm_kvslice.traces import trace
 from vllm_kvslice.traces.lines import Request
 
@@ -57,7 +59,8 @@ def qwen3_4b(gpu="H100", available=True, layer=(), caches=DENSE, cache_dtype="au
         }
 
     answers = {name: answer(name, *capacity) for name, capacity in caches.items()}
-    return answers[cache_dtype] | {"device": {"name": f"NVIDIA {gpu}"}, "caches": answers}
+    device = {"name": f"NVIDIA {gpu}", "memory": 80 * 2**30}
+    return answers[cache_dtype] | {"device": device, "caches": answers}
 
 
 def qwen3_5_4b(caches=HYBRID):
@@ -171,6 +174,27 @@ def test_a_model_that_no_path_serves_gains_nothing():
 def test_fp8_weights_speed_up_prefills_where_the_gpu_multiplies_in_fp8(gpu, is_faster):
     plain, fp8 = (report.build(qwen3_4b(gpu, fp8_share=n), as_trace("mixed")) for n in (0, 1))
     assert (fp8["stock_seconds"] < plain["stock_seconds"]) == is_faster
+
+
+@pytest.mark.parametrize(
+    ("cache", "keys", "query", "paths"),
+    [
+        ("auto", 100, 64, ["stock"]),  # The decodes read too little to pay for their own call.
+        ("auto", 4000, 64, ["decode"]),  # A short prefill joins them.
+        ("auto", 4000, 1024, ["decode", "stock"]),
+        ("auto", 4000, 4096, ["decode", "slice"]),
+        ("kvslice_int8", 100, 1024, ["slice"]),
+        ("kvslice_int8", 4000, 64, ["decode"]),
+    ],
+)
+def test_a_mixed_step_is_priced_as_the_router_divides_it(cache, keys, query, paths):
+    explained = qwen3_4b(cache_dtype=cache)
+    ours, stock = (Server(explained, RATES["H100"], None, is_stock) for is_stock in (False, True))
+    steps = Steps(1, 8, {None: 8 * keys}, 4 * keys, 0, keys, [(query, 8192)])
+    assert [path for path, _ in ours.kinds[0].route(steps)] == paths
+    ours.add(steps), stock.add(steps)
+    assert (ours.attention == stock.attention) == (paths == ["stock"])
+    assert ours.attended / ours.read == (2 if "decode" in paths else 1)
 
 
 def test_each_pipeline_stage_holds_its_share_of_the_weights_and_the_cache():

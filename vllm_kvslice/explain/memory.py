@@ -9,12 +9,16 @@ Answer = Mapping[str, Any]  # It has "engine" and "layers", as in `kvslice expla
 _ACTIVATIONS_AND_GRAPHS = 2**31  # vLLM keeps back about this many bytes from the cache.
 
 
+def cache_format(layer: Mapping[str, Any]) -> formats.CacheFormat:
+    """Return a layer's format. Any of vLLM's quantized ones counts as fp8."""
+    name = layer["cache_dtype"]
+    return formats.BY_NAME.get(name, formats.BFLOAT16 if name == "auto" else formats.FP8_E4M3)
+
+
 def key_bytes(layer: Mapping[str, Any]) -> int:
     """Return the bytes that one token's keys and values take in a layer's cache."""
-    name = layer["cache_dtype"]
-    other = formats.BFLOAT16 if name == "auto" else formats.FP8_E4M3
     heads = layer["kv_heads"] or layer["query_heads"] or 0
-    return heads * formats.BY_NAME.get(name, other).token_bytes(layer["head_size"] or 0)
+    return heads * cache_format(layer).token_bytes(layer["head_size"] or 0)
 
 
 def cache_tokens(

@@ -4,15 +4,18 @@ Attention's efficiencies come from `kvslice bench layer`. The host's times come 
 too small to keep the GPU busy.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from vllm_kvslice import settings
-from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind
-from vllm_kvslice.backends.cuda.support.slicing import Slicing
+from vllm_kvslice import formats, settings
+from vllm_kvslice.backends.cuda.router import Router, calls
+from vllm_kvslice.backends.cuda.step import Batch
+from vllm_kvslice.backends.cuda.support.features import Engine, LayerKind, Reason
+from vllm_kvslice.backends.cuda.support.verdicts import DECODE, FUSION, OFF, SHARE, SLICE, Support
 from vllm_kvslice.explain import memory
-from vllm_kvslice.explain.estimate.schedule import Steps
+from vllm_kvslice.explain.estimate.schedule import Limits, Steps
+from vllm_kvslice.metrics import STOCK
 
 
 class Rates(NamedTuple):
@@ -37,16 +40,20 @@ class Kernel(NamedTuple):
     """An attention kernel reaches these shares of the GPU's rates."""
 
     memory: float
-    tensor: float
-    latency: float  # the seconds that it takes on very few keys
+    prefill: float  # its share of the tensor cores' rate in a prefill
+    shared: float = 0  # the same on a prefix that decodes share, or 0 if each reads it again
+    latency: float = 10e-6  # the seconds that it takes on very few keys
     is_balanced: bool = True  # It splits uneven requests evenly over the GPU.
 
 
-_STOCK = Kernel(0.91, 0.95, 10e-6)
-_FLASH_4_FP8 = Kernel(0.85, 1.2, 10e-6, is_balanced=False)
-_GATHERED = Kernel(0.91, 1.05, 10e-6)
-_OURS = Kernel(0.97, 1, 5e-6)
-_OURS_COMPACT = {"kvslice_int8": Kernel(0.93, 0.6, 5e-6), "kvslice_k8v4": Kernel(0.85, 0.6, 5e-6)}
+_STOCK = Kernel(0.91, 0.95)
+_FLASH_4_FP8 = Kernel(0.85, 1.2, is_balanced=False)
+_GATHERED = Kernel(0.91, 1.05)
+_OURS = Kernel(0.97, 0.84, shared=1, latency=5e-6)
+_OURS_COMPACT = {
+    "kvslice_int8": Kernel(0.93, 0.64, shared=0.6, latency=5e-6),
+    "kvslice_k8v4": Kernel(0.85, 0.65, shared=0.6, latency=5e-6),
+}
 
 _HOPPER_MULTIPROCESSORS = 132
 _KERNEL = 3e-6  # the shortest time of any kernel in a CUDA graph
@@ -60,6 +67,21 @@ _HOST_STEP, _HOST_REQUEST = 2e-3, 30e-6
 _STOCK_HOST_LAYER, _OUR_HOST_LAYER, _IN_PIECEWISE_GRAPHS = 0.6e-3, 0.5e-3, 0.5
 
 
+def _router(layer: Mapping[str, Any], engine: Mapping[str, Any], paths: set[str]) -> Router:
+    """Return the router that a server would have for these layers, with every option on."""
+    limits = "max_num_batched_tokens", "max_model_len", "max_num_seqs", "max_cudagraph_capture_size"
+    shape = layer["query_heads"], layer["kv_heads"], layer["head_size"], layer["window"]
+    return Router(
+        Support(
+            replace(settings.load(), decode=True, prefill=True),
+            Engine(*(engine[name] for name in limits)),
+            LayerKind(*shape, format=memory.cache_format(layer)),
+            # The layers' features have already decided which paths are available.
+            tuple((path, Reason(OFF, "")) for path in (DECODE, SLICE) if path not in paths),
+        )
+    )
+
+
 class Kind:
     """Prices attention in layers that are alike, on one rank."""
 
@@ -67,45 +89,61 @@ class Kind:
         self, layer: Mapping[str, Any], engine: Mapping[str, Any], rates: Rates, is_stock: bool
     ) -> None:
         self.count, self.window, self.rates = layer["count"], layer["window"], rates
-        self.paths = {n for n, path in layer["paths"].items() if path["available"] is not False}
-        if is_stock:
-            self.paths.clear()
+        available = {n for n, path in layer["paths"].items() if path["available"] is not False}
+        self.paths = set() if is_stock else available
+        self.router = _router(layer, engine, self.paths) if self.paths & {DECODE, SLICE} else None
         self.key_bytes, self.kv_heads = memory.key_bytes(layer), layer["kv_heads"] or 1
         self.pair_flops = 4 * (layer["query_heads"] or 0) * (layer["head_size"] or 0)
         # A gather reads each key from the cache, and writes it in 16 bits.
         self.gather_bytes = self.key_bytes + memory.key_bytes({**layer, "cache_dtype": "auto"})
-        is_fp8 = layer["cache_dtype"].startswith("fp8")
-        self.stock = _FLASH_4_FP8 if is_fp8 and layer.get("flash_attention") == 4 else _STOCK
-        self.ours = _OURS_COMPACT.get(layer["cache_dtype"], _OURS)
-        self.compact = layer["cache_dtype"] in _OURS_COMPACT
-        sizes = Engine(engine["max_num_batched_tokens"], engine["max_model_len"])
-        self.slicing = Slicing.of(settings.load(), sizes, LayerKind(1, 1, 128))
+        is_fp8 = memory.cache_format(layer) == formats.FP8_E4M3
+        ours = _OURS_COMPACT.get(layer["cache_dtype"], _OURS)
+        self.kernels = {
+            STOCK: _FLASH_4_FP8 if is_fp8 and layer.get("flash_attention") == 4 else _STOCK,
+            DECODE: ours if SHARE in self.paths else ours._replace(shared=0),
+            SLICE: _GATHERED,
+        }
 
-    def seconds(self, steps: Steps) -> float:
-        """Return one layer's time in one step."""
-        seconds = 0.0
-        if steps.decodes:
-            seconds = self._decodes(steps, self.ours if "decode" in self.paths else self.stock)
-        gathered = [
-            (query, context)
-            for query, context in steps.prefills
-            if self.compact
-            or (
-                "slice" in self.paths
-                and query >= self.slicing.min_query
-                and self.slicing.threshold <= context + query <= self.slicing.chunk_size
-            )
+    def route(self, steps: Steps) -> list[tuple[str, range]]:
+        """Return each call's path and requests. The decodes come first, as in vLLM's batch."""
+        if not self.router:
+            return [(STOCK, range(steps.decodes + len(steps.prefills)))]
+        length = int(steps.keys[self.window] / (steps.decodes or 1))
+        batch = Batch(
+            [1] * steps.decodes + [query for query, _ in steps.prefills],
+            [length] * steps.decodes + [query + context for query, context in steps.prefills],
+        )
+        return list(calls(batch, self.router.route(batch)))
+
+    def price(self, steps: Steps, path: str, requests: range) -> tuple[float, float]:
+        """Return one call's seconds in one layer, and the keys that sharing spares it reading."""
+        kernel, rates, decodes = self.kernels[path], self.rates, steps.decodes
+        prefills = steps.prefills[
+            max(requests.start - decodes, 0) : max(requests.stop - decodes, 0)
         ]
-        rest = [each for each in steps.prefills if each not in gathered]
-        return seconds + self._prefills(gathered, _GATHERED) + self._prefills(rest, self.stock)
+        seconds = spared = gathered = 0.0
+        if requests.start < decodes:
+            part = (min(requests.stop, decodes) - requests.start) / decodes
+            seconds, spared = (part * each for each in self._decodes(steps, kernel))
+            gathered = part * steps.keys[self.window]
+        for query, context in prefills:
+            keys = min(context + query / 2, self.window or context + query)
+            products = query * keys * self.pair_flops / (rates.tensor * kernel.prefill)
+            seconds += max(products, keys * self.key_bytes / rates.memory)
+        if path == SLICE:
+            # A context that the prefills share is gathered once. The longest stands for it.
+            context = max((context for _, context in prefills), default=0)
+            gathered += min(context, self.window or context) + sum(query for query, _ in prefills)
+            seconds += gathered * self.gather_bytes / rates.memory
+        return seconds, spared
 
-    def _decodes(self, steps: Steps, kernel: Kernel) -> float:
+    def _decodes(self, steps: Steps, kernel: Kernel) -> tuple[float, float]:
         rates, keys = self.rates, steps.keys[self.window]
         shared = 0 if self.window else steps.shared_keys
         rate = rates.memory * kernel.memory
-        if kernel is self.ours and "share" in self.paths:
-            products = shared * self.pair_flops / (rates.tensor * kernel.tensor)
-            return kernel.latency + (keys - shared) * self.key_bytes / rate + products
+        if kernel.shared:
+            products = shared * self.pair_flops / (rates.tensor * kernel.shared)
+            return kernel.latency + (keys - shared) * self.key_bytes / rate + products, shared
         in_l2 = shared * steps.crowding  # A request that runs beside it has just read these.
         reading = (keys - in_l2) / rate + in_l2 / rates.l2
         if not kernel.is_balanced:
@@ -114,48 +152,39 @@ class Kind:
             share = max(2 / steps.decodes, self.kv_heads / _HOPPER_MULTIPROCESSORS)
             longest = min(steps.longest, self.window or steps.longest)
             reading = max(reading, longest / (share * rates.memory))
-        return kernel.latency + self.key_bytes * reading
-
-    def _prefills(self, prefills: Sequence[tuple[int, int]], kernel: Kernel) -> float:
-        seconds, rates = 0.0, self.rates
-        for query, context in prefills:
-            keys = min(context + query / 2, self.window or context + query)
-            products = query * keys * self.pair_flops / (rates.tensor * kernel.tensor)
-            seconds += max(products, keys * self.key_bytes / rates.memory)
-        if kernel is _GATHERED and prefills:
-            # A context that the prefills share is gathered once. The longest stands for it.
-            context = max(context for _, context in prefills)
-            keys = min(context, self.window or context) + sum(query for query, _ in prefills)
-            seconds += keys * self.gather_bytes / rates.memory
-        return seconds
+        return kernel.latency + self.key_bytes * reading, 0
 
 
-@dataclass(frozen=True)
 class Server:
-    """Prices whole steps for one server."""
+    """Adds up one server's seconds and keys over a trace's steps."""
 
-    engine: Mapping[str, Any]  # as in `kvslice explain --json`
-    kinds: Sequence[Kind]
-    rates: Rates
+    def __init__(self, answer: memory.Answer, rates: Rates, limits: Limits, is_stock: bool) -> None:
+        self.engine, self.rates, self.limits = answer["engine"], rates, limits
+        layers = [layer for layer in answer["layers"] if not layer["draft"]]
+        self.kinds = [Kind(layer, self.engine, self.rates, is_stock) for layer in layers]
+        self.seconds = self.attention = self.waiting = self.attended = self.read = 0.0
 
-    @classmethod
-    def of(cls, answer: memory.Answer, rates: Rates, is_stock: bool) -> "Server":
-        engine, layers = answer["engine"], [x for x in answer["layers"] if not x["draft"]]
-        return cls(engine, [Kind(layer, engine, rates, is_stock) for layer in layers], rates)
-
-    def seconds(self, steps: Steps) -> tuple[float, float, float]:
-        """Return the GPU's time in attention, in its other work, and waiting for the host."""
-        attention = sum(kind.count * kind.seconds(steps) for kind in self.kinds)
-        host = _HOST_STEP + _HOST_REQUEST * steps.decodes
-        is_ours = any("decode" in kind.paths for kind in self.kinds)
-        layer = _OUR_HOST_LAYER if is_ours else _STOCK_HOST_LAYER
+    def add(self, steps: Steps) -> None:
+        attention, layer = 0.0, _STOCK_HOST_LAYER
+        for kind in self.kinds:
+            keys = steps.repeats * kind.count * steps.keys[kind.window]
+            self.attended, self.read = self.attended + keys, self.read + keys
+            for path, requests in kind.route(steps):
+                seconds, spared = kind.price(steps, path, requests)
+                attention += kind.count * seconds
+                self.read -= steps.repeats * kind.count * spared
+                layer = layer if path == STOCK else _OUR_HOST_LAYER
         if steps.tokens <= self.engine["max_cudagraph_capture_size"]:
             layer *= _IN_PIECEWISE_GRAPHS
+        host = _HOST_STEP + _HOST_REQUEST * steps.decodes
         host += layer * self.engine["layers"] * bool(steps.prefills)
-        rest, repeats = self._rest(steps), steps.repeats
-        return repeats * attention, repeats * rest, repeats * max(host - attention - rest, 0)
+        gpu = attention + self._rest(steps)
+        self.seconds += steps.repeats * max(gpu, host)
+        self.attention += steps.repeats * attention
+        self.waiting += steps.repeats * max(host - gpu, 0)
 
     def _rest(self, steps: Steps) -> float:
+        """Return the GPU's time in one step for everything but attention."""
         engine, rates, tokens = self.engine, self.rates, steps.tokens
         sampled = steps.decodes + len(steps.prefills)
         experts, used = engine["expert_share"], engine["experts_used"]
@@ -166,7 +195,7 @@ class Server:
         # Each request's logits are sampled, and its Mamba states are read and written.
         for_request = engine["vocabulary"] * _BYTES_A_LOGIT + 2 * engine["state_bytes"]
         flops = 2 * weights * tokens * (1 - engine["fp8_share"] * (1 - 1 / rates.fp8))
-        fused = sum(kind.count for kind in self.kinds if "fusion" in kind.paths)
+        fused = sum(kind.count for kind in self.kinds if FUSION in kind.paths)
         return (
             max(read / rates.memory, flops / rates.tensor)
             + max(2 * head / rates.memory, 2 * head * sampled / rates.tensor)

@@ -10,8 +10,7 @@ from vllm_kvslice import backends, formats
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain import memory
 from vllm_kvslice.explain.estimate.costs import MEASURED, RATES, Server
-from vllm_kvslice.explain.estimate.schedule import Limits, Scheduler, Steps
-from vllm_kvslice.explain.gpus import GPUS
+from vllm_kvslice.explain.estimate.schedule import Limits, Scheduler
 from vllm_kvslice.traces.lines import Request, chained
 from vllm_kvslice.traces.trace import Trace
 
@@ -47,17 +46,20 @@ def build(explained: Explained, trace: Trace) -> dict[str, Any]:
     if error := explained["caches"]["auto"].get("error"):
         raise UserError(f"there is no default cache to compare with: {error}")
 
+    def server(answer: memory.Answer, is_stock: bool = False) -> Server:
+        return Server(answer, RATES[gpu], _limits(answer, explained["device"]["memory"]), is_stock)
+
     cache = engine["cache_dtype"]
     built = {name: each for name, each in explained["caches"].items() if "error" not in each}
-    stock, asked = _Replay(built["auto"], gpu, is_stock=True), _Replay(explained, gpu)
-    others = {n: _Replay(built[n], gpu) for n in formats.COMPACT if n in built and n != cache}
+    stock, asked = server(built["auto"], is_stock=True), server(explained)
+    others = {n: server(built[n]) for n in formats.COMPACT if n in built and n != cache}
     if "fp8" in built:
-        others[STOCK_FP8] = _Replay(built["fp8"], gpu, is_stock=True)
+        others[STOCK_FP8] = server(built["fp8"], is_stock=True)
     # Stock vLLM cannot run on a compact cache, so there the user's flags imply the plugin.
-    own = _Replay(explained, gpu, is_stock=cache not in formats.COMPACT)
+    own = server(explained, is_stock=cache not in formats.COMPACT)
     _run([stock, asked], trace)
     beginning = trace.with_requests(trace.requests[:_MOST_COMPARED])
-    _run([sample := _Replay(explained, gpu), own, *others.values()], beginning)
+    _run([sample := server(explained), own, *others.values()], beginning)
 
     scale = asked.seconds / sample.seconds
     seconds = {cache: asked.seconds} | {name: scale * each.seconds for name, each in others.items()}
@@ -86,51 +88,33 @@ def build(explained: Explained, trace: Trace) -> dict[str, Any]:
     }
 
 
-class _Replay:
-    """Adds up one server's time and keys over a trace."""
-
-    def __init__(self, answer: memory.Answer, gpu: str, is_stock: bool = False) -> None:
-        engine, capacity = answer["engine"], answer["engine"]["capacity"] or {}
-        tokens, for_request = memory.cache_tokens(answer, GPUS[gpu].memory)
-        if tokens <= 0:
-            cause = memory.shortage(answer, GPUS[gpu].memory)
-            raise UserError(
-                cause or f"it cannot count the memory of {engine['uncounted_memory'][0]}"
-            )
-        self.server = Server.of(answer, RATES[gpu], is_stock)
-        self.limits = Limits(
-            engine["max_num_batched_tokens"],
-            engine["max_num_seqs"],
-            tokens,
-            engine["caches_prefixes"],
-            for_request,
-            capacity.get("block_size", engine["block_size"]),
-            capacity.get("prefix_hit_unit", engine["block_size"]),
-        )
-        self.seconds = self.attention = self.waiting = self.attended = self.read = 0.0
-
-    def add(self, steps: Steps) -> None:
-        attention, rest, waiting = self.server.seconds(steps)
-        self.seconds += attention + rest + waiting
-        self.attention += attention
-        self.waiting += waiting
-        for kind in self.server.kinds:
-            keys = steps.keys[kind.window]
-            shared = steps.shared_keys if "share" in kind.paths and not kind.window else 0
-            self.attended += steps.repeats * kind.count * keys
-            self.read += steps.repeats * kind.count * (keys - shared)
+def _limits(answer: memory.Answer, gpu_bytes: int) -> Limits:
+    engine, capacity = answer["engine"], answer["engine"]["capacity"] or {}
+    tokens, for_request = memory.cache_tokens(answer, gpu_bytes)
+    if tokens <= 0:
+        cause = memory.shortage(answer, gpu_bytes)
+        raise UserError(cause or f"the estimate cannot count {engine['uncounted_memory'][0]}")
+    return Limits(
+        engine["max_num_batched_tokens"],
+        engine["max_num_seqs"],
+        tokens,
+        engine["caches_prefixes"],
+        for_request,
+        capacity.get("block_size", engine["block_size"]),
+        capacity.get("prefix_hit_unit", engine["block_size"]),
+    )
 
 
-def _run(replays: Iterable[_Replay], trace: Trace) -> None:
+def _run(servers: Iterable[Server], trace: Trace) -> None:
     """Schedule the trace once for all servers that have the same limits."""
     by_limits = defaultdict(list)
-    for replay in replays:
-        by_limits[replay.limits].append(replay)
+    for server in servers:
+        by_limits[server.limits].append(server)
     for limits, alike in by_limits.items():
-        windows = {kind.window for kind in alike[0].server.kinds if kind.window}
+        windows = {kind.window for kind in alike[0].kinds if kind.window}
         for steps in Scheduler(trace, limits, windows).steps():
-            for replay in alike:
-                replay.add(steps)
+            for server in alike:
+                server.add(steps)
 
 
 def _gpu(explained: Explained) -> str:
