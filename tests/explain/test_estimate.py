@@ -23,6 +23,7 @@ WORKLOADS = workloads() | Traffic().workloads()
 # By cache type: a token's bytes in all layers, a request's bytes of Mamba states, and the block.
 DENSE = {"auto": 147_456, "fp8": 73_728, "kvslice_int8": 76_032, "kvslice_k8v4": 57_600}
 DENSE = {name: (size, 0, 64) for name, size in DENSE.items()}
+# The hybrid model was measured with the blocks that vLLM picks by itself.
 HYBRID = {"auto": (32_768, 31_457_280, 320), "fp8": (16_384, 28_311_552, 576)}
 HYBRID |= {"kvslice_int8": (16_640, 28_753_920, 576)}
 TRACES = {

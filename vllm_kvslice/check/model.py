@@ -37,7 +37,7 @@ def _for_layer(flags: Flags, layer: Mapping[str, Any]) -> Flags:
 
 
 def judge(
-    chosen: Settings, flags: Flags, layers: Layers, is_timed: bool
+    settings: Settings, flags: Flags, layers: Layers, is_timed: bool
 ) -> tuple[dict[str, Verdict], DecodeTimes | None]:
     """Return the verdicts, and the slowest kind's times. A path is on if it serves any layer."""
     kinds, timings = [], []
@@ -47,7 +47,7 @@ def judge(
         }
         # vLLM cannot read a compact cache, so there is nothing to compare our speed with.
         if is_timed and layer["paths"][DECODE]["available"] and not layer.get("compact"):
-            plain, times = plain_layer.judge(chosen, _for_layer(flags, layer), is_timed)
+            plain, times = plain_layer.judge(settings, _for_layer(flags, layer), is_timed)
             timings += [times] if times else []
             for name in (DECODE, SHARE):
                 if verdicts[name].active and plain[name].label == SLOWER:

@@ -11,7 +11,8 @@ from unittest import mock
 
 import torch
 
-from vllm_kvslice import plugin, settings
+from vllm_kvslice import plugin
+from vllm_kvslice import settings as env
 from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, TITLES, Support, Verdict
@@ -24,17 +25,17 @@ _LONGEST_MODEL = 2**20  # A smaller limit would refuse a server's --max-model-le
 
 
 def judge(
-    chosen: Settings, flags: Flags, is_timed: bool
+    settings: Settings, flags: Flags, is_timed: bool
 ) -> tuple[dict[str, Verdict], DecodeTimes | None]:
     # Decode attention is timed even where it is off, for those who consider switching it on.
-    with mock.patch.dict(os.environ, {settings.DECODE: "1"} if is_timed else {}):
+    with mock.patch.dict(os.environ, {env.DECODE: "1"} if is_timed else {}):
         config, layer = build(flags)
         if (found := support_of(layer)) is None:
             name = layer.get_attn_backend().get_name()
             refused = Verdict(False, f"the plugin has no adapter for the {name} backend")
             return dict.fromkeys(TITLES, refused), None
         times = _time(config, layer, found) if is_timed and found.allows(DECODE) else None
-    support = Support(chosen, found.engine, found.kind)
+    support = Support(settings, found.engine, found.kind)
     if times:
         support = times.judge(support)
     return dict(support.verdicts), times

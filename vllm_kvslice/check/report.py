@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_kvslice import settings
+from vllm_kvslice import settings as env
 from vllm_kvslice.check import attention, cuda, gaudi, setup, tuning, writes
 from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.check.model import Layers
@@ -28,27 +28,27 @@ def build(
     layers: Layers | None = None,
 ) -> dict[str, Any]:
     """Return the report. Gaudi's chunk sizes are compared on `timed`, and None skips all timing."""
-    chosen = settings.load()
+    settings = env.load()
     report: dict[str, Any] = {
         "versions": setup.versions(),
         "device": {"type": device, "name": devices.name(device)},
         "kernels": setup.kernels(),
         "engine": asdict(flags),
-        "settings": setup.setting_rows(chosen, device, flags),
-        "paths": list(map(asdict, setup.paths(chosen, device, flags, bool(timed), layers))),
+        "settings": setup.setting_rows(settings, device, flags),
+        "paths": list(map(asdict, setup.paths(settings, device, flags, bool(timed), layers))),
     }
     timings: list[tuning.Timing] = []
 
     def time_chunk_sizes() -> Finding:
         assert timed is not None
         try_causal = attempt(partial(gaudi.causal_statistics, in_use=True)).passed
-        timings.extend(tuning.time_candidates(timed, chosen, try_causal=try_causal))
+        timings.extend(tuning.time_candidates(timed, settings, try_causal=try_causal))
         wrong = sum(timing.ms is None for timing in timings)
         request = f"query {timed.query_len} on context {timed.context_len}"
         return Finding(wrong == 0, f"{wrong} of {len(timings)} candidates wrong for {request}")
 
     if device == "hpu":
-        checks = gaudi.checks(chosen.causal_tiles) | attention.checks(device)
+        checks = gaudi.checks(settings.causal_tiles) | attention.checks(device)
         checks |= {_TIMING: time_chunk_sizes} if timed else {}
     else:
         # A CUDA server never uses the tile kernel that `attention` would check there.

@@ -4,7 +4,8 @@ import platform
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from vllm_kvslice import __version__, backends, ops, settings
+from vllm_kvslice import __version__, backends, ops
+from vllm_kvslice import settings as env
 from vllm_kvslice.backends.cuda.support.slicing import DEFAULT_CHUNK_SIZE
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE, TITLES, Verdict
 from vllm_kvslice.backends.hpu import known
@@ -34,28 +35,30 @@ def versions() -> dict[str, str | None]:
     return found | {package: attachment.version(package) for package in _PACKAGES}
 
 
-def setting_rows(chosen: Settings, device: str, flags: Flags) -> list[dict[str, Any]]:
+def setting_rows(settings: Settings, device: str, flags: Flags) -> list[dict[str, Any]]:
     """Return each of our variables' effective value and source. No other variable is reported."""
-    slicing, _ = _slicing(chosen, device, flags)
-    ladder = pad_ladder(chosen, flags.block_size, flags.max_num_batched_tokens, flags.max_model_len)
-    ours = (name for name in settings.VARIABLES if name.startswith(_PREFIX))
+    slicing, _ = _slicing(settings, device, flags)
+    ladder = pad_ladder(
+        settings, flags.block_size, flags.max_num_batched_tokens, flags.max_model_len
+    )
+    ours = (name for name in env.VARIABLES if name.startswith(_PREFIX))
     values = {
-        **{name: getattr(chosen, name.removeprefix(_PREFIX).lower()) for name in ours},
-        settings.SLICE_ENABLED: slicing.enabled,
-        settings.SLICE_THRESHOLD: slicing.threshold,
-        settings.SLICE_CHUNK_SIZE: slicing.chunk_size,
-        settings.SLICE_GRAPH_BREAKS: slicing.graph_breaks,
-        settings.STRATEGY: chosen.strategy,
+        **{name: getattr(settings, name.removeprefix(_PREFIX).lower()) for name in ours},
+        env.SLICE_ENABLED: slicing.enabled,
+        env.SLICE_THRESHOLD: slicing.threshold,
+        env.SLICE_CHUNK_SIZE: slicing.chunk_size,
+        env.SLICE_GRAPH_BREAKS: slicing.graph_breaks,
+        env.STRATEGY: settings.strategy,
     }
     for dimension, bucket_range in (("query", ladder.query_range), ("ctx", ladder.context_range)):
         for field, value in asdict(bucket_range).items():
-            values[settings.bucket_variable(dimension, field)] = value
+            values[env.bucket_variable(dimension, field)] = value
     rows = []
     for name, value in values.items():
-        is_read = chosen.enabled or name == settings.ENABLED
-        given = settings.read(name) if is_read else None
+        is_read = settings.enabled or name == env.ENABLED
+        given = env.read(name) if is_read else None
         if given is None and is_read and "_QUERY_" in name:
-            given = settings.read(name.replace("_QUERY_", "_SEQ_"))
+            given = env.read(name.replace("_QUERY_", "_SEQ_"))
         source = "default" if given is None else "environment"
         if given is not None and given != value:
             source = f"environment, which gave {given}"
@@ -74,33 +77,33 @@ def kernels() -> dict[str, Any]:
 
 
 def paths(
-    chosen: Settings,
+    settings: Settings,
     device: str,
     flags: Flags,
     is_timed: bool = False,
     layers: model.Layers | None = None,  # None stands for a plain layer with the flags' heads
 ) -> list[Path]:
-    if obstacle := attachment.obstacle(chosen, device):
+    if obstacle := attachment.obstacle(settings, device):
         return [Path("plugin", False, without_home(obstacle), "plugin")]
     where = "inside" if backends.is_supported() else "OUTSIDE"
     release = f"this vLLM is {where} the tested range"
-    if device == "hpu" and not chosen.cpu and (warning := known.release_warning()):
+    if device == "hpu" and not settings.cpu and (warning := known.release_warning()):
         release += f". {warning}"
     found = [Path("plugin", True, release, "plugin")]
-    if chosen.cpu:
+    if settings.cpu:
         device = "cpu"
-        found.append(Path("CPU platform", True, f"{settings.CPU} is on"))
+        found.append(Path("CPU platform", True, f"{env.CPU} is on"))
     elif device == "cuda":
         try:
-            return found + _cuda_paths(chosen, flags, is_timed, layers)
+            return found + _cuda_paths(settings, flags, is_timed, layers)
         except (ImportError, AttributeError) as error:  # An untested release may lack a hook.
             why = without_home(f"this vLLM lacks a hook that the plugin needs ({error})")
             return [Path("plugin", False, why, "plugin")]
     else:
         found.append(Path("cache write", False, "on Gaudi, vllm-gaudi writes the cache", "write"))
-    slicing, reason_off = _slicing(chosen, device, flags)
+    slicing, reason_off = _slicing(settings, device, flags)
     if layers is not None:
-        verdicts, _ = model.judge(chosen, flags, layers, is_timed=False)
+        verdicts, _ = model.judge(settings, flags, layers, is_timed=False)
         if not verdicts[SLICE].active:
             return [*found, Path("sliced prefill", False, verdicts[SLICE].reason, SLICE)]
     why = f"from {slicing.threshold} tokens, in chunks of {slicing.chunk_size}"
@@ -108,14 +111,14 @@ def paths(
 
 
 def _cuda_paths(
-    chosen: Settings, flags: Flags, is_timed: bool, layers: model.Layers | None
+    settings: Settings, flags: Flags, is_timed: bool, layers: model.Layers | None
 ) -> list[Path]:
     """Return a server's verdicts. A path counts as on if only a real start can tell."""
     try:
         if layers is None:
-            verdicts, times = plain_layer.judge(chosen, flags, is_timed)
+            verdicts, times = plain_layer.judge(settings, flags, is_timed)
         else:
-            verdicts, times = model.judge(chosen, flags, layers, is_timed)
+            verdicts, times = model.judge(settings, flags, layers, is_timed)
     except ValueError as error:
         refused = Verdict(False, f"vLLM refuses such a layer: {' '.join(str(error).split())}")
         verdicts, times = dict.fromkeys(TITLES, refused), None
@@ -131,12 +134,11 @@ def _cuda_paths(
     ]
 
 
-def _slicing(chosen: Settings, device: str, flags: Flags) -> tuple[SliceSettings, str | None]:
-    if device == "cuda" and not chosen.cpu:
-        asked = chosen.cuda_prefill(flags.max_num_batched_tokens)
-        is_on = not asked.off_because and chosen.layout == "flash"
-        return SliceSettings(
-            is_on, asked.threshold, asked.chunk_size or DEFAULT_CHUNK_SIZE, False
-        ), None
-    mode = settings.gaudi_mode() if device == "hpu" else settings.GaudiMode()
-    return resolve(chosen, mode, flags.max_num_batched_tokens)
+def _slicing(settings: Settings, device: str, flags: Flags) -> tuple[SliceSettings, str | None]:
+    if device == "cuda" and not settings.cpu:
+        asked = settings.cuda_prefill(flags.max_num_batched_tokens)
+        is_on = not asked.off_because and settings.layout == "flash"
+        chunk_size = asked.chunk_size or DEFAULT_CHUNK_SIZE
+        return SliceSettings(is_on, asked.threshold, chunk_size, graph_breaks=False), None
+    mode = env.gaudi_mode() if device == "hpu" else env.GaudiMode()
+    return resolve(settings, mode, flags.max_num_batched_tokens)

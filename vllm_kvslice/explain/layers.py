@@ -14,10 +14,10 @@ from vllm_kvslice.explain import survey
 from vllm_kvslice.settings import Settings, for_compact_cache
 
 
-def describe(config: Any, chosen: Settings) -> list[dict[str, Any]]:
+def describe(config: Any, settings: Settings) -> list[dict[str, Any]]:
     layers = survey.attention_layers(config)
     mixed_graphs = _mixed_graphs(config, layers)
-    kinds = Counter(json.dumps(_entry(layer, config, chosen, mixed_graphs)) for layer in layers)
+    kinds = Counter(json.dumps(_entry(layer, config, settings, mixed_graphs)) for layer in layers)
     return [{"count": count, **json.loads(kind)} for kind, count in kinds.items()]
 
 
@@ -31,7 +31,7 @@ def _mixed_graphs(config: Any, layers: list[Any]) -> str | None:
     return facts.mixed_graphs(config.compilation_config) if can_capture and has_only_these else None
 
 
-def _entry(layer: Any, config: Any, chosen: Settings, mixed_graphs: str | None) -> dict[str, Any]:
+def _entry(layer: Any, config: Any, settings: Settings, mixed_graphs: str | None) -> dict[str, Any]:
     from vllm_kvslice.backends.cuda import models, private
 
     backend, impl = layer.get_attn_backend().get_name(), getattr(layer, "impl", None)
@@ -51,14 +51,16 @@ def _entry(layer: Any, config: Any, chosen: Settings, mixed_graphs: str | None) 
         cause = cause or f"the plugin has no adapter for the {backend} backend"
         return entry | {"paths": all_off(cause)}
     if not support.kind.format.vllm_can_read:
-        entry["compact"], chosen = support.kind.format.name, support.settings
-    elif chosen.layout == "paged":
+        entry["compact"], settings = support.kind.format.name, support.settings
+    elif settings.layout == "paged":
         entry["backend"] = "FLASH_ATTN"  # Our paged backend replaces this choice of vLLM's.
     elif version:
         entry["flash_attention"] = version
 
-    all_on = replace(chosen, fuse=True, decode=True, share=True, prefill=True)
-    now, best = (replace(support, settings=s, mixed_graphs=mixed_graphs) for s in (chosen, all_on))
+    all_on = replace(settings, fuse=True, decode=True, share=True, prefill=True)
+    now, best = (
+        replace(support, settings=s, mixed_graphs=mixed_graphs) for s in (settings, all_on)
+    )
     paths = {name: verdict(now.verdicts[name], best.verdicts[name]) for name in TITLES}
     return entry | {"takes_compact": _takes_compact(support, config), "paths": paths}
 

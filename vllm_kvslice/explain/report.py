@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from vllm_kvslice import backends, formats, ops, settings
+from vllm_kvslice import backends, formats, ops
+from vllm_kvslice import settings as env
 from vllm_kvslice.backends.cuda.support.verdicts import SLICE, TITLES, VARIABLES, WRITE, Verdict
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain import failures, memory, mocked
@@ -36,16 +37,18 @@ def build(
 
     Under "caches", the report has vLLM's answer for each of those cache types.
     """
-    chosen = settings.load()
-    device = "cuda" if gpu_name else devices.pick("cpu" if chosen.cpu else device, for_server=True)
+    settings = env.load()
+    device = (
+        "cuda" if gpu_name else devices.pick("cpu" if settings.cpu else device, for_server=True)
+    )
     if device == "cuda":
-        chosen = replace(chosen, cpu=False)
-    obstacle = attachment.obstacle(chosen, device, needs_kernels=not gpu_name)
+        settings = replace(settings, cpu=False)
+    obstacle = attachment.obstacle(settings, device, needs_kernels=not gpu_name)
     gpu_bytes = None
     if device == "cuda":
         gpu = GPUS[gpu_name] if gpu_name else _this_gpu()
         answer, name, gpu_bytes = _ask(model, flags, gpu, obstacle, caches), gpu.name, gpu.memory
-    elif chosen.cpu and not obstacle:
+    elif settings.cpu and not obstacle:
         answer, name = _ask(model, flags, None, None, ()), "the CPU"
     else:  # vLLM cannot build layers for an absent device, so an H100's give the shapes.
         flags = ["--block-size=128", *flags] if device == "hpu" else flags  # vllm-gaudi's default
@@ -57,7 +60,7 @@ def build(
         raise UserError(error)
     layers = answer["layers"]
     if device != "cuda":
-        _without_cuda(layers, chosen, device, answer["engine"].get("own_mask"), obstacle)
+        _without_cuda(layers, settings, device, answer["engine"].get("own_mask"), obstacle)
     elif obstacle:
         layers = answer["layers"] = [layer | {"paths": all_off(obstacle)} for layer in layers]
     if gpu_bytes and (cause := memory.shortage(answer, gpu_bytes)):
@@ -87,8 +90,8 @@ def _ask(
             return {"error": f"this vLLM is too old for --kv-cache-dtype {name}"}
         return {"layers": [], "engine": {}, "notes": [], "caches": {}}
     environment = dict(mocked.ENVIRONMENT)
-    if gpu and settings.load().cpu:
-        environment[settings.CPU] = "0"
+    if gpu and env.load().cpu:
+        environment[env.CPU] = "0"
     if attachment.version("vllm-gaudi"):
         environment["VLLM_PLUGINS"] = "kvslice"  # vllm-gaudi's own plugins need the card.
     with tempfile.TemporaryDirectory(prefix="kvslice-") as folder:
@@ -104,12 +107,12 @@ def _ask(
 
 
 def _without_cuda(
-    layers: Layers, chosen: Settings, device: str, own_mask: str | None, obstacle: str | None
+    layers: Layers, settings: Settings, device: str, own_mask: str | None, obstacle: str | None
 ) -> None:
     """Give every layer the verdict on sliced prefill, the only path on Gaudi and the CPU."""
 
     def slicing(each: Settings) -> Verdict:
-        mode = settings.gaudi_mode() if device == "hpu" else settings.GaudiMode()
+        mode = env.gaudi_mode() if device == "hpu" else env.GaudiMode()
         if reason := obstacle or resolve(each, mode, _ANY_BATCH)[1]:
             return Verdict(False, reason)
         if device == "hpu" and own_mask:
@@ -119,11 +122,11 @@ def _without_cuda(
         return Verdict(True, "it is on for long prefills that have a context")
 
     paths = all_off(obstacle or "it needs CUDA")
-    paths[SLICE] = verdict(slicing(chosen), slicing(replace(chosen, slice_enabled=True)))
+    paths[SLICE] = verdict(slicing(settings), slicing(replace(settings, slice_enabled=True)))
     for layer in layers:
         layer.pop("flash_attention", None)
         layer["paths"] = paths
-        if obstacle or not chosen.cpu:
+        if obstacle or not settings.cpu:
             layer["backend"] = None
 
 
@@ -160,12 +163,12 @@ def _exports(layers: Layers, device: str) -> dict[str, str]:
     ]
     usable = [name for name in VARIABLES if TITLES[name] in _titles(layers, "available")]
     if device != "cuda":
-        buckets = {settings.STRATEGY: "pad"} if device == "hpu" else {}
-        return buckets | {settings.SLICE_ENABLED: "1"} if usable else {}
-    overridden = [VARIABLES[name] for name in usable if settings.read(VARIABLES[name]) is False]
-    if SLICE in usable and settings.read(settings.SLICE_ENABLED) is False:
-        overridden.append(settings.PREFILL)
-    return dict.fromkeys((settings.FAST, *overridden), "1") if usable else {}
+        buckets = {env.STRATEGY: "pad"} if device == "hpu" else {}
+        return buckets | {env.SLICE_ENABLED: "1"} if usable else {}
+    overridden = [VARIABLES[name] for name in usable if env.read(VARIABLES[name]) is False]
+    if SLICE in usable and env.read(env.SLICE_ENABLED) is False:
+        overridden.append(env.PREFILL)
+    return dict.fromkeys((env.FAST, *overridden), "1") if usable else {}
 
 
 def _notes(device: str, gpu_name: str | None) -> list[str]:
