@@ -19,6 +19,7 @@ def ask(monkeypatch):
     monkeypatch.setattr(probe.layers, "describe", lambda *_: ["the target's layers"])
     monkeypatch.setattr(probe.engine, "describe", lambda *_: {})
     monkeypatch.setattr(probe, "configure", lambda *_: None)
+    monkeypatch.setattr(survey, "settle_cache", lambda *_: [])
     for name in ("build", "build_draft"):
         monkeypatch.setattr(survey, name, lambda *_: None)
 
