@@ -14,6 +14,7 @@ from unittest import mock
 
 from tests.explain.families import save
 from vllm_kvslice import backends
+from vllm_kvslice.backends.cuda.adapters import support_of
 from vllm_kvslice.bench.traffic import Traffic
 from vllm_kvslice.explain import engine, mocked, survey
 from vllm_kvslice.explain.gpus import GPUS
@@ -180,6 +181,8 @@ def answer(folder, model, flags, loads, environment):
         notes = survey.settle_cache(worker)
         pool, sizes = plan(worker, core)
         found = engine.describe(worker, target)["capacity"]
+        supports = map(support_of, survey.attention_layers(worker))
+        found["is_written"] = all(support.allows("write") for support in supports)
     for load in loads:
         traffic = on_a_prefix(int(load)) if load.isdigit() else TRAFFIC[load]()
         # Older releases leave it to the worker where to save a state within a prefill.

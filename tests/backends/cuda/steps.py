@@ -193,7 +193,8 @@ def build(running, common, prefix=0):
     counted = Counter()
 
     def add(name, amount, **labels):
-        counted[labels.get("reason") or labels.get("path") or labels["kind"]] += amount
+        if "path" in labels:  # The counts of keys come every few steps, whichever test runs then.
+            counted[labels["reason"] or labels["path"]] += amount
 
     with (
         mock.patch.object(metrics, "_files", lambda pid: SimpleNamespace(add=add)),

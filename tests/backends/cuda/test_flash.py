@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.config import CUDAGraphMode
 from vllm.forward_context import override_forward_context
 
 from tests.backends.cuda.steps import (
@@ -93,6 +94,20 @@ def test_flash_attention_is_scheduled_only_for_what_is_left_to_it():
         assert scheduled(DECODES) == []
         assert scheduled(([60, 12], [900, 90])) == [[90]]
         assert scheduled(([12, 12], [900, 90])) == [[900, 90]]
+
+
+@pytest.mark.parametrize(
+    ("requests", "environ", "splits"), [(2, FAST, 0), (60, FAST, 4), (60, {}, 0)]
+)
+def test_many_short_prefills_get_fewer_splits_once_an_option_is_on(
+    requests, environ, splits, monkeypatch
+):
+    monkeypatch.setattr(prefill, "_multiprocessors", lambda device: 24)
+    no_graphs = setting("config.compilation_config.cudagraph_mode", CUDAGraphMode.NONE)
+    with engine(environ=environ, change=no_graphs) as running:
+        metadata, _ = build(running, batch([12] * requests, [1100] * requests))
+    assert metadata.max_num_splits == splits
+    assert (metadata.scheduler_metadata is None) == bool(splits)
 
 
 def test_a_first_step_of_ours_leaves_later_schedules_their_window():

@@ -117,6 +117,10 @@ def test_the_saving_stays_beside_16_bit_layers(results, name):
     assert ours["prefix_hit_unit"] <= stock["prefix_hit_unit"]
 
 
+def test_a_plan_does_not_make_a_layer_unknown_to_its_adapter(results):
+    assert [name for name, result in results.items() if not result["is_written"]] == []
+
+
 def test_layers_are_packed_only_where_their_pages_differ(results):
     packed = {name for name, result in results.items() if result["layout"] == "BLHNC"}
     expected = {"hybrid skipping", "gpt-oss skipping", "gpt-oss windows", "gemma skipping"}

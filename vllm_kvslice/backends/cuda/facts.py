@@ -31,7 +31,8 @@ _IN_A_LAYER = names("""
     use_alibi_sqrt use_mm_prefix mm_prefix_clamp_sliding_window kv_sharing_target_layer_name
     kv_cache kv_cache_dtype kv_cache_torch_dtype kv_cache_update_bypass is_draft_layer
     quant_config quant_method query_quant calculate_kv_scales q_range k_range v_range
-""")
+    get_kv_cache_config
+""")  # `paging.py` sets the last of these.
 _IN_ANY_IMPL = names("""
     num_heads head_size scale num_kv_heads num_queries_per_kv alibi_slopes sliding_window sinks
     kv_cache_dtype logits_soft_cap kv_sharing_target_layer_name attn_type supports_quant_query_input

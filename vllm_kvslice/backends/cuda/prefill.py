@@ -17,11 +17,13 @@ from vllm.v1.attention.backends import fa_utils
 from vllm_kvslice import formats, log, metrics
 from vllm_kvslice.backends.cuda.bound import BoundLayer
 from vllm_kvslice.backends.cuda.step import Step
+from vllm_kvslice.backends.cuda.support.features import LayerKind
 from vllm_kvslice.backends.cuda.support.verdicts import Support
 from vllm_kvslice.ops.slices import SKIPPED, ZEROS, gather_slots, merge_attention
 
 _FLASH_TILE_ROWS = 128
 _FLASH_MAX_SPLITS = 128
+_MAX_SPLIT_WAVES = 4  # Splits that fill the GPU more often than this gain nothing.
 # The first layer of a step finds each slice's slots and keeps them for the others, at 4 bytes a
 # key. If the step has more slices than this, every layer finds them again instead.
 _MAX_KEPT_SLICES = 32
@@ -235,6 +237,25 @@ def _splits(queries: Tensor) -> int:
     """Return enough splits to fill the GPU. Their results then take under two tiles for each SM."""
     tiles = -(-queries.shape[0] * queries.shape[1] // _FLASH_TILE_ROWS)
     return min(_multiprocessors(queries.device) // tiles + 1, _FLASH_MAX_SPLITS)
+
+
+def capped_splits(kind: LayerKind, metadata: Any) -> int:
+    """Return a limit for FlashAttention 3's splits on vLLM's metadata, or 0 if it needs none.
+
+    FlashAttention picks enough splits for the longest query alone to fill the GPU, but allocates
+    them for every token. With many short queries that takes hundreds of MB, which vLLM's profiling
+    has not seen, and the allocator keeps a segment for each new largest size.
+    """
+    multiprocessors = _multiprocessors(metadata.seq_lens.device)
+    longest, every = (
+        -(-tokens * kind.query_heads // _FLASH_TILE_ROWS)
+        for tokens in (metadata.max_query_len, metadata.num_actual_tokens)
+    )
+    if not longest or not multiprocessors:
+        return 0
+    wanted = min(-(-multiprocessors // longest), -(-metadata.max_seq_len // _FLASH_TILE_ROWS))
+    allowed = max(_MAX_SPLIT_WAVES * multiprocessors // every, 1)
+    return allowed if wanted > allowed else 0
 
 
 def _workspace(tokens: int, kv_heads: int, like: Tensor) -> Tensor:

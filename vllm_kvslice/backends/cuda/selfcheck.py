@@ -29,8 +29,6 @@ _PREFIX_BLOCKS, _OWN_BLOCKS = 24, 4
 # This many requests share each prefix. With 1 to 8 tokens each, they reach every kernel variant.
 _GROUPS = (1, 3, 6, 16)
 _WINDOW, _SOFT_CAP = 300, 3.0  # A layer's own values would not change so small a step's result.
-# On a compact cache the rotated query is rounded too, which adds to the error of float16.
-_COMPACT_TOLERANCE = 0.0024
 
 
 def run(
@@ -93,8 +91,7 @@ def failure(measure: Callable[[], float], limit: float = 0) -> Reason | None:
 
 def tolerance(kind: LayerKind) -> float:
     """Return the largest error that `decode_error` may find."""
-    limit = TOLERANCE[getattr(torch, kind.dtype)]
-    return limit if kind.format.vllm_can_read else max(limit, _COMPACT_TOLERANCE)
+    return TOLERANCE[getattr(torch, kind.dtype)]
 
 
 def _normal(*shape: int) -> Tensor:

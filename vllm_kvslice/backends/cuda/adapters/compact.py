@@ -136,7 +136,7 @@ def require_own_layers(layers: Mapping[str, Any], name: str) -> None:
 
     for layer in layers.values():
         is_ours = isinstance(getattr(layer, "impl", None), KVSliceCompactImpl)
-        owner = getattr(layer, "kv_sharing_target_layer_name", None)
+        owner = getattr(layer, "kv_sharing_target_layer_name", None) or ""
         if is_ours and not is_compact(layer):
             raise compact_refusal(name, f"the model does not let {layer.layer_name} skip it")
         if is_compact(layer) and not is_ours:

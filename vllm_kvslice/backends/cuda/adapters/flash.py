@@ -11,7 +11,7 @@ from vllm.v1.attention.backends.flash_attn import (
     FlashAttentionMetadataBuilder,
 )
 
-from vllm_kvslice.backends.cuda import facts, private
+from vllm_kvslice.backends.cuda import facts, prefill, private
 from vllm_kvslice.backends.cuda.adapters.builder import KVSliceBuilder
 from vllm_kvslice.backends.cuda.adapters.impl import KVSliceImpl
 from vllm_kvslice.backends.cuda.bound import BoundLayer
@@ -114,8 +114,8 @@ class KVSliceFlashBuilder(KVSliceBuilder, FlashAttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         impls = map(self._impl_of, self.layers.values())
-        version = max((impl.vllm_flash_attn_version or 0 for impl in impls), default=0)
-        self.title, self.compiles_for_shapes = f"FlashAttention {version}", version == 4
+        self.version = max((impl.vllm_flash_attn_version or 0 for impl in impls), default=0)
+        self.title, self.compiles_for_shapes = f"FlashAttention {self.version}", self.version == 4
         # vLLM makes FlashAttention 3's schedule for the engine's cache type. For layers that skip
         # that type, the schedule has too many splits, and the kernel writes past its buffers.
         for layer in self.layers.values():
@@ -137,6 +137,11 @@ class KVSliceFlashBuilder(KVSliceBuilder, FlashAttentionMetadataBuilder):
 
     def mark_as_causal(self, metadata: Any) -> None:
         metadata.kvslice_is_causal = True
+        if self.version == 3 and not metadata.max_num_splits:  # A CUDA graph has vLLM's own limit.
+            kind = max(self.layers, key=lambda kind: kind.query_heads)
+            if splits := prefill.capped_splits(kind, metadata):
+                # The schedule was made for other splits, so FlashAttention must make its own.
+                metadata.max_num_splits, metadata.scheduler_metadata = splits, None
 
 
 class KVSliceFlashBackend(FlashAttentionBackend):
