@@ -1,4 +1,7 @@
-"""Reads the environment into one frozen, validated value. No other module reads `os.environ`."""
+"""This module reads the environment into one frozen, validated value.
+
+No other module reads `os.environ`.
+"""
 
 import difflib
 import os
@@ -191,8 +194,11 @@ class Settings:
     batch_buckets: BucketOverrides = field(default_factory=BucketOverrides)
     fast: bool = False  # `fuse`, `decode` and `share` already include its effect.
     share: bool = False
-    forces_decode: bool = False  # Its own variable turns it on, even where it is slower.
-    prefill: bool | None = None  # These three are CUDA's, and win over the slice variables there.
+    # This is true if decode attention's own variable is on, which keeps it on even where it is
+    # slower.
+    forces_decode: bool = False
+    # These three apply only to CUDA, where they override the slice variables.
+    prefill: bool | None = None
     prefill_threshold: int | None = None
     prefill_chunk_size: int | None = None
 

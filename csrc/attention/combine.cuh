@@ -60,7 +60,7 @@ struct PartialResult {
   }
 };
 
-// Adds up a token's partial results number `way`, `way` + 2^shift, `way` + 2 * 2^shift and so on.
+// Adds up every 2^shift-th partial result of a token, starting with the one at index `way`.
 template <int N>
 __device__ inline PartialResult<N> sum_partials(const AttentionArgs& args,
                                                 const Combination& combination, int head,

@@ -16,6 +16,7 @@ void launch_for_size(const AttentionArgs& args, cudaStream_t stream) {
           count_pair_blocks(args.plan, kv_heads), kPairThreads, stream, args);
     }
   }
+  // On Hopper, a compact cache's scales take extra shared memory after `NarrowMemory`.
   if (kCompactValueBits<Element> && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9) {
     return launch<attend_paged<Element, kSize>, kNarrowBytes>(blocks, kWarpgroup, stream, args);
   }

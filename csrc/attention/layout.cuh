@@ -23,7 +23,8 @@ constexpr bool kHasWgmma = false;
 // A thread block for wide items fills an SM. It has two consumer warpgroups and one producer.
 constexpr int kPairThreads = 3 * kWarpgroup, kPairBytes = 227 * 1024;
 
-// A narrow item has at most 32 rows where wgmma takes the wider ones, and at most 64 elsewhere.
+// A narrow item has at most 32 rows on a GPU with wgmma, where larger items are wide. On other GPUs
+// it has at most 64.
 constexpr int kMaxRowsBesideWgmma = 2 * kWarpRows;
 constexpr int kMaxNarrowRows = kHasWgmma ? kMaxRowsBesideWgmma : kGroupRows;
 

@@ -20,8 +20,8 @@ __device__ inline void apply_kv_scales(Accumulator (&columns)[N], const float* k
 
 // A softmax weight times its value's scale can have any magnitude. bfloat16 has the range, but
 // would be off by up to 2^-8 on the key that dominates. So each row divides these weights by a row
-// scale, which follows the largest of them and keeps it high in float16's range. The row's
-// accumulator is in the same scale, and the epilogue multiplies it back.
+// scale, which tracks the largest of them and keeps it near the top of float16's range. The row's
+// accumulator is divided by the same scale, and the epilogue multiplies it back.
 struct RowScales {
   // An update of a row's scale brings its largest weight to `kAfterUpdate`. The next update comes
   // when a weight would exceed `kLargest`.

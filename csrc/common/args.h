@@ -11,7 +11,7 @@ namespace kvslice {
 
 enum class Dtype { kHalf, kBfloat16, kFloat };
 
-// A vector is the widest memory access. It holds the paged layout's x elements.
+// A 16-byte vector is the widest memory access. vLLM's paged layout calls its element count x.
 constexpr int kVectorBytes = 16;
 
 // This divides by a launch constant with a multiply and a shift. It is exact below 2^31.

@@ -90,7 +90,7 @@ __device__ inline Pack<uint8_t, N> to_fp8(Pack<float, N> x, float scale, CacheFo
 #pragma unroll
   for (float& value : x.at) {
     const float estimate = __fmul_rn(value, reciprocal);
-    // This order of signs preserves -0.
+    // The remainder is computed with the opposite sign, which preserves -0.
     const float excess = __fmaf_rn(estimate, finite_scale, -value);
     value = fabsf(estimate) < 0x1p20f ? __fmaf_rn(-excess, reciprocal, estimate) : estimate;
   }

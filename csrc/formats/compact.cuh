@@ -83,7 +83,8 @@ class CompactHead {
                                                              : kInverseRoot<kSize> / 127.5f)
                                    : NAN;
 
-    // Adding 2^23, rounded down, leaves the floor in the low bits. No code needs a clamp.
+    // Adding 2^23 while rounding down leaves the floor in the float's low bits. Every code is then
+    // in range, so none needs a clamp.
     const float factor = fminf(__fdividef(zero_point(), abs_max), FLT_MAX),
                 bias = 0x1p23f + (zero_point() + 0.5f);
     Codes codes[2];
@@ -127,8 +128,8 @@ class CompactHead {
     Elements x;
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) {
-      // Placed in the second byte of the float 2^15, a code adds its own value. The byte below
-      // leaves the precision to subtract the zero point exactly.
+      // The second byte of the float 2^15 has a unit of 1, so a code placed there is added to
+      // 2^15. The lowest byte holds the fraction, so subtracting the zero point is exact.
       const uint32_t word = fetched.codes[i / N].at[i % N / 4];
       x.at[i] = bit_cast<float>(__byte_perm(word, 0x47000000, 0x7404 + i % 4 * 16)) -
                 (0x1p15f + zero_point());

@@ -5,7 +5,8 @@
 
 namespace kvslice {
 
-// L2 should evict data that is read only once first, so that shared keys and partial results stay.
+// Data that is read only once gets the evict-first policy, so that shared keys and partial results
+// stay in L2.
 __device__ inline uint64_t l2_policy(bool is_read_once) {
   uint64_t once, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));

@@ -1,5 +1,6 @@
-// Indices live on the device, so only a kernel can find one that is out of range. It skips that
-// entry and leaves a record in host memory, which the host reads without waiting for the device.
+// Indices live on the device, so only a kernel can find one that is out of range, which we call a
+// fault. The kernel skips that entry and leaves a record in host memory, which the host reads
+// without waiting for the device.
 #pragma once
 
 #include "common/args.h"

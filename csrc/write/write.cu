@@ -10,7 +10,8 @@ namespace {
 // as long as its slowest thread, so fp8 threads take more elements only in larger writes.
 constexpr int64_t kMaxScalarFp8 = 1 << 13;
 constexpr int64_t kMinWidestFp8 = 1 << 19;
-// A larger write has too many thread blocks to start while the previous kernel is still running.
+// Only writes up to this size prefetch. A larger one has too many thread blocks to start while the
+// previous kernel is still running.
 constexpr int64_t kMaxPrefetched = 1 << 20;
 // Tiles are up to four times as fast for adjacent slots, and a little slower for scattered ones.
 constexpr int64_t kMinTiled = 1 << 18;
@@ -69,7 +70,7 @@ void launch_widths(const Write& write, cudaStream_t stream) {
 template <class Codec>
 void launch_tokens(const Write& write, cudaStream_t stream) {
   constexpr int in = sizeof(typename Codec::In), out = sizeof(typename Codec::Out);
-  // These differ only for fp8.
+  // These two widths differ only for fp8, whose output is narrower than its input.
   constexpr int widest = kVectorBytes / out, wide = kVectorBytes / in;
   const auto allows = [](const Side& side, int count) {
     return is_vectorizable(side, count, in, out);

@@ -102,7 +102,7 @@ def install(settings: env.Settings) -> None:
 
 
 def roll_back() -> None:
-    """With the plugin off, let vLLM start on a command line and variables that were made for it."""
+    """Let vLLM start with the plugin's flags and variables while the plugin is switched off."""
     from vllm import envs
     from vllm.platforms import current_platform
 
@@ -116,7 +116,7 @@ def roll_back() -> None:
 
 
 def _refuse_compact_caches(cause: str) -> None:
-    """Make vLLM name this cause when it refuses a compact cache. Older releases lack the hook."""
+    """Make vLLM give `cause` when it refuses a compact cache. Older releases lack the hook."""
     from vllm.config import cache
 
     if (is_known := getattr(cache, "is_known_kv_cache_dtype", None)) is None:

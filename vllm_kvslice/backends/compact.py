@@ -1,4 +1,4 @@
-"""Registers the compact cache formats with vLLM, on each device that can serve them."""
+"""This module registers the compact cache formats with vLLM, on each device that can serve them."""
 
 from dataclasses import replace
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""Lets the workers of a server compare what each has measured, so that all decide alike."""
+"""This module lets a server's workers exchange their measurements, so that all decide alike."""
 
 from typing import Any
 

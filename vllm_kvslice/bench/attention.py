@@ -32,7 +32,7 @@ _TILE_CALLS = 8
 class Figure:
     schedule: str
     error: float  # the worst head's error against float64
-    ms: float | None  # It is None for a wrong result, which is not timed.
+    ms: float | None  # This is None for a wrong result, which is not timed.
     peak_bytes: int | None
 
 

@@ -1,4 +1,8 @@
-"""Times completions. vLLM's own client would encode each prompt while the clock runs."""
+"""This module sends completion requests to a server, and times them.
+
+It serialises every request in advance. vLLM's own benchmark client would encode each prompt while
+the clock runs.
+"""
 
 import asyncio
 import json
@@ -14,8 +18,9 @@ from vllm_kvslice.bench.workloads import Call
 from vllm_kvslice.servers.server import Server, refusal, session
 from vllm_kvslice.traces.trace import sessions_of
 
-# An API server that is handed hundreds of long prompts parses them all before it passes the first
-# to the engine. So only this many await its acceptance at a time, which also keeps them in order.
+# An API server that receives hundreds of long prompts parses them all before it passes the first to
+# the engine. So at most this many requests wait for their response headers at a time, which also
+# keeps them in order.
 _UNACCEPTED = 4
 
 
@@ -33,14 +38,16 @@ class Timing:
 
 
 def time_requests(server: Server, calls: Sequence[Call], concurrency: int) -> Timing:
-    """Send the calls. One with an `arrival` is timed from then, even if it must wait for a slot.
+    """Send the calls, with at most `concurrency` sessions in flight, and return their times.
 
-    A session keeps one slot for all its turns, and no turn is due before the last has ended.
+    A call with an `arrival` is timed from when it is due, even if it must then wait for another
+    session to end. No turn of a session is due before the previous turn has ended.
     """
     url, sessions = f"{server.url}/v1/completions", sessions_of(calls)
     bodies = [_body(server.model_name, call) for call in calls]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(OSError, ValueError):  # Each request needs a socket, and fails if it gets none.
+    # Each request needs a socket, so raise the limit on open files if the system allows it.
+    with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def send_all() -> Timing:
@@ -99,7 +106,8 @@ def _body(model: str, call: Call) -> bytes:
         "max_tokens": call.output_tokens,
         "ignore_eos": True,
         "n": call.samples,
-        "temperature": 0 if call.samples == 1 else 1,  # vLLM draws only one greedy sample.
+        # vLLM refuses several samples at a temperature of 0.
+        "temperature": 0 if call.samples == 1 else 1,
         # These three override the model's generation_config.json.
         "top_p": 1,
         "top_k": 0,

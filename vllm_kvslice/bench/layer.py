@@ -1,4 +1,4 @@
-"""Times one layer's attention on the paged cache, beside the FlashAttention that vLLM picks."""
+"""This module times one layer's paged attention against the FlashAttention that vLLM picks."""
 
 import random
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Describes the steps that `kvslice bench layer` times, without importing torch."""
+"""This module describes the steps that `kvslice bench layer` times, without importing torch."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,8 @@ class Shape:
     block_size: int
     fp8: bool
     window: int | None = None
-    compact: str | None = None  # This is only our format. FlashAttention still reads 16 bits.
+    # Only our kernels use this format. FlashAttention still reads 16 bits.
+    compact: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,4 +42,4 @@ class Batch:
     longest: int
     prefixes: int = 1
     prefix_len: int = 0
-    is_decode: bool = True  # Otherwise the sliced prefill serves it.
+    is_decode: bool = True  # If false, sliced prefill serves the batch.

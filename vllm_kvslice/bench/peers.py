@@ -1,4 +1,4 @@
-"""Calls the kernels that ours are compared with: other cache writers, and vLLM's attention."""
+"""This module calls the baselines for our kernels: other cache writers, and vLLM's attention."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Turns a trace into a workload of `kvslice bench serve`."""
+"""This module turns a trace into a workload of `kvslice bench serve`."""
 
 import hashlib
 import math
@@ -21,7 +21,8 @@ from vllm_kvslice.traces.lines import Request
 from vllm_kvslice.traces.trace import Trace
 
 _BYTE_TO_TOKEN = bytes(TOKEN_IDS[byte % len(TOKEN_IDS)] for byte in range(256))
-_ID_DIGITS = 4  # This many tokens can number every block that a file can hold.
+# A block's serial number takes this many tokens, which is enough for the largest trace.
+_ID_DIGITS = 4
 _TIMED_WARM_UP_REQUESTS = 32
 
 

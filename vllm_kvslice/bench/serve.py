@@ -1,4 +1,4 @@
-"""Times `vllm serve` with and without the plugin, in alternating runs."""
+"""This module times `vllm serve` with and without the plugin, in alternating runs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -35,10 +35,12 @@ class Comparison:
     rounds: int
     restart: bool  # If set, one server runs at a time, and starts anew for each round.
     vllm_arguments: Sequence[str]
-    show: Callable[[str], object]  # takes a line of progress
-    record: Callable[[str], object]  # takes a finished measurement, a warning or a failure
-    rounds_of: Mapping[str, int] = field(default_factory=dict)  # overrides `rounds`, by workload
-    only: Mapping[str, Collection[str]] = field(default_factory=dict)  # a variant's workloads
+    show: Callable[[str], object]  # This receives each line of progress.
+    record: Callable[[str], object]  # This receives each finished measurement, warning or failure.
+    # This overrides `rounds` for the workloads that it names.
+    rounds_of: Mapping[str, int] = field(default_factory=dict)
+    # A variant that is named here runs only the listed workloads.
+    only: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Runs are kept by workload and variant. A failure ends a list, so index i is round i.

@@ -1,4 +1,4 @@
-"""Turns the timings and counters of `kvslice bench serve` into figures and warnings."""
+"""This module turns the timings and counters of `kvslice bench serve` into figures and warnings."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,9 +14,11 @@ from vllm_kvslice.bench.workloads import Workload
 from vllm_kvslice.servers.counters import Counters
 
 _CONFIDENCE = 0.95
-_HIT_RATE_SLACK = 0.1  # The cache matches only whole blocks.
+# The hit rate may be this far from the expected one, since the cache matches only whole blocks.
+_HIT_RATE_SLACK = 0.1
+# Two servers' draft acceptance rates may differ by this much without a warning.
 _ACCEPTANCE_SLACK = 0.02
-_SATURATED = 0.9  # the share of one CPU core at which the API server is the bottleneck
+_SATURATED = 0.9  # An API server that uses this share of one CPU core is the bottleneck.
 _CPU_CLOCK_SECONDS = 0.5  # Over a shorter run, a process's CPU time is too coarse to judge.
 _PREEMPTIONS = "vllm:num_preemptions_total"
 
@@ -25,10 +27,11 @@ _PREEMPTIONS = "vllm:num_preemptions_total"
 class Run:
     """This holds one round of one workload on one server. Times are in seconds."""
 
-    seconds: float  # the value of the workload's metric
+    seconds: float  # This is the time that the workload's `metric` names.
     total: float
-    latencies: Mapping[str, Sequence[float]]  # by kind, one for each completion
-    counters: Counters  # the increase during the run
+    # Each kind of latency has a value for each completion that was not cut short.
+    latencies: Mapping[str, Sequence[float]]
+    counters: Counters  # These hold each counter's increase during the run.
 
     @classmethod
     def of(cls, workload: Workload, timing: Timing, counters: Counters) -> "Run":
@@ -46,7 +49,11 @@ class Run:
 
 
 def results(workload: Workload, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
-    """Return each variant's figures. `speedup_over` compares it with earlier ones but the first."""
+    """Return each variant's figures. The first variant is the baseline.
+
+    `speedup` compares a variant with the baseline. `speedup_over` compares it with each of the
+    other variants that come before it.
+    """
     seconds = {name: [run.seconds for run in each] for name, each in runs.items()}
     baseline, *others = runs
     return {
@@ -64,7 +71,11 @@ def results(workload: Workload, runs: Mapping[str, Sequence[Run]]) -> dict[str, 
 
 
 def summarise(seconds: Sequence[float], baseline: Sequence[float]) -> dict[str, Any]:
-    """Compare runs of the same round, because they found the machine in the same state."""
+    """Return the spread of the times, and of the speed-ups over `baseline`.
+
+    Each speed-up pairs two runs of the same round, because they found the machine in the same
+    state.
+    """
     ratios = [base / value for base, value in zip(baseline, seconds, strict=False)]
     return {
         "ms": _spread([value * 1e3 for value in seconds]),
@@ -73,9 +84,10 @@ def summarise(seconds: Sequence[float], baseline: Sequence[float]) -> dict[str, 
 
 
 def median_interval(values: Sequence[float]) -> dict[str, float]:
-    """Return the sign test's confidence interval, which assumes no distribution of the noise.
+    """Return a 95% confidence interval for the median, from the distribution-free sign test.
 
-    Fewer than six values cannot reach 95%. They give their range, and the confidence that it has.
+    Fewer than six values cannot reach 95%. The interval is then their whole range, and is returned
+    with its actual confidence.
     """
     count, ordered = len(values), sorted(values)
 
@@ -113,7 +125,8 @@ def doubts_at_start(workload: Workload, counters: Counters) -> list[str]:
     if counters.total(_PREEMPTIONS) is None:
         return ["vLLM's statistics are off, so preemptions and cache misses would go unnoticed"]
     capacity = cache_capacity(counters)
-    # At a given rate, how many requests run at once depends on the server's speed.
+    # With an arrival rate, the number of concurrent requests depends on the server's speed, so the
+    # cache that the workload needs is not known in advance.
     if capacity and not workload.arrivals() and capacity < workload.cache_tokens:
         return [
             f"the KV cache holds {capacity:,} tokens, but the workload needs about "
@@ -142,7 +155,10 @@ def doubts(workload: Workload, run: Run) -> list[str]:
 
 
 def uneven_speculation(workloads: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Warn of servers that accept different shares of drafts, since they do unequal work."""
+    """Return a warning for each workload on which the servers' draft acceptance rates differ.
+
+    Such servers do unequal work, so their times are not comparable.
+    """
     found = []
     for workload in workloads:
         rates = {
@@ -175,7 +191,7 @@ def _throughput_and_latency(workload: Workload, runs: Sequence[Run]) -> dict[str
 
 
 def _counts(counters: Counters) -> dict[str, Any]:
-    """Return the report's counters. None stands for one that the server does not keep."""
+    """Return the report's counters. A value is None if the server does not publish that counter."""
     hits = counters.total("vllm:prefix_cache_hits_total")
     queries = counters.total("vllm:prefix_cache_queries_total")
     keys = counters.by(metrics.KV_TOKENS, "kind")

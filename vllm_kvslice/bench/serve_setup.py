@@ -1,4 +1,4 @@
-"""Chooses and checks the flags that `kvslice bench serve` starts its servers with."""
+"""This module chooses and checks the flags that `kvslice bench serve` starts its servers with."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,8 @@ def check(variants: Sequence[Variant], shared: Sequence[str], traces: Sequence[R
 
 
 def for_workloads(workloads: Sequence[Workload]) -> list[str]:
-    # Only a server can count a text's tokens, so for text it gets the longest length that fits.
+    # Only a server can count the tokens of a text prompt. So if there is any, vLLM picks the
+    # longest --max-model-len that fits.
     has_text = any(isinstance(each, Replay) and each.has_text for each in workloads)
     length = "auto" if has_text else str(max(each.longest for each in workloads))
     # Only a request's first and last token are timed, so the server need send no others.

@@ -1,4 +1,4 @@
-"""Defines the heavier workloads of `kvslice bench serve`, such as those with shared prefixes."""
+"""This module defines the heavier workloads of `kvslice bench serve`, such as shared prefixes."""
 
 import heapq
 import math
@@ -19,7 +19,7 @@ _FEWEST_REQUESTS = 16
 
 @dataclass(frozen=True)
 class Traffic:
-    """The workloads' lengths are written for the default sizes, and scale with these three."""
+    """This builds the heavier workloads, whose lengths scale with `long`, `short` and `output`."""
 
     long: int = LONG
     short: int = SHORT

@@ -1,4 +1,4 @@
-"""Defines the requests that `kvslice bench serve` sends to a server."""
+"""This module defines the requests that `kvslice bench serve` sends to a server."""
 
 import math
 import random
@@ -25,8 +25,11 @@ class Call(NamedTuple):
     prompt: list[int]
     output_tokens: int
     samples: int = 1
-    arrival: float | None = None  # seconds from the start; None sends it as soon as a slot is free
-    delay: float = 0  # with an `arrival`, the least seconds after the session's previous turn
+    # The call is due this many seconds after the start. With None, it is sent as soon as the
+    # concurrency limit allows.
+    arrival: float | None = None
+    # With an `arrival`, at least this many seconds must pass after the session's previous turn.
+    delay: float = 0
     session: str | None = None
     salt: str = ""
     source: str = ""  # the file and line, for error messages
@@ -36,16 +39,20 @@ class Call(NamedTuple):
 class Workload:
     name: str
     description: str
-    metric: Literal["first token", "per token", "total", "latency"]  # what a speed-up compares
-    prompt_lengths: tuple[int, ...]  # including the shared prefix
-    output_tokens: int  # the most that a request generates
+    # A speed-up compares this time.
+    metric: Literal["first token", "per token", "total", "latency"]
+    prompt_lengths: tuple[int, ...]  # These include the shared prefix.
+    output_tokens: int  # No request generates more tokens than this.
     concurrency: int
-    output_lengths: tuple[int, ...] = ()  # for each request, where they differ
+    # If the requests' output lengths differ, this has one for each request.
+    output_lengths: tuple[int, ...] = ()
     prefix_lengths: tuple[int, ...] = ()  # The requests use these shared prefixes in turn.
     warm: bool = False  # If set, the prefixes are cached before the clock starts.
-    samples: int = 1  # completions of each prompt
-    arrival_rate: float | None = None  # requests a second; None sends each as soon as it may
-    partial: tuple[int, ...] = ()  # requests that are cut short, and left out of the latencies
+    samples: int = 1  # Each prompt gets this many completions.
+    # This is in requests per second. With None, only `concurrency` holds a request back.
+    arrival_rate: float | None = None
+    # These are the indices of the requests that are cut short. The latencies leave them out.
+    partial: tuple[int, ...] = ()
 
     @property
     def outputs(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Checks each cache writer's bytes against the reference, then times those that are right."""
+"""This module checks each cache writer against the reference, and times the correct ones."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ Writer = Callable[..., Callable[[], object]]
 
 @dataclass(frozen=True)
 class Timing:
-    status: str  # ok, wrong, or "unsupported: why"
+    status: str  # This is "ok", "wrong", or "unsupported: " and a reason.
     microseconds: float | None = None
 
 

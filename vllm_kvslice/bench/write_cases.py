@@ -1,4 +1,4 @@
-"""Lists the shapes that `kvslice bench write` measures, without importing torch."""
+"""This module lists the shapes that `kvslice bench write` measures, without importing torch."""
 
 import random
 from dataclasses import dataclass
@@ -8,9 +8,13 @@ CACHE_BYTES = 4 * 2**30
 
 @dataclass(frozen=True)
 class Case:
-    layout: str  # flash (K and V share a row, as vLLM serves), flash-split, or paged
+    # The layout is "flash" (K and V share a row, as in vLLM's cache), "flash-split" (K and V are
+    # separate tensors) or "paged".
+    layout: str
     tokens: int
-    slots: str  # run: whole blocks in random order; offset: from inside a block on; scatter
+    # With "run", the tokens fill whole blocks, which lie in random order. "offset" is the same but
+    # starts inside a block. With "scatter", each token has a random slot.
+    slots: str
     heads: int = 8
     head_size: int = 128
     block_size: int = 16

@@ -1,4 +1,4 @@
-"""Compares sliced attention on a device's own tile kernel with a float64 reference."""
+"""This module compares sliced attention on a device's tile kernel with a float64 reference."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -43,6 +43,7 @@ class Case:
     def error(
         self, kernel: TileKernel, device: str, inputs: tuple[torch.Tensor, ...] | None = None
     ) -> float:
+        """Return the worst head's relative error against the float64 reference."""
         query, key, value = inputs or self.inputs()
         lens = torch.tensor(self.context_lens, dtype=torch.int32)
         sinks = None if self.sink is None else torch.full((self.heads,), self.sink)

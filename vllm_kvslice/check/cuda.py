@@ -1,4 +1,4 @@
-"""Compares the CUDA backend's decodes and its sliced prefill with a float64 reference."""
+"""This module compares CUDA's decode attention and sliced prefill with a float64 reference."""
 
 from functools import partial
 

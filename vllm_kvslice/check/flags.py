@@ -1,4 +1,4 @@
-"""Describes the server that `kvslice check` is asked about."""
+"""This module describes the server that `kvslice check` is asked about."""
 
 from dataclasses import dataclass
 

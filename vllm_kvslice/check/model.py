@@ -1,4 +1,4 @@
-"""Combines `explain`'s verdicts on a model's layers with their speed on this GPU."""
+"""This module combines `explain`'s verdicts on a model's layers with their speed on this GPU."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Runs one check and holds its result."""
+"""This module runs one check and holds its result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

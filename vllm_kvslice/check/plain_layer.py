@@ -1,4 +1,4 @@
-"""Builds one attention layer as a server on this GPU would, to judge it and time its decodes."""
+"""This module builds one attention layer as a server would, to judge it and time its decodes."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Runs every check that applies to a device, and gathers the results as plain data."""
+"""This module runs every check that applies to a device, and gathers the results as plain data."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -27,7 +27,10 @@ def build(
     required: Sequence[str] = (),
     layers: Layers | None = None,
 ) -> dict[str, Any]:
-    """Return the report. Gaudi's chunk sizes are compared on `timed`, and None skips all timing."""
+    """Run the checks and return the report.
+
+    Gaudi's chunk sizes are compared on the request `timed`. If that is None, nothing is timed.
+    """
     settings = env.load()
     report: dict[str, Any] = {
         "versions": setup.versions(),

@@ -1,4 +1,4 @@
-"""Reports the versions, the settings, and the paths that a server here would take."""
+"""This module reports the versions, the settings, and the paths that a server here would take."""
 
 import platform
 from dataclasses import asdict, dataclass
@@ -26,8 +26,9 @@ class Path:
     name: str
     active: bool
     why: str
-    key: str = ""  # its name for `--require`, and in `kvslice explain`
-    microseconds: dict[str, Any] | None = None  # decode attention's `DecodeTimes`
+    key: str = ""  # `--require` and `kvslice explain` call the path by this name.
+    # For decode attention, this holds its `DecodeTimes`.
+    microseconds: dict[str, Any] | None = None
 
 
 def versions() -> dict[str, str | None]:

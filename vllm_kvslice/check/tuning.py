@@ -25,7 +25,7 @@ _REPEATS = 5
 class Timing:
     chunk_size: int
     causal_tiles: bool
-    ms: float | None  # It is None if the result was wrong.
+    ms: float | None  # This is None if the result was wrong.
     fine_diagonal: bool = True  # False is tried only where the default cuts the diagonal.
 
 

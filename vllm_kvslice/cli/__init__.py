@@ -1,4 +1,4 @@
-"""Runs the `kvslice` command.
+"""This package runs the `kvslice` command.
 
 A subcommand is a module with `add_arguments(parser)` and `run(args) -> int`. Only the one that is
 asked for is imported, and it imports torch or vLLM inside `run`, so `--help` answers at once.
@@ -65,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 2
         except KeyboardInterrupt:
             return _INTERRUPTED
-        except Exception:  # Python would print it after the block, with its secrets.
+        except Exception:
+            # Print the traceback inside this block, where the secrets are scrubbed from it.
             traceback.print_exc()
             return 1

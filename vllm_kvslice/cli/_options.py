@@ -1,4 +1,4 @@
-"""Defines and checks the options that several subcommands share."""
+"""This module defines and checks the options that several subcommands share."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""Prints the commands' results on stdout and their progress on stderr."""
+"""This module prints the commands' results on stdout and their progress on stderr."""
 
 import argparse
 import json
@@ -49,7 +49,7 @@ def with_progress(items: Sequence[Item], description: str = "Measuring") -> Iter
 
 
 class Status(Progress):
-    """This shows a spinner in a terminal, and writes a line now and then to a file."""
+    """This shows a spinner in a terminal. If stderr is redirected, it prints occasional lines."""
 
     def __init__(self) -> None:
         console, text = plain_console(stderr=True), Column(no_wrap=True, ratio=1)
@@ -65,7 +65,7 @@ class Status(Progress):
         self._task, self._last_said = self.add_task(""), time.monotonic()
 
     def say(self, line: str) -> None:
-        """Print a line that stays."""
+        """Print a permanent line above the spinner."""
         self.console.print(line, soft_wrap=True)
         self._last_said = time.monotonic()
 

@@ -1,4 +1,4 @@
-"""Checks the options that save a picture, and draws the benchmarks' bar chart."""
+"""This module checks the options that save a picture, and draws the benchmarks' bar chart."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""Makes the tables and the plot of `kvslice bench serve` from its JSON report."""
+"""This module makes the tables and the plot of `kvslice bench serve` from its JSON report."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Holds the --vllm option and the report lines of the commands that start a server."""
+"""This module holds the --vllm option and the report lines of the commands that start a server."""
 
 import argparse
 import shlex

@@ -1,4 +1,4 @@
-"""Defines the options that name traces and say what to take from them."""
+"""This module defines the options that name traces and say what to take from them."""
 
 import argparse
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ def _time_unit(text: str) -> str:
 
 
 _COUNT, _TOKENS = whole_number(1, MAX_REQUESTS), whole_number(1, MAX_TOKENS)
-# Each is a flag for all traces, and a word `OPTION=VALUE` for one.
+# Each option is both a flag that applies to all traces, and an `OPTION=VALUE` word for one trace.
 _OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "concurrency": (
         whole_number(1, MAX_CONCURRENCY),
@@ -91,7 +91,8 @@ def load_all(args: argparse.Namespace) -> Iterator[tuple[str, int | None, trace.
     """Yield each trace with its name, and its own number of rounds if it has one."""
     shared = _given(args)
     for name in shared:
-        if not args.trace and name not in ("concurrency", "requests"):  # `custom` has these too.
+        # The `custom` workload also takes these two options.
+        if not args.trace and name not in ("concurrency", "requests"):
             raise UserError(f"--{name.replace('_', '-')} needs --trace")
     for file, *words in args.trace:
         path, options = Path(file), shared | dict(_own_options(file, words))

@@ -19,7 +19,7 @@ from vllm_kvslice.settings import Settings, load
 if TYPE_CHECKING:
     from vllm_kvslice.tools.padded import Case
 
-# option: (field, default on an accelerator, default on the CPU)
+# Each option maps to its field, its default on an accelerator, and its default on the CPU.
 _SIZES = {
     "--query": ("query_len", 9037, 1130),
     "--context": ("context_len", 8832, 2208),

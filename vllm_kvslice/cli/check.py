@@ -106,7 +106,8 @@ def _server(args: argparse.Namespace) -> tuple[Flags, list[dict[str, Any]] | Non
             explained = reports.build(folder, None, [*given, *args.vllm], args.device)
         except UserError as error:
             raise UserError(str(error).replace(folder, args.model or "a plain model")) from None
-    # A shortage that remains with no memory kept back for activations is certain to stop vLLM.
+    # If the cache is too small even with no memory reserved for activations, vLLM is certain to
+    # stop.
     size = args.model and explained["device"]["memory"]
     if size and (cause := memory.shortage(explained, size, 0)):
         raise UserError(f"the server would not start: {cause}")

@@ -1,1 +1,4 @@
-"""Scores accuracy with and without the plugin. `tasks/` is for lm-eval's --include_path."""
+"""This package scores accuracy with and without the plugin.
+
+Its `tasks/` folder is for lm-eval's --include_path.
+"""

@@ -1,4 +1,4 @@
-"""Runs lm-eval against a server, and compares two such runs."""
+"""This module runs lm-eval against a server, and compares two such runs."""
 
 import io
 import logging
@@ -28,11 +28,15 @@ _FEWSHOT_SEED = 1234  # lm-eval's default
 class Outcome:
     """This holds the results of one task on one server."""
 
-    scores: dict[str, dict[str, float | None]]  # by filter: "score" and "stderr"
-    texts: dict[int, str]  # by question: what the model wrote
-    answers: dict[int, dict[str, str]]  # by question, then filter: what was extracted from that
-    correct: dict[str, dict[int, bool]] = field(default_factory=dict)  # by filter, then question
-    tokens: Mapping[int, Sequence[Token]] = field(default_factory=dict)  # by question
+    # Each of lm-eval's answer filters has a "score" and a "stderr".
+    scores: dict[str, dict[str, float | None]]
+    texts: dict[int, str]  # This maps each question to the text that the model wrote.
+    # This maps each question to the answer that each filter extracted from that text.
+    answers: dict[int, dict[str, str]]
+    # For each filter, this says which questions were answered correctly.
+    correct: dict[str, dict[int, bool]] = field(default_factory=dict)
+    # This maps each question to the generated tokens.
+    tokens: Mapping[int, Sequence[Token]] = field(default_factory=dict)
 
 
 def load_task(name: str, options: Mapping[str, Any], shots: int | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Generates a document of any length that holds one fact to retrieve."""
+"""This module generates a document of any length that holds one fact to retrieve."""
 
 import random
 from dataclasses import dataclass

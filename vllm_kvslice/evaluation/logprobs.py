@@ -1,4 +1,4 @@
-"""Compares two servers' logprobs, up to the token at which their texts diverge."""
+"""This module compares two servers' logprobs, up to the token at which their texts diverge."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-TOP = 5  # candidates that the server reports for each token
+TOP = 5  # The server reports this many candidates for each token.
 _IMPOSSIBLE = -9999.0  # vLLM's own stand-in for minus infinity
 _LEAST_CHANCE = 1e-7  # Logprobs in float32 cannot resolve a smaller remaining probability.
 
@@ -19,13 +19,19 @@ class Token:
     top: Mapping[str, float]
 
     def lead(self, other: str) -> float:
-        """Return the margin over `other`, which is a lower bound if `other` is not listed."""
+        """Return this token's logprob minus that of `other`.
+
+        If `other` is not among the candidates, the result is a lower bound.
+        """
         return self.top[self.name] - self.top.get(other, min(self.top.values()))
 
 
 @dataclass(frozen=True)
 class Fork:
-    """Two texts first differ here. `gap` is the sum of each run's margin for its own token."""
+    """A fork is the first token at which two runs' texts differ.
+
+    `gap` adds up how far, in logprob, each run preferred its own token to the other run's.
+    """
 
     question: int
     token: int
@@ -36,8 +42,10 @@ class Fork:
 class Drift:
     """This compares two runs on the tokens for which both had the same context."""
 
-    differences: list[float] = field(default_factory=list)  # the mean over a token's candidates
-    divergences: list[float] = field(default_factory=list)  # KL(first run, second run)
+    # Each entry is one token's mean absolute logprob difference over its candidates.
+    differences: list[float] = field(default_factory=list)
+    # Each entry is a lower bound on one token's KL(first run || second run).
+    divergences: list[float] = field(default_factory=list)
     largest: float = 0.0  # the largest difference for any one candidate
     forks: list[Fork] = field(default_factory=list)
 
@@ -72,7 +80,10 @@ def drift(one: Mapping[int, Sequence[Token]], other: Mapping[int, Sequence[Token
 
 
 def _divergence(exact: Mapping[str, float], other: Mapping[str, float]) -> float:
-    """Return a lower bound on KL: the candidates that both list, and all others as one."""
+    """Return a lower bound on the KL divergence between two distributions.
+
+    The tokens that are not candidates in both are merged into a single outcome.
+    """
     pairs = [(math.exp(exact[name]), math.exp(other[name])) for name in exact if name in other]
     pairs.append((1 - sum(p for p, _ in pairs), 1 - sum(q for _, q in pairs)))
     floored = ((max(p, _LEAST_CHANCE), max(q, _LEAST_CHANCE)) for p, q in pairs)

@@ -1,4 +1,7 @@
-"""Presents our server to lm-eval as a model. lm-eval's own client would drop the logprobs."""
+"""This module presents our server to lm-eval as a model.
+
+lm-eval's own client would drop the logprobs.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed

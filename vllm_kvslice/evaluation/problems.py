@@ -1,4 +1,4 @@
-"""Reads word problems in GSM8K's format from the user's own JSON Lines files."""
+"""This module reads word problems in GSM8K's format from the user's own JSON Lines files."""
 
 import re
 from pathlib import Path
@@ -41,7 +41,7 @@ def _problem(row: dict[str, Any], where: str) -> dict[str, str]:
 
 
 def _answer(text: str, where: str) -> str:
-    """Normalise the final number, because the score compares it letter for letter."""
+    """Normalise the final number, because lm-eval's exact match compares it as a string."""
     steps, mark, ending = text.strip().rpartition(_MARK)
     number = _NUMBER.fullmatch(ending.strip())
     if not (mark and number):

@@ -1,4 +1,7 @@
-"""Holds the code that the files in `tasks/` call. Its options arrive as lm-eval's `--metadata`."""
+"""This module holds the code that the task files in `tasks/` call.
+
+Its options arrive through lm-eval's `--metadata`.
+"""
 
 from importlib.resources import files
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Decides whether the plugin's answers differ from the baseline's by more than rounding."""
+"""This module decides whether the plugin's answers differ from the baseline's beyond rounding."""
 
 import math
 import re
@@ -18,12 +18,13 @@ PASSING = (IDENTICAL, ROUNDING)
 # Any change of rounding spreads through the layers, until it reaches the number format's own
 # error. So a different kernel moves the logprobs about as far as different batching does.
 _NOISE_FACTOR = 3
-# The limit is never lower than this, because other batching may move little or nothing. Each is
-# about three times the mean difference that rounding in that format makes.
+# These are floors for the limit, because different batching may move the logprobs little or not at
+# all. Each is about three times the mean difference that rounding in that format causes.
 _LEAST_LIMITS = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.15, "fp8": 0.5}
-_TIE_FACTOR = 5  # a near tie's gap, as a multiple of the limit on the mean
+# A fork is a near tie if its gap is within this multiple of the limit on the mean difference.
+_TIE_FACTOR = 5
 _CLEAR_FORKS = 0.01  # This share of texts may diverge without a near tie, as happens in fp8.
-_SIGNIFICANCE = 0.005  # This is for each score, and a run tests up to eight.
+_SIGNIFICANCE = 0.005  # This level applies to each score, and a run tests up to eight scores.
 _DTYPE = re.compile(r"Initializing .*? dtype=torch\.(float32|float16|bfloat16)\b")
 
 
@@ -44,7 +45,8 @@ def judge_task(
     moved = [difference for difference in noise.differences if difference]
     noise_mean = fmean(moved or [0.0])
     limit = max(_NOISE_FACTOR * noise_mean, _LEAST_LIMITS[precision])
-    # Noise moves both tokens of a near tie, so their gap may be twice its largest difference.
+    # Noise moves both tokens of a near tie, so their gap may be twice the noise's largest
+    # difference.
     tie_limit = max(2 * noise.largest, _TIE_FACTOR * limit)
     clear = [fork for fork in change.forks if fork.gap > tie_limit]
     paired = {

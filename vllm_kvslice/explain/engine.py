@@ -1,4 +1,4 @@
-"""Reads the sizes of a model that vLLM has built, and the limits of its engine."""
+"""This module reads the sizes of a model that vLLM has built, and the limits of its engine."""
 
 import math
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""Separates the errors that a real server would also give from failures of our mocked GPU."""
+"""This module tells errors that a real server would also raise from failures of our mocked GPU."""
 
 import dis
 import traceback

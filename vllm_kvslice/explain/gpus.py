@@ -1,4 +1,4 @@
-"""Lists the GPUs that `--gpu` can name, with the properties on which vLLM's choices depend."""
+"""This module lists the GPUs that `--gpu` accepts, with the properties that vLLM looks at."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ _GIB = 2**30
 class Gpu(NamedTuple):
     name: str
     capability: tuple[int, int]
-    memory: int  # It also decides vLLM's default batch limits.
+    memory: int  # The memory also decides vLLM's default batch limits.
     multiprocessors: int
 
 

@@ -1,4 +1,4 @@
-"""Describes each kind of attention layer in a built model, with the verdict on each path."""
+"""This module describes each kind of attention layer in a built model, with each path's verdict."""
 
 import json
 from collections import Counter
@@ -78,8 +78,8 @@ def all_off(reason: str) -> dict[str, Any]:
 
 
 def verdict(now: Verdict, switched_on: Verdict) -> dict[str, Any]:
-    """Return a path's entry, in which `available` is what `active` is with every option on."""
-    # A variable is not worth naming where setting it would change nothing.
+    """Return a path's entry. `available` says whether it would be active with every option on."""
+    # If the path stays off with every option on, give that reason instead of naming a variable.
     reason = switched_on.reason if switched_on.active is False else now.reason
     if caveat := now.caveat or switched_on.caveat:
         reason += f"; {caveat}"

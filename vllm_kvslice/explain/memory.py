@@ -1,4 +1,4 @@
-"""Works out how many tokens the KV cache of one rank holds."""
+"""This module works out how many tokens the KV cache of one rank holds."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Mocks a GPU, so that vLLM's own code can pick each layer's backend without one.
+"""This module mocks a GPU, so that vLLM's own code can pick each layer's backend without one.
 
 The mock cannot be undone, and must be installed before vLLM is imported.
 """
@@ -69,7 +69,8 @@ def _replace_what_needs_a_driver() -> None:
     for name in compiled:
         sys.modules[name] = ModuleType(name)
 
-    # vLLM looks its kernels up as it imports and builds layers, and asks some what they support.
+    # vLLM looks up its kernels while it imports and builds layers, and calls some of them to ask
+    # what they support.
     namespaces = {name.rpartition(".")[2].removesuffix("_stable_libtorch") for name in compiled}
     for namespace in namespaces:
         setattr(torch.ops, namespace, _Kernels(name=namespace))

@@ -1,4 +1,4 @@
-"""Builds the model in a child process: `python -m ... FILE MODEL FLAG...`.
+"""This module builds the model in a child process: `python -m ... FILE MODEL FLAG...`.
 
 FILE holds the question as JSON, and receives the answer. A child is needed because vLLM chooses
 its platform once in a process, and because the mocked GPU cannot be undone.

@@ -1,4 +1,4 @@
-"""Asks vLLM about a model, and gathers the answer as plain data."""
+"""This module asks vLLM about a model, and gathers the answer as plain data."""
 
 import json
 import sys
@@ -50,7 +50,7 @@ def build(
         answer, name, gpu_bytes = _ask(model, flags, gpu, obstacle, caches), gpu.name, gpu.memory
     elif settings.cpu and not obstacle:
         answer, name = _ask(model, flags, None, None, ()), "the CPU"
-    else:  # vLLM cannot build layers for an absent device, so an H100's give the shapes.
+    else:  # vLLM cannot build layers for an absent device, so a mocked H100 supplies their shapes.
         flags = ["--block-size=128", *flags] if device == "hpu" else flags  # vllm-gaudi's default
         answer = _ask(model, flags, GPUS["H100"], obstacle or "it needs CUDA", ())
         name = "Gaudi" if device == "hpu" else "the CPU"

@@ -1,4 +1,4 @@
-"""Builds a model's layers as an engine would, but with no weights, no device and no other rank."""
+"""This module builds a model's layers as an engine would, without weights, a GPU or other ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,11 +1,11 @@
-"""Counts the weights of one tensor-parallel rank, as vLLM holds them once it has loaded them."""
+"""This module counts one tensor-parallel rank's weights, as vLLM holds them after loading."""
 
 from typing import Any
 
 import torch
 
-# An online method allocates the checkpoint's weights and quantizes them while they load. These are
-# the bits that it leaves for each weight, scales included, by a part of its class's name. The
+# An online method allocates the checkpoint's weights and quantizes them while they load. This maps
+# a substring of the method's class name to the resulting bits per weight, scales included. The
 # first match counts, so a requantization's target comes before its source.
 _ONLINE_BITS = {
     "lutb": 3.125,

@@ -1,4 +1,4 @@
-"""Helpers with which the references name a bad argument. The kernels' checks are in csrc/torch/."""
+"""These helpers let the references name a bad argument. The kernels' checks are in csrc/torch/."""
 
 from collections.abc import Sequence
 

@@ -1,1 +1,1 @@
-"""Starts and queries the `vllm serve` processes that the commands compare."""
+"""This package starts and queries the `vllm serve` processes that the commands compare."""

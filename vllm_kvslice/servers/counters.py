@@ -1,4 +1,4 @@
-"""Parses and sums the counters that a server publishes at `/metrics`."""
+"""This module parses and sums the counters that a server publishes at `/metrics`."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,7 @@
-"""Finds from a server's metrics which of the plugin's paths ran. Its log is only quoted."""
+"""This module finds from a server's metrics which of the plugin's paths ran.
+
+The server's log is quoted in reports, but no result is derived from it.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,8 +17,10 @@ class Paths:
     notes: Sequence[str] = ()  # the plugin's log lines
     options: Sequence[str] = ()  # the paths that are switched on, besides the write
     ran: Sequence[str] = ()  # the paths that served requests
-    tokens: Mapping[str, int] = field(default_factory=dict)  # query tokens, by attention path
-    stock_reasons: Mapping[str, int] = field(default_factory=dict)  # vLLM's tokens, by reason
+    # This counts the query tokens that each attention path served.
+    tokens: Mapping[str, int] = field(default_factory=dict)
+    # This counts the query tokens that were left to vLLM, by reason.
+    stock_reasons: Mapping[str, int] = field(default_factory=dict)
     kv_tokens: Mapping[str, int] = field(default_factory=dict)  # keys attended to, and keys read
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Starts a `vllm serve` process, sends it requests, and reports why it failed."""
+"""This module starts a `vllm serve` process, sends it requests, and reports why it failed."""
 
 import asyncio
 import json
@@ -64,7 +64,7 @@ class Server:
         self._start_up_lines = 0
 
     def wait_until_ready(self, show: Callable[[str], object] = lambda line: None) -> None:
-        """Block until it answers, passing the newest line of its log to `show` meanwhile."""
+        """Block until the server answers, and meanwhile pass its newest log line to `show`."""
         polls_left = _POLLS_AFTER_START
         while True:
             self.check_start()
@@ -105,11 +105,15 @@ class Server:
         return server_log.lines_of(secrets.scrub(text, self._hidden))
 
     def failure(self, what: str, seen: str = "") -> UserError:
-        """Return an error with what the client has `seen`, and the log's end if it is down."""
-        if seen and self._is_healthy():  # It refused one request, and has said why.
+        """Return an error that says `what` failed, and quotes the log's end if the server is down.
+
+        `seen` is the error that the client saw, if any.
+        """
+        if seen and self._is_healthy():  # The server is up, and has only refused this request.
             return self._error(what, seen)
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_ANSWER_SECONDS)  # Its log is complete only when it has ended.
+            # The log is complete only once the process has ended.
+            self.process.wait(_ANSWER_SECONDS)
         cause, status = seen, self.process.returncode
         if status is not None:
             cause = f"it ended with status {status}" if status >= 0 else str(strsignal(-status))

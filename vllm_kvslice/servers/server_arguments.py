@@ -1,4 +1,4 @@
-"""Checks the model and the `vllm serve` arguments that a user gave, before a server starts."""
+"""This module checks the user's model and `vllm serve` arguments before a server starts."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Defines the variants that a comparison runs, each with its own variables and flags."""
+"""This module defines the variants to compare, each a server with its own variables and flags."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,8 @@ _FLAGS = "vllm"
 class Variant:
     name: str
     environment: Mapping[str, str]
-    arguments: Sequence[str] = ()  # for `vllm serve`, after those that all variants get
+    # `vllm serve` gets these after the arguments that all variants share.
+    arguments: Sequence[str] = ()
 
     def check(self, paths: Paths) -> None:
         """Refuse to report on a server in which the plugin was meant to run and did not."""
@@ -49,7 +50,10 @@ def best_device() -> str:
 
 
 def baseline(device: str) -> Variant:
-    """Return stock vLLM. Its wheel cannot serve on a CPU, so there use our platform, unsliced."""
+    """Return the variant for stock vLLM.
+
+    vLLM's wheel cannot serve on a CPU, so there the baseline is our platform without slicing.
+    """
     if device == "cpu":
         return plugin(device, "unsliced", {settings.SLICE_ENABLED: "0"})
     return Variant("stock", {settings.ENABLED: "0"})
@@ -78,7 +82,7 @@ def parse(device: str, words: Sequence[str]) -> Variant:
     for number, assignment in enumerate(assignments, 1):
         variable, equals, value = assignment.partition("=")
         if not equals or not variable.isidentifier():
-            # The word itself is left out, as it may be a token.
+            # The message does not quote the word, because it may be an access token.
             raise UserError(
                 f"variant '{name}': word {number} after the name is not VARIABLE=VALUE "
                 f"or {_FLAGS}='FLAGS'"

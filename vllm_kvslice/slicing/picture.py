@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from vllm_kvslice.slicing.plan import Kind, Plan, Span, Tile
 
-# kind: (letter, colour, meaning). The letters keep the picture readable without colour.
+# Each kind has a letter, a colour and a meaning. Letters keep the picture readable without colour.
 LEGEND = {
     Kind.FULL: (".", "#4daf7c", "no mask"),
     Kind.CAUSAL: ("c", "#56a5e0", "causal mode"),

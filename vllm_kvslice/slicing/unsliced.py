@@ -45,7 +45,10 @@ def unsliced_attention(
     sinks: torch.Tensor | None = None,
     row_spans: list[Span] | None = None,
 ) -> torch.Tensor:
-    """Attend in one call, or in one for each of `row_spans`. Only then may `mask` hold -inf."""
+    """Attend in one call, or in one call for each of `row_spans`.
+
+    `mask` may hold -inf only if `row_spans` is given.
+    """
     key, value = kernel.prepare_kv(key, value)
     if sinks is not None:
         sinks = kernel.sink_logits(sinks, query).view(-1, 1)

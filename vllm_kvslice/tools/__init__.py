@@ -1,1 +1,1 @@
-"""Holds small utilities that several commands share."""
+"""This package holds small utilities that several commands share."""

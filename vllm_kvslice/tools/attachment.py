@@ -1,4 +1,4 @@
-"""Tells whether a server in this environment would attach the plugin at all."""
+"""This module tells whether a server in this environment would attach the plugin at all."""
 
 from importlib import metadata
 

@@ -1,4 +1,4 @@
-"""Picks the device that a command runs on, and measures time and memory there."""
+"""This module picks the device that a command runs on, and measures time and memory there."""
 
 import platform
 import statistics

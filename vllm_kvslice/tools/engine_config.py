@@ -1,4 +1,4 @@
-"""Builds vLLM's config for a model and flags, as `vllm serve` would make it."""
+"""This module builds vLLM's config for a model and flags, as `vllm serve` would make it."""
 
 from collections.abc import Sequence
 from contextlib import suppress

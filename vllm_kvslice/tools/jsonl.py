@@ -1,4 +1,7 @@
-"""Reads JSON Lines. An error names the line but never quotes it, because prompts are private."""
+"""This module reads JSON Lines files.
+
+An error names the line but never quotes it, because prompts are private.
+"""
 
 import json
 import re

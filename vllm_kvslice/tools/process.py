@@ -1,4 +1,4 @@
-"""Runs a child process that never outlives this one, with its output in a file."""
+"""This module runs a child process that never outlives this one, with its output in a file."""
 
 import os
 import signal

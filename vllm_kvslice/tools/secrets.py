@@ -1,4 +1,4 @@
-"""Keeps tokens and passwords out of all that a command prints, and out of the logs it keeps.
+"""This module keeps access tokens and passwords out of a command's output and its saved logs.
 
 `among` finds them in the flags, in JSON within the flags and in a --config file. `scrub` then
 removes them from any text, however vLLM or a library has quoted them.
@@ -16,7 +16,8 @@ from typing import Any, TextIO
 
 HIDDEN = "(hidden)"
 
-Secrets = frozenset[tuple[str, str]]  # Each has a name, such as `a.b` for nested keys, and a value.
+# A secret is a name, such as `a.b` for nested keys, and a value.
+Secrets = frozenset[tuple[str, str]]
 
 _SECRET_NAME = re.compile(
     r"TOK(?!ENS|ENIZ)|KEY(?![A-Z])|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|AUTH(?!OR(?!IZ))"
@@ -24,7 +25,8 @@ _SECRET_NAME = re.compile(
     r"|CONN(?:ECTION)?[_-]?STR|HEADERS\.|(?:API|ACCESS)[_-]?(?:KEY|TOKENS)",
     re.IGNORECASE,
 )
-# These only describe a secret. To hide a value such as "default" everywhere would garble a report.
+# A name with one of these endings describes a secret, and does not hold one. Hiding its value, such
+# as "default", everywhere would garble a report.
 _ABOUT_A_SECRET = re.compile(r"[_-](?:prefix|type|mode|method|file|path|dir)$", re.IGNORECASE)
 _NUMBER = re.compile(r"-?[\d.]+[kKmMgG]?")
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*")
@@ -36,7 +38,8 @@ _PAIR = re.compile(
 # These variables tune a server. Any other might hold a secret under a name that does not say so.
 _TUNING = re.compile(r"(?:VLLM|CUDA|CUBLAS|NCCL|OMP|MKL|TRITON|PT_HPU|HABANA)_|(?:PY)?TORCH")
 _SWITCH = re.compile(r"\d{0,6}|true|false|yes|no|on|off", re.IGNORECASE)
-# This matches what follows a URL's scheme, also once pathlib has joined its slashes, or a query.
+# This matches a query string, or what follows a URL's scheme, even after pathlib has collapsed `//`
+# to `/`.
 _URL = re.compile(r"""(?:(?<=://)|(?<=\w:/)(?!/)|(?<=[\w/])(?=\?[\w.-]+=))[^\s'"\\]+""")
 _QUERY = re.compile(r"[?#](?=.)")
 # argparse quotes the words that it does not know, and a misspelt flag may have a secret value.

@@ -1,1 +1,1 @@
-"""Reads files of recorded traffic."""
+"""This package reads files of recorded traffic."""

@@ -1,4 +1,7 @@
-"""Checks the fields of a trace's line. An error names a field but never quotes its value."""
+"""This module checks the fields of a trace's line.
+
+An error names a field but never quotes its value.
+"""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Parses one line of a trace, which holds either block ids or a logged request."""
+"""This module parses one line of a trace, which holds either block ids or a logged request."""
 
 import json
 import math
@@ -36,10 +36,10 @@ class Request:
     """A request's prompt is given by `block_ids` alone, by `tokens`, or by `text`."""
 
     line: int
-    time: float | None  # in seconds, from any origin
+    time: float | None  # This is in seconds, from any origin.
     session: str | None = field(repr=False)
-    prompt_tokens: int  # 0 while the prompt is text
-    output_tokens: int  # for each sample
+    prompt_tokens: int  # This is 0 until a text prompt has been tokenized.
+    output_tokens: int  # Each sample generates this many tokens.
     output_source: Literal["recorded", "max_tokens", "assumed"] = "recorded"
     samples: int = 1
     block_ids: Sequence[int] = ()  # Equal ids mean an equal prefix. The last block may be partial.
@@ -89,7 +89,8 @@ def parse(
             "it has no 'hash_ids' (Mooncake's format), and no 'messages' or 'prompt' "
             "(a logged request, bare or under 'body' or 'request')"
         )
-    if "parent_chat_id" in record:  # Bailian counts seconds, and a turn names the one before it.
+    # Alibaba's Bailian traces count seconds, and each turn names the previous one.
+    if "parent_chat_id" in record:
         if request.session is None:
             session, parent = _id(record, "chat_id"), _id(record, "parent_chat_id")
             request = replace(request, session=session, parent=None if parent == "-1" else parent)
@@ -133,7 +134,8 @@ def _body_place(record: Mapping[str, Any]) -> str | None:
 
 def _logged(request: Request, record: Mapping[str, Any], place: str) -> list[Request]:
     body, prefix = lookup(record, place), place and f"{place}."
-    if isinstance(parameters := body.get("model_parameters"), dict):  # LiteLLM's tools and limits
+    # LiteLLM logs the tools and the limits under this key.
+    if isinstance(parameters := body.get("model_parameters"), dict):
         body = parameters | body
     found = prompts.of(body, prefix)
     samples = 1 if body.get("n") is None else count(body["n"], f"{prefix}n", 1, _MAX_SAMPLES)
@@ -191,7 +193,10 @@ def _check_text_is_whole(found: Sequence[Any], logged: int) -> None:
 
 
 def _time(record: Mapping[str, Any], unit: str | None, *, counts_ms: bool) -> float | None:
-    """Return seconds. Mooncake counts milliseconds from its start, and logs seconds since 1970."""
+    """Return the line's time in seconds, or None if it has none.
+
+    Mooncake's traces count milliseconds from their start. Request logs count seconds since 1970.
+    """
     name = next((name for name in _TIMES if record.get(name) is not None), None)
     if name is None:
         return None
@@ -203,7 +208,7 @@ def _time(record: Mapping[str, Any], unit: str | None, *, counts_ms: bool) -> fl
     if not 0 <= (value := numeric(value)) < _MAX_TIME:
         raise LineError(f"'{name}' must be a number of 0 or more, or an ISO 8601 date and time")
     first, last = _EPOCH_SECONDS
-    if value >= last:  # It counts from 1970, in milliseconds or a finer unit.
+    if value >= last:  # A value this large counts from 1970, in milliseconds or a finer unit.
         while value >= last:
             value /= 1000
         return value

@@ -1,4 +1,4 @@
-"""Turns a logged request, in OpenAI's or Anthropic's format, into bodies for vLLM's /tokenize."""
+"""This module turns a logged OpenAI or Anthropic request into bodies for vLLM's /tokenize."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Reads a file of recorded traffic, and picks the requests to replay."""
+"""This module reads a file of recorded traffic, and picks the requests to replay."""
 
 import heapq
 import os
@@ -28,7 +28,8 @@ _NEEDS = (
 class Options:
     """These say how to read a file and what to take from it. None sets no limit."""
 
-    concurrency: int | None = None  # sessions in flight; None follows the timestamps
+    # This many sessions are in flight at once. With None, the replay follows the timestamps.
+    concurrency: int | None = None
     requests: int | None = None
     sessions: int | None = None
     turns: int | None = None
@@ -36,15 +37,16 @@ class Options:
     max_length: int | None = None
     speed: float | None = None
     time_unit: str | None = None
-    block_tokens: int | None = None  # None takes the usual size for the file's format
+    block_tokens: int | None = None  # With None, the usual block size of the file's format applies.
 
 
 @dataclass(frozen=True)
 class Trace:
     path: Path
     options: Options
-    requests: Sequence[Request]  # in the order of their timestamps, or else of their lines
-    too_long: int = 0  # how many were left out for `max_length`
+    # These are in the order of their timestamps or, without those, of their lines.
+    requests: Sequence[Request]
+    too_long: int = 0  # This many requests were left out for exceeding `max_length`.
 
     @property
     def unrecorded_outputs(self) -> int:
@@ -100,7 +102,8 @@ class Trace:
     def cache_tokens(self, concurrency: int) -> int:
         """Estimate the KV cache's peak use, assuming that all requests decode at one pace."""
         waiting = (iter(turns) for turns in self.sessions())
-        running: list[tuple[int, int, Iterator[int]]] = []  # last step, request, its later turns
+        # Each entry is a request's last step, its index, and its session's later turns.
+        running: list[tuple[int, int, Iterator[int]]] = []
         users: Counter[tuple[int, int]] = Counter()
         held = samples = peak = 0  # At any step, the cache holds `held + step * samples` tokens.
 

@@ -1,4 +1,4 @@
-"""Completes the turns of a session that refer to an earlier turn."""
+"""This module completes the turns of a session that refer to an earlier turn."""
 
 import math
 from array import array
@@ -14,7 +14,8 @@ class Histories:
 
     def __init__(self) -> None:
         self._last: dict[str | None, Request] = {}
-        self._filled_by: dict[int, str | None] = {}  # the session, by a partial block's id
+        # This maps a partial block's id to the session that keeps that id.
+        self._filled_by: dict[int, str | None] = {}
 
     def complete(self, turn: Request) -> Request:
         """Give a turn with a `delay` its time and its whole prompt."""
@@ -38,7 +39,8 @@ class Histories:
         if (length := previous.length + turn.prompt_tokens) > MAX_TOKENS:
             raise LineError(f"with its earlier turns, the prompt has over {MAX_TOKENS:,} tokens")
         ids = array("q", previous.block_ids)
-        # Sessions with one prompt fill its partial block differently, so only one keeps its id.
+        # Sessions that share a prompt fill its partial block with different answers, so only the
+        # first of them keeps that block's id.
         is_partial = previous.prompt_tokens % previous.block_tokens
         if is_partial and self._filled_by.setdefault(ids[-1], turn.session) != turn.session:
             ids.pop()

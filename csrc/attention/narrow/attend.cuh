@@ -109,7 +109,8 @@ struct WarpProducts {
   template <Weights kForm, class Layout>
   __device__ static void add_values(typename Layout::Output& out,
                                     const Accumulator (&weights)[2 * kTiles], uint32_t keys) {
-    // A weight times a value's scale needs bfloat16's range, and two terms give it the precision.
+    // A weight times its value's scale needs bfloat16's range. Adding the rounding error as a
+    // second term makes up for bfloat16's low precision.
     constexpr bool kNeedsRange = F::kIsCompact && kForm != Weights::kRounded;
     using Half = std::conditional_t<kNeedsRange, __nv_bfloat16, typename F::Half>;
     constexpr int kValueVectors = F::kValueVectors / Layout::kParts;

@@ -76,9 +76,9 @@ void fit_to_device(Plan& plan, const StepShape& shape) {
   plan.partitions = std::clamp(warpgroups / shape.kv_heads, has_pairs ? 2 : 1, kMaxPartitions);
   plan.pairs = has_pairs ? plan.partitions / 2 : 0;
 
-  // A token that shares has a partial result for each of its tiles. Splitting a tile between
-  // two runners adds one for each of its tokens, or two if they had none. On a compact cache,
-  // every token has one.
+  // A token that shares keys has a partial result for each of its tiles. Splitting a tile between
+  // two runners adds one for each of its tokens, or two for a token that had none. On a compact
+  // cache, every token has at least one.
   plan.max_partials = shared + own_ranges * std::min(tokens, shared) +
                       plan.partitions * item_tokens +
                       (shape.is_compact ? tokens : std::min(tokens, plan.partitions * item_tokens));

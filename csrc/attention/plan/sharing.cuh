@@ -17,9 +17,10 @@ struct Forest {
   static constexpr int kBuckets = 2 * kMaxRequests, kNone = -1;
 
   // These arrays are indexed by request.
-  int column[kMaxRequests];   // This column is compared next. It is kNone once sharing has ended.
+  int column[kMaxRequests];   // This is the next column to compare, or kNone to stop sharing.
   int covered[kMaxRequests];  // Shared tiles cover the columns from `first_column` up to here.
-  // These name the previous group and the current one.
+  // These identify the request's previous group and its current one. A group is named by its
+  // leader. In the first round, `parent` holds the request's first column instead.
   int parent[kMaxRequests], leader[kMaxRequests];
   int rank[kMaxRequests];  // This counts the tokens of the group's earlier members.
   union {
@@ -36,7 +37,7 @@ struct Forest {
     int buckets[kBuckets];  // This hash table maps a parent and a block to a leader.
     struct {
       int tile, member;
-    } first[kMaxRequests];  // The group's first tile is kNone if its run is not shared.
+    } first[kMaxRequests];  // `tile` is kNone if the group's run is not shared.
   };
 };
 static_assert(sizeof(Forest) <= 96 * 1024, "sm_86 gives a thread block little more");
@@ -135,7 +136,8 @@ class SharingSearch {
     __syncthreads();
   }
 
-  // One warp takes the requests in order, so that the same step always gets the same plan.
+  // Counts each group's members and tokens, and gives each member its rank. One warp takes the
+  // requests in order, so that the same step always gets the same plan.
   __device__ void count_members() {
     for_each(0, shape_.requests, [&](int r) {
       if (!is_active(r)) return;
@@ -207,7 +209,8 @@ class SharingSearch {
   }
 
   // Removes requests from the listed groups until the rest fit. A longer run saves more for each
-  // token, so the shortest runs are removed first. Among equal runs, the last requests are.
+  // token, so the shortest runs are removed first. Among runs of equal length, the last requests
+  // are removed first.
   __device__ void trim_groups() {
     // Bisect for `cutoff`, the length of the longest runs that do not all fit.
     int below = 0, cutoff = kMaxLength, left = room();

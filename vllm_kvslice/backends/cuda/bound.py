@@ -1,4 +1,4 @@
-"""Collects what our paths need of a layer once, so that no step has to look it up."""
+"""This module collects what our paths need of a layer once, so that no step has to look it up."""
 
 from functools import partial
 from typing import Any

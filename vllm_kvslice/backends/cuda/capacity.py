@@ -1,4 +1,7 @@
-"""Measures what a built model's KV cache holds, with vLLM's own grouping code (0.35 or later)."""
+"""This module measures how many tokens a built model's KV cache holds.
+
+It calls vLLM's own code for grouping layers, and so needs vLLM 0.35 or later.
+"""
 
 from copy import copy
 from dataclasses import dataclass, replace
@@ -21,12 +24,12 @@ class Capacity:
     Both figures include vLLM's padding.
     """
 
-    token_bytes: float  # in the layers that keep every token
-    request_bytes: int  # for Mamba states and full sliding windows
-    block_size: int  # the tokens in a block of the layers that keep every token
+    token_bytes: float  # Only the layers that keep every token add to this.
+    request_bytes: int  # Mamba states and full sliding windows take these bytes.
+    block_size: int  # The layers that keep every token have blocks of this many tokens.
     prefix_hit_unit: int  # A prefix-cache hit is a multiple of this many tokens.
-    typical_bytes: float  # of a request of `typical_tokens`
-    typical_padding: float  # the part of those bytes that holds nothing
+    typical_bytes: float  # A request of `typical_tokens` tokens takes this many bytes.
+    typical_padding: float  # This many of those bytes are padding.
 
 
 def typical_tokens(config: Any) -> int:
@@ -43,7 +46,7 @@ def with_own_cache_config(config: Any, **changes: Any) -> Any:
 
 
 def layer_configs(config: Any) -> dict[str, Any]:
-    """Return what each layer that has a cache asks of it."""
+    """Return vLLM's cache config for each layer that has a cache, by the layer's name."""
     with set_current_vllm_config(config):
         return get_kv_cache_layer_configs(config)
 

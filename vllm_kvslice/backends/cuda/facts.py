@@ -1,4 +1,4 @@
-"""Turns vLLM's objects into the plain facts that the `support` package judges.
+"""This module turns vLLM's objects into the plain facts that the `support` package judges.
 
 This module and the adapters list every field of the supported releases whose effect we know. Any
 other field that is set becomes a feature that no path supports, so its work is left to vLLM.
@@ -97,7 +97,8 @@ def of_engine(config: Any) -> Engine:
 def _not_compiled(config: Any) -> Reason | None:
     if config.compilation_config.mode == CompilationMode.VLLM_COMPILE:
         return None
-    if private.has_breakable_graphs(config):  # Then dropping a flag would not help.
+    # Test this first, because dropping --enforce-eager would not help then.
+    if private.has_breakable_graphs(config):
         cause = "vLLM runs this model with breakable CUDA graphs instead"
     elif config.model_config is not None and config.model_config.enforce_eager:
         cause = "--enforce-eager turns that off"

@@ -1,4 +1,4 @@
-"""Finds the models that the plugin must leave entirely to vLLM.
+"""This module finds the models that the plugin must leave entirely to vLLM.
 
 The models under `vllm.models` have code for particular hardware. Most of them look past the
 `Attention` layer: they read the backend's metadata, test its class, or write its cache themselves.

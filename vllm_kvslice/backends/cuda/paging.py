@@ -169,7 +169,7 @@ def _in_16_bits(config: Any, layer: Any) -> Any:
 
 
 def _report(config: Any, real: Any, plain: Any, obstacle: str | None) -> None:
-    """Log the `real` capacity against the `plain` one of 16 bits, and collect the warnings."""
+    """Log the `real` capacity against `plain`, that of a 16-bit cache, and collect the warnings."""
     gain = plain.typical_bytes / real.typical_bytes
     unpadded = [x.typical_bytes - x.typical_padding for x in (plain, real)]
     holds = (

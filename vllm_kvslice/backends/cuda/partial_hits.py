@@ -1,7 +1,8 @@
-"""Lets a hybrid model's prefix-cache hits end wherever a Mamba block does.
+"""This module lets a hybrid model's prefix-cache hits end at any Mamba block's boundary.
 
-Its attention blocks are then several Mamba blocks long. vLLM serves that arrangement under decode
-context parallelism, so the lookup and the copy of a partly shared block are its own.
+On a compact cache, an attention block can be several Mamba blocks long, so such a hit may end
+inside one. vLLM already supports that under decode context parallelism, so its own code looks up
+and copies a partly shared block.
 """
 
 from dataclasses import replace
@@ -13,13 +14,13 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 
 
 def grant(layers: dict[str, Any]) -> dict[str, Any]:
-    """Return these full-attention and Mamba layers with the managers that grant such hits."""
+    """Return these full-attention and Mamba layers with managers that allow partial hits."""
 
     def is_enabled(groups: Any, *args: Any, **kwargs: Any) -> bool:
         is_ours = any(group.manager_cls is PartialHitManager for group in groups)
         return is_ours or partial_hash_hits_enabled(groups, *args, **kwargs)
 
-    # vLLM's rule expects a Mamba block that is longer than a hit's unit.
+    # vLLM's own rule enables partial hits only if a Mamba block is longer than the unit of a hit.
     for module in (kv_cache_utils, kv_cache_coordinator):
         vars(module)["partial_hash_hits_enabled"] = is_enabled
     ours = {FullAttentionManager: PartialHitManager, MambaManager: ResumingMambaManager}
@@ -39,10 +40,10 @@ class ResumingMambaManager(MambaManager):
 
 
 class PartialHitManager(FullAttentionManager):
-    """This manager enters an attention block in the prefix cache at each Mamba block's end.
+    """This manager adds an attention block to the prefix cache at the end of each Mamba block.
 
-    vLLM's own enters only full blocks and the end of a prompt, so it does not see that two prompts
-    part inside a block.
+    vLLM's own manager adds only full blocks and the end of a prompt, so it misses the common prefix
+    of two prompts that diverge inside a block.
     """
 
     def cache_blocks(self, request: Any, num_tokens: int, *args: Any, **kwargs: Any) -> None:
@@ -50,10 +51,10 @@ class PartialHitManager(FullAttentionManager):
         unit, blocks = pool.hash_block_size, self.req_to_blocks[request.request_id]
         end = min(num_tokens // unit, len(request.block_hashes)) * unit
         if not end or (blocks[(end - 1) // size].block_hash_num_tokens or 0) >= end:
-            return  # Most decode steps complete no unit.
+            return  # Most decode steps do not reach the end of a Mamba block.
         start = self.num_cached_block.get(request.request_id, 0) * size
         super().cache_blocks(request, num_tokens, *args, **kwargs)
-        # A block loses its entries when it gets a longer one, so the longest must come first.
+        # Caching a longer prefix in a block drops its shorter ones, so the longest must come first.
         for boundary in range(end, start, -unit):
             if boundary % size:
                 block = blocks[boundary // size]

@@ -1,4 +1,4 @@
-"""Holds the private names of vLLM that the CUDA backend uses, and what differs by release."""
+"""This module wraps vLLM's private names and release differences for the CUDA backend."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -26,7 +26,7 @@ PER_REQUEST_FIELDS = (
     *("encoder_seq_lens", "encoder_seq_lens_cpu", "rswa_prefix_lens"),
     *("_seq_lens_cpu", "_num_computed_tokens_cpu"),
 )
-# It computes these fields from the others, and caches them.
+# CommonAttentionMetadata computes these fields from its others, and caches them.
 CACHED_FIELDS = ("_num_computed_tokens_cache", "_token_to_req_indices_cache")
 
 

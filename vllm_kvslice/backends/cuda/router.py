@@ -19,8 +19,8 @@ from vllm_kvslice.metrics import STOCK
 
 # In a step with prefills, decode attention is an extra launch. It pays only above this many bytes.
 _MIN_MIXED_BYTES = 32 * 2**20
-# Prefills up to this size in all join the decodes' launch, which saves the host another. For larger
-# ones, FlashAttention's faster matrix products matter more.
+# Prefills up to these totals join the decodes' launch, which saves the host a second launch. For
+# larger ones, FlashAttention's faster matrix products matter more.
 _MAX_JOINING_TOKENS, _MAX_JOINING_FLOPS = 512, 48e9
 # For queries up to this long, dequantising a compact cache first costs more than it saves.
 _MAX_UNGATHERED_QUERY = 192

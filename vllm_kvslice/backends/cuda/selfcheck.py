@@ -1,4 +1,8 @@
-"""Runs each kernel on a small case at start-up. Where one is wrong, vLLM's code runs instead."""
+"""This module runs each kernel on a small case at start-up, and turns off any that is wrong.
+
+vLLM's own code then runs in its place. On a compact cache, which vLLM cannot read, a wrong write or
+decode stops start-up.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,13 +32,17 @@ _SCALE = 0.25  # Every backend divides exactly by a power of two.
 _PREFIX_BLOCKS, _OWN_BLOCKS = 24, 4
 # This many requests share each prefix. With 1 to 8 tokens each, they reach every kernel variant.
 _GROUPS = (1, 3, 6, 16)
-_WINDOW, _SOFT_CAP = 300, 3.0  # A layer's own values would not change so small a step's result.
+# These replace the layer's own window and cap, which are too large to affect so small a step.
+_WINDOW, _SOFT_CAP = 300, 3.0
 
 
 def run(
     support: Support, device: torch.device, ours: Callable[..., None], stock: Callable[..., None]
 ) -> Support:
-    """Return the verdicts without any path that fails, given both `do_kv_cache_update` methods."""
+    """Return the verdicts without any path that fails its check.
+
+    `ours` and `stock` are the plugin's and the backend's `do_kv_cache_update`.
+    """
     kind = support.kind
     if kind.format.vllm_can_read:
         writes = (partial(_written_cache, kind, update) for update in (ours, stock))

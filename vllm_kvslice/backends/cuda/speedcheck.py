@@ -1,4 +1,4 @@
-"""Times our decode attention beside the backend's own, on a step that shares nothing."""
+"""This module times our decode attention and the backend's, on a step with no shared prefix."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from vllm_kvslice.backends.cuda.bound import BoundLayer
 from vllm_kvslice.backends.cuda.decode import DecodeCall
 from vllm_kvslice.backends.cuda.step import Step
 
-# Equal lengths are the backends' best case. The keys take several times any GPU's L2 cache.
+# Equal lengths are the backends' best case. The keys are several times the size of any L2 cache.
 _REQUESTS, _CACHE_BYTES = 32, 256 * 2**20
 _CALLS, _ROUNDS = 2, 15
 

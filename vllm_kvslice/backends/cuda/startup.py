@@ -1,4 +1,4 @@
-"""Runs the last start-up checks around vLLM's warm-up, then logs and publishes the verdicts."""
+"""This module runs the last start-up checks around vLLM's warm-up, and reports the verdicts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ _NOT_MATCHED = Verdict(
 def warm_up(config: Any) -> Iterator[None]:
     context = config.compilation_config.static_forward_context
     layers = [layer for layer in context.values() if support_of(layer)]
-    # Another engine in this process has builders too.
+    # Leave out the builders of any other engine in this process.
     builders = [
         builder
         for builder in KVSliceBuilder.instances

@@ -1,4 +1,4 @@
-"""Describes the requests of one engine step, with only what the host knows of them."""
+"""This module describes the requests of one engine step, with only what the host knows of them."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -22,7 +22,7 @@ class Batch:
         self.max_query_len, self.max_seq_len = max(query_lens), max(seq_lens)
 
     def is_prefilling(self, request: int) -> bool:
-        """Return whether the step reads this request's prompt, which makes its length exact."""
+        """Return whether the request is still in its prompt. Its `seq_lens` entry is then exact."""
         return True
 
     def tokens_of(self, requests: range) -> slice:
@@ -34,7 +34,7 @@ class Batch:
 
 
 class Step(Batch):
-    """A step is a batch of vLLM's. It makes each list on first use, which a decode step never does.
+    """A step wraps vLLM's batch. Its lists are built lazily, so a decode step builds none.
 
     A batch for a CUDA graph ends in requests without tokens, and its `tokens` include the padding.
     """
@@ -57,13 +57,19 @@ class Step(Batch):
 
     @cached_property
     def seq_lens(self) -> Sequence[int] | None:  # type: ignore[override]
-        """These are upper bounds. In a draft step vLLM 0.26 leaves them stale, so it has none."""
+        """Return an upper bound of each sequence's length, or None if the host has none.
+
+        A draft step gets None, because vLLM 0.26 leaves the bounds stale there.
+        """
         bounds = None if self.is_draft else self.common.seq_lens_cpu_upper_bound
         return None if bounds is None else bounds.tolist()[: len(self.requests)]
 
     @cached_property
     def has_image_tokens(self) -> bool:  # type: ignore[override]
-        """This is true if a query lies in an inclusive range whose tokens all see each other."""
+        """Return whether a query token may lie in an image, whose tokens all attend to each other.
+
+        vLLM gives each image as an inclusive range of positions.
+        """
         for request, ranges in (self.common.mm_req_doc_ranges or {}).items():
             for first, last in ranges:
                 if self.seq_lens is None:

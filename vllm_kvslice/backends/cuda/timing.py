@@ -1,4 +1,4 @@
-"""Times kernels by replaying them from a CUDA graph, which leaves the host's work out."""
+"""This module times kernels by replaying a CUDA graph, which leaves out the launch overhead."""
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,7 +36,7 @@ def replay_in_turns(
     clock: Callable[[torch.cuda.CUDAGraph], float] = device_microseconds,
     summary: Callable[[Iterable[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """Return the microseconds of one call for each name. A name's calls share one graph."""
+    """Return each name's microseconds per call. All calls of one name are captured in one graph."""
     graphs = {name: capture(each) for name, each in calls.items()}
     times = [{name: clock(graph) for name, graph in graphs.items()} for _ in range(rounds)]
     return {name: summary(each[name] for each in times) / len(calls[name]) for name in graphs}

@@ -1,4 +1,4 @@
-"""Copies the planner's counts of keys from the GPU to the metrics, without making a step wait."""
+"""This module copies the planner's key counts from the GPU to the metrics, asynchronously."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ import torch
 
 from vllm_kvslice import metrics
 
-# A copy in every step would slow a server that its CPU limits.
+# A copy in every step would slow a CPU-bound server.
 STEPS_PER_COPY = 32
 
 

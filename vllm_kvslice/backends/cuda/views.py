@@ -1,4 +1,4 @@
-"""Presents vLLM's cache tensor in the shapes that the ops take."""
+"""This module presents vLLM's cache tensor in the shapes that the ops take."""
 
 import torch
 from torch import Tensor

@@ -20,11 +20,12 @@ _SERVE_UNCHECKED = f"{settings.ENABLED}=0 serves vllm-gaudi's own answers, which
 class LayerFacts:
     """This is what the start-up checks need to know about one attention layer."""
 
-    shape: LayerShape | None  # It is None for a layer of another backend.
+    shape: LayerShape | None  # This is None for a layer of another backend.
     decoder: bool = True
     chunked: bool = False
     calibrating: bool = False
-    window: int | None = None  # It is also None if no sequence can outgrow the window.
+    # This is None if there is no window, or if no sequence can outgrow it.
+    window: int | None = None
     alibi: bool = False
 
     @property

@@ -36,7 +36,7 @@ class Probe(NamedTuple):
     """A probe holds one prefill's inputs, and the settings that replace the layer's own."""
 
     query: torch.Tensor  # [B, Q, H, D]
-    key: torch.Tensor  # [B, C + Q, Hkv, D]: it includes the context, so no cache is read
+    key: torch.Tensor  # [B, C + Q, Hkv, D]. The keys include the context, so no cache is read.
     value: torch.Tensor
     context_lens: torch.Tensor
     mask: torch.Tensor | SlicedPrefill

@@ -15,9 +15,9 @@ _MAX_CONFIG_BYTES = 2**24
 
 
 class Layers(NamedTuple):
-    heads: Heads  # on one rank
+    heads: Heads  # The head counts are for one tensor-parallel rank.
     window: int | None
-    has_global: bool  # Some layers have no window.
+    has_global: bool  # This is true if any layer has no sliding window.
 
 
 def read(model: str, ranks: int, trust_remote_code: bool = False) -> Layers:
@@ -29,7 +29,9 @@ def read(model: str, ranks: int, trust_remote_code: bool = False) -> Layers:
         raise UserError("--model needs vLLM to read the config, and it is not installed")
     with tempfile.TemporaryDirectory(prefix="kvslice-") as folder, redirect_stdout(sys.stderr):
         is_copied = path.is_file() or (path.is_dir() and not trust_remote_code)
-        if is_copied:  # vLLM accepts only a folder, and rejects a byte order mark.
+        # vLLM accepts only a folder, and rejects a byte order mark, so it gets a clean copy of the
+        # config.
+        if is_copied:
             config = _json_in(path / "config.json" if path.is_dir() else path)
             Path(folder, "config.json").write_text(json.dumps(config))
         try:
@@ -57,6 +59,7 @@ def _json_in(path: Path) -> Any:
 
 
 def _unsharded_layers(model: str, trust_remote_code: bool) -> Layers:
+    """Return the whole model's attention sizes, before tensor parallelism divides the heads."""
     from vllm.config import model as readers
     from vllm.transformers_utils.config import get_config, get_hf_text_config
 

@@ -15,7 +15,7 @@ from vllm_kvslice.slicing.policy import SlicedPrefill, may_prove_context, resolv
 
 @dataclass(frozen=True)
 class Decision(SliceSettings):
-    """These are an engine's slice settings, with the metrics' label for why they are off."""
+    """These are an engine's slice settings. If slicing is off, `label` tells the metrics why."""
 
     label: str = ""
 

@@ -21,7 +21,7 @@ _QUERY_STEPS = 8
 @dataclass(frozen=True)
 class Advice:
     buckets: int
-    variables: dict[str, int]  # It is empty if no coarser step gives fewer buckets.
+    variables: dict[str, int]  # This is empty if no coarser bucket step gives fewer buckets.
     fewer: int
 
     def __str__(self) -> str:

@@ -26,7 +26,7 @@ class Windows(NamedTuple):
 class Row(NamedTuple):
     """A row is one token of a decode step."""
 
-    table: Sequence[int]  # The sequence's cache blocks. A padding row has none.
+    table: Sequence[int]  # These are the sequence's cache blocks. A padding row has none.
     position: int
 
 

@@ -1,4 +1,4 @@
-"""Keeps 16 bits in the layers whose keys a compact format cannot hold.
+"""This package keeps 16 bits in the layers whose keys a compact format cannot hold.
 
 A format rounds each key in proportion to the key's size. That spoils attention if most of that size
 carries no information, as when all keys share a large part, or a few channels are huge.
@@ -14,8 +14,9 @@ from vllm_kvslice import formats, log
 from vllm_kvslice.backends import compact_refusal
 from vllm_kvslice.backends.compact import compact_format
 
-# The largest standard deviation that a format may add to a layer's attention scores. The layers of
-# SmolLM2 and SmolLM3 have 0.003 to 0.03, and each at the limit adds about 0.00006 of KL divergence.
+# A format may add noise of at most this standard deviation to a layer's attention scores. The
+# layers of SmolLM2 and SmolLM3 have 0.003 to 0.03. Each layer that is at the limit adds about
+# 0.00006 of KL divergence.
 MAX_SCORE_NOISE = 0.05
 _SKIP_FLAG = "--kv-cache-dtype-skip-layers"
 
@@ -97,8 +98,9 @@ def apply(config: Any, name: str, noise: Mapping[str, float]) -> None:
         f"scores of layers {', '.join(numbers)}, where the limit is {MAX_SCORE_NOISE}"
     )
     remedy = f"{_SKIP_FLAG} {' '.join(skipped)}"
-    # A replica that joins later has only the flags. And a backend that the model has derived from
-    # ours, as for chunked attention, cannot be rebuilt from vLLM's.
+    # In two cases the user must pass the flag. Under elastic expert parallelism, a replica that
+    # joins later sees only the flags. And a backend that the model has derived from ours, as for
+    # chunked attention, cannot be rebuilt from vLLM's.
     is_derived = any(x.attn_backend.__name__ not in formats.COMPACT for x in changing.values())
     if config.parallel_config.enable_elastic_ep or is_derived:
         raise compact_refusal(name, f"it {problem}. Add {remedy}")

@@ -1,4 +1,4 @@
-"""Runs the loaded model on one short prompt, to measure what a format does to each layer's scores.
+"""This module measures the noise that a format adds to each layer's scores, on one short prompt.
 
 The prompt is random tokens, so no tokenizer is needed. The weights decide how large the keys are,
 and real text gives nearly the same figures. No cache exists yet, so this module attends by itself.
@@ -55,7 +55,11 @@ def score_variances(runner: Any) -> dict[str, float]:
 
 
 def _forward_as_one_prompt(forward: Callable[..., Any], **inputs: Any) -> Any:
-    """In vLLM's dummy run every position is 0, and no pipeline stage hears from the one before."""
+    """Run `forward` with consecutive positions, and pass activations between pipeline stages.
+
+    vLLM's dummy run does neither: every position is 0, and no stage receives the previous one's
+    output.
+    """
     stages, positions = get_pp_group(), inputs["positions"]
     in_order = torch.arange(positions.shape[-1], device=positions.device)
     inputs["positions"] = torch.zeros_like(positions) + in_order

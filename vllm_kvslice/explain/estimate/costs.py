@@ -1,7 +1,7 @@
-"""Prices a step: the GPU's time for its bytes and flops, or the host's time if that is longer.
+"""This module estimates a step's time from its bytes and flops, or from the host's overhead.
 
-Attention's efficiencies come from `kvslice bench layer`. The host's times come from steps that are
-too small to keep the GPU busy.
+The step takes the longer of the GPU's time and the host's. Attention's efficiencies come from
+`kvslice bench layer`. The host's times come from steps that are too small to keep the GPU busy.
 """
 
 from collections.abc import Mapping
@@ -22,7 +22,8 @@ class Rates(NamedTuple):
     memory: float  # bytes a second in a large copy
     tensor: float  # flops a second in a large matrix product
     l2: float  # bytes a second at which FlashAttention reads a prefix that all requests share
-    fp8: float = 2  # how many times as fast a product with fp8 weights is, by the data sheet
+    # By the data sheet, a matrix product with fp8 weights is this many times as fast.
+    fp8: float = 2
 
 
 # The unmeasured GPUs are assumed to reach the same share of their data sheets' rates as Hopper.
@@ -40,10 +41,13 @@ class Kernel(NamedTuple):
     """An attention kernel reaches these shares of the GPU's rates."""
 
     memory: float
-    prefill: float  # its share of the tensor cores' rate in a prefill
-    shared: float = 0  # the same on a prefix that decodes share, or 0 if each reads it again
-    latency: float = 10e-6  # the seconds that it takes on very few keys
-    is_balanced: bool = True  # It splits uneven requests evenly over the GPU.
+    prefill: float  # A prefill reaches this share of the tensor cores' rate.
+    # Decodes reach this share of the tensor cores' rate on a shared prefix. It is 0 if the kernel
+    # reads the prefix again for each request.
+    shared: float = 0
+    latency: float = 10e-6  # A call on very few keys takes this many seconds.
+    # If true, the kernel spreads requests of uneven lengths evenly over the GPU.
+    is_balanced: bool = True
 
 
 _STOCK = Kernel(0.91, 0.95)
@@ -57,7 +61,7 @@ _OURS_COMPACT = {
 
 _HOPPER_MULTIPROCESSORS = 132
 _KERNEL = 3e-6  # the shortest time of any kernel in a CUDA graph
-_KERNELS_A_LAYER, _KERNELS_FUSED_AWAY = 11, 2  # Attention's own are not among them.
+_KERNELS_A_LAYER, _KERNELS_FUSED_AWAY = 11, 2  # These counts leave out the attention kernels.
 # Each column of a weight matrix reads or writes an activation, as does the kernel next to it.
 _BYTES_AN_ACTIVATION = 4
 _BYTES_A_LOGIT = 16  # A logit is written, converted to float32 and sampled.
@@ -83,7 +87,7 @@ def _router(layer: Mapping[str, Any], engine: Mapping[str, Any], paths: set[str]
 
 
 class Kind:
-    """Prices attention in layers that are alike, on one rank."""
+    """This estimates the time of attention in the layers of one kind, on one rank."""
 
     def __init__(
         self, layer: Mapping[str, Any], engine: Mapping[str, Any], rates: Rates, is_stock: bool
@@ -116,7 +120,7 @@ class Kind:
         return list(calls(batch, self.router.route(batch)))
 
     def price(self, steps: Steps, path: str, requests: range) -> tuple[float, float]:
-        """Return one call's seconds in one layer, and the keys that sharing spares it reading."""
+        """Return one call's seconds in one layer, and how many key reads prefix sharing saves."""
         kernel, rates, decodes = self.kernels[path], self.rates, steps.decodes
         prefills = steps.prefills[
             max(requests.start - decodes, 0) : max(requests.stop - decodes, 0)
@@ -131,7 +135,8 @@ class Kind:
             products = query * keys * self.pair_flops / (rates.tensor * kernel.prefill)
             seconds += max(products, keys * self.key_bytes / rates.memory)
         if path == SLICE:
-            # A context that the prefills share is gathered once. The longest stands for it.
+            # A context that the prefills share is gathered once, so only the longest context is
+            # counted.
             context = max((context for _, context in prefills), default=0)
             gathered += min(context, self.window or context) + sum(query for query, _ in prefills)
             seconds += gathered * self.gather_bytes / rates.memory
@@ -144,11 +149,12 @@ class Kind:
         if kernel.shared:
             products = shared * self.pair_flops / (rates.tensor * kernel.shared)
             return kernel.latency + (keys - shared) * self.key_bytes / rate + products, shared
-        in_l2 = shared * steps.crowding  # A request that runs beside it has just read these.
+        # A neighbouring request has just read these keys, so they are still in L2.
+        in_l2 = shared * steps.crowding
         reading = (keys - in_l2) / rate + in_l2 / rates.l2
         if not kernel.is_balanced:
-            # The longest request ends last. It draws twice its even share of the memory's rate,
-            # or else the share of one multiprocessor for each KV head.
+            # The longest request ends last. It gets twice its even share of the memory bandwidth
+            # or, if that is more, the share of one SM for each KV head.
             share = max(2 / steps.decodes, self.kv_heads / _HOPPER_MULTIPROCESSORS)
             longest = min(steps.longest, self.window or steps.longest)
             reading = max(reading, longest / (share * rates.memory))
@@ -156,7 +162,7 @@ class Kind:
 
 
 class Server:
-    """Adds up one server's seconds and keys over a trace's steps."""
+    """This adds up one server's seconds and keys over a trace's steps."""
 
     def __init__(self, answer: memory.Answer, rates: Rates, limits: Limits, is_stock: bool) -> None:
         self.engine, self.rates, self.limits = answer["engine"], rates, limits

@@ -1,4 +1,4 @@
-"""Prices a trace's steps for stock vLLM and for the plugin, and says how far to trust that."""
+"""This module estimates a trace's time with and without the plugin, and lists the caveats."""
 
 import json
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Models the steps in which vLLM would serve a trace at a fixed concurrency.
+"""This module models the steps in which vLLM would serve a trace at a fixed concurrency.
 
 Requests are served in order. Each step has a token for every decode, and prompts fill the rest. A
 request waits until the cache has room for its prompt, and none is ever preempted. Consecutive steps
@@ -22,7 +22,8 @@ class Limits(NamedTuple):
     sequences: int
     cache_tokens: int
     caches_prefixes: bool
-    request_tokens: int = 0  # the room that a long request's Mamba states and windows take
+    # A long request's Mamba states and windows take as much cache as this many tokens.
+    request_tokens: int = 0
     block_size: int = 1  # Requests share only whole blocks.
     hit_unit: int = 1  # A prefix-cache hit is a multiple of this many tokens.
 
@@ -32,11 +33,15 @@ class Steps(NamedTuple):
 
     repeats: int
     decodes: int
-    keys: dict[int | None, float]  # by window, the keys that the decodes attend to
-    shared_keys: float  # without a window, the keys that another decode of the step also reads
-    crowding: float  # the chance that this other decode is a neighbour in the batch
+    # For each window size, this counts the keys that the decodes attend to.
+    keys: dict[int | None, float]
+    # In a layer without a window, another decode of the step also reads this many of those keys.
+    shared_keys: float
+    # This is the chance that the other decode is a neighbour in the batch, so that the read hits
+    # L2.
+    crowding: float
     longest: int  # the longest prompt among the decodes
-    prefills: Sequence[tuple[int, int]]  # the query's and the context's length for each
+    prefills: Sequence[tuple[int, int]]  # Each prefill has a query length and a context length.
 
     @property
     def tokens(self) -> int:
@@ -44,7 +49,7 @@ class Steps(NamedTuple):
 
 
 class PrefixCache:
-    """Holds the prompts' blocks. Released blocks stay until their room is needed, oldest first."""
+    """This models vLLM's prefix cache, which evicts the least recently released blocks first."""
 
     def __init__(self) -> None:
         self._holders: dict[Hashable, int] = {}
@@ -101,10 +106,13 @@ class _Job:
     request: Request
     blocks: Sequence[tuple[Hashable, int]]
     later_turns: Iterator[int]
-    computed: int | None = None  # the prompt tokens so far, or None while the request waits
-    neighbours_keys: int = 0  # the keys that its decodes share with their neighbours in the batch
-    copied_keys: int = 0  # the end of its cached prefix, which lies in a block of its own
-    extra_room: int = 0  # the tokens' worth of cache that it takes besides its keys
+    # This many prompt tokens are computed so far. It is None while the request waits.
+    computed: int | None = None
+    # The job's decodes share this many keys with their neighbours in the batch.
+    neighbours_keys: int = 0
+    # This many cached keys end inside a block, so they are copied and not shared.
+    copied_keys: int = 0
+    extra_room: int = 0  # Besides its keys, the job takes as much cache as this many tokens.
 
 
 class Scheduler:
@@ -117,7 +125,7 @@ class Scheduler:
         self._step = self._decodes = self._decoded_jobs = 0
         # These are sums over the decodes.
         self._first_steps = self._prompt_keys = self._neighbours_keys = self._copied_keys = 0
-        self._extra_room = 0  # the sum over all running jobs
+        self._extra_room = 0  # This is the sum of `extra_room` over all running jobs.
         self._lengths: list[int] = []  # the decodes' prompt lengths, sorted
         self._newest: _Job | None = None  # the running job that was admitted last
         self._windowed_keys = dict.fromkeys(windows, 0.0)

@@ -25,7 +25,7 @@ def support_of(layer: Any) -> Support | None:
 
 
 def require_served(support: Support) -> Support:
-    """Stop the start if a path is off that these layers cannot do without."""
+    """Return `support`, or stop start-up if a path that these layers need is off."""
     if cause := support.unserved():
         raise compact_refusal(support.kind.format.name, cause)
     return support

@@ -31,15 +31,19 @@ _TWO_PARTS = Reason("mixed_layers", "their backend cannot take two different par
 
 
 class KVSliceBuilder:
-    """This class comes before the backend's own builder among an adapter's bases."""
+    """This mixin must precede the backend's own metadata builder among an adapter's bases."""
 
-    stock: ClassVar[Any]  # This is that builder's class, or None if vLLM cannot read the cache.
+    # This is the backend's own builder class, or None if vLLM cannot read the cache.
+    stock: ClassVar[Any]
     impl_class: ClassVar[type[KVSliceImpl]]
     title: str  # The log calls the backend by this name.
-    known_fields: ClassVar[frozenset[str]]  # Its metadata has these besides every backend's fields.
+    # These are the fields of the backend's metadata, apart from those that all backends have.
+    known_fields: ClassVar[frozenset[str]]
     compiles_for_shapes = False  # The backend compiles a kernel for each new shape of step.
-    holds_one_plan: ClassVar[bool] = False  # Each `build` overwrites the metadata of the last.
-    may_sort_batches: ClassVar[bool] = True  # `reorder_batch_threshold` means nothing else to it.
+    # If true, each `build` overwrites the metadata that the previous one returned.
+    holds_one_plan: ClassVar[bool] = False
+    # If true, the backend uses `reorder_batch_threshold` only to order the batch, so we may set it.
+    may_sort_batches: ClassVar[bool] = True
 
     is_warming_up: ClassVar[bool] = False
     # Start-up finds the builders here, oldest first.
@@ -60,7 +64,8 @@ class KVSliceBuilder:
                 support = impl.bind(layer, self.device).support
                 if self.layers.setdefault(support.kind, layer) is layer:
                     self.routers[support.kind] = Router(support)
-        # A draft model's layers were built under another config than their builder.
+        # The engine's features are read again here, because a draft model's layers were built under
+        # a different config from their builder's.
         engine = facts.of_engine(self.vllm_config)
         found = engine.features + (() if is_adapter(type(self)) else (features.DERIVED_BUILDER,))
         self.restrict(lambda support: support.with_features(found))
@@ -69,14 +74,15 @@ class KVSliceBuilder:
             self.restrict(lambda support: support.without(DECODE, reason))
         self.has_checked_metadata = not (self.takes_part and self.stock)
         if self.takes_part:
-            self.supports_update_block_table = False  # It would leave our calls' tables stale.
+            # Reusing metadata with a new block table would leave the old table in our calls.
+            self.supports_update_block_table = False
         if self.may_sort_batches and any(r.support.allows(DECODE) for r in self.routers.values()):
             # vLLM 0.26 puts the decodes first only if a builder asks it to.
             self.reorder_batch_threshold = engine.longest_decode
         self.instances[self] = None
 
     def restrict(self, narrow: Callable[[Support], Support]) -> None:
-        """Route from now on by the verdicts that `narrow` derives from the present ones."""
+        """Apply `narrow` to each kind of layer's verdicts, and route later steps by the result."""
         supports = [require_served(narrow(each.support)) for each in self.routers.values()]
         self.routers = {support.kind: Router(support) for support in supports}
         self.takes_part = any(support.allows(path) for support in supports for path in _CALLS)
@@ -113,7 +119,8 @@ class KVSliceBuilder:
             routes = {kind: each.route(step, _TWO_PARTS) for kind, each in self.routers.items()}
         if metrics.counts():
             for kind, segments in routes.items():
-                # A layer's name identifies the kind alike in the builders of all micro-batches.
+                # The layer's name is the key, because it is the same in every micro-batch's
+                # builder.
                 self.routers[kind].count(step, segments, self.layers[kind].layer_name)
         if any(segment.path != STOCK for segments in routes.values() for segment in segments):
             return self._divided_step(step, routes)
@@ -123,7 +130,10 @@ class KVSliceBuilder:
         return whole
 
     def _check_metadata(self, metadata: Any) -> None:
-        """Look for a field that a later vLLM sets from its config, which the first step shows."""
+        """Turn our attention off if the first step's metadata sets a field that we do not know.
+
+        A later vLLM may add such a field, and set it from its config.
+        """
         self.has_checked_metadata = True
         unknown = facts.unknown_in_metadata(metadata, self.known_fields)
         for feature in unknown:  # An eager engine may come here after start-up has logged.
@@ -149,7 +159,8 @@ class KVSliceBuilder:
             ]
             for kind, segments in routes.items()
         }
-        # The warm-up must make the backend compile all that it would without us, or traffic would.
+        # In the warm-up, the backend also runs on the whole step. Otherwise it would compile some
+        # of its kernels only when real requests arrive.
         also_whole = self.compiles_for_shapes and self.is_warming_up
         for_warm_up = self.stock.build(self, 0, step.common, True) if also_whole else None
         return DividedStep(step.common, calls, for_warm_up)
@@ -163,14 +174,20 @@ class KVSliceBuilder:
         return StockCall(tokens, self.build_part(step, common, is_alone))
 
     def build_part(self, step: Step, common: Any, is_alone: bool) -> Any:
-        """Build the backend's metadata for a part of `step`, or with `is_alone` its only part."""
+        """Build the backend's metadata for a part of `step`.
+
+        `is_alone` says that the backend gets no other part of this step.
+        """
         return self.stock.build(self, 0, common, step.is_draft)
 
     def mark_as_causal(self, metadata: Any) -> None:
-        """Mark the backend's metadata as that of plain causal attention, if the adapter cares."""
+        """Mark the backend's metadata as plain causal attention. By default this does nothing."""
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
-        """Follow the lengths that a draft step advanced on the device. vLLM may capture this."""
+        """Update the metadata after a draft step has advanced the lengths on the device.
+
+        vLLM may capture this call in a CUDA graph.
+        """
         if type(metadata) is not DividedStep:
             return self.stock.update_draft_decode_metadata(self, metadata)
         for call in (call for calls in metadata.calls.values() for call in calls):

@@ -1,4 +1,4 @@
-"""This adapter serves the compact caches. No backend of vLLM's can read them, so it has none."""
+"""This adapter serves the compact caches. It wraps no backend, since none of vLLM's reads them."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -48,7 +48,8 @@ class _NoAttention(AttentionImpl):
         self.sliding_window = (-1, -1) if sliding_window is None else (sliding_window - 1, 0)
         self.kv_cache_dtype, self.alibi_slopes = kv_cache_dtype, alibi_slopes
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
-        self.__dict__.update(others)  # An unknown option that is set stops the start.
+        # If an unknown option is set, the checks find it here and stop start-up.
+        self.__dict__.update(others)
 
     def forward(self, *arguments: Any, **others: Any) -> Tensor:
         """Return zeros, as every backend does in a run without metadata, such as for profiling."""

@@ -1,4 +1,4 @@
-"""Adapts vLLM's composite backends, which use Triton only for the steps that hold an image."""
+"""This module adapts vLLM's composite backends, which use Triton only for steps with an image."""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""This adapter is for the FLASHINFER backend, whose builder keeps one plan at a time."""
+"""This adapter is for the FLASHINFER backend.
+
+Its builder plans into wrappers that it reuses, so only the metadata from the latest `build` is
+valid.
+"""
 
 from vllm.v1.attention.backends.flashinfer import (
     FlashInferBackend,
@@ -33,7 +37,9 @@ class KVSliceFlashInferBuilder(KVSliceBuilder, FlashInferMetadataBuilder):
         num_prefills num_prefill_tokens prefill decode cascade_wrapper mm_wrapper mm_prefill_ranges
     """)
     holds_one_plan = True
-    may_sort_batches = False  # Its threshold is the longest query that its decode kernels take.
+    # FlashInfer also uses `reorder_batch_threshold` to choose the requests for its decode kernels,
+    # so we must not raise it.
+    may_sort_batches = False
 
 
 class KVSliceFlashInferBackend(FlashInferBackend):

@@ -16,15 +16,17 @@ from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import Feature
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE, WRITE, Support
 
-# This maps verdicts to what the self-check made of them, so that it runs once for a kind of layer.
+# This maps a layer's unchecked verdicts to its verdicts after the self-check, so that the check
+# runs only once for each kind of layer.
 self_checked: dict[Support, Support] = {}
 
 
 class KVSliceImpl:
-    """This class comes before the backend's own impl among an adapter's bases."""
+    """This mixin must precede the backend's own impl among an adapter's bases."""
 
     stock: ClassVar[Any]  # This is the class of the backend's own impl.
-    known_fields: ClassVar[frozenset[str]]  # It has these attributes besides those of every impl.
+    # These are the attributes of the backend's impl, apart from those that all impls have.
+    known_fields: ClassVar[frozenset[str]]
     can_quantize_output: ClassVar[bool] = False
     bound: BoundLayer | None = None
     is_fused = False
@@ -34,7 +36,7 @@ class KVSliceImpl:
         self.config = get_current_vllm_config_or_none()
 
     def backend_features(self) -> tuple[Feature, ...]:
-        """Return the features that this backend, and the options that only it has, give a layer."""
+        """Return the layer's features that come from this backend, or from options only it has."""
         return ()
 
     def write_features(self) -> tuple[Feature, ...]:

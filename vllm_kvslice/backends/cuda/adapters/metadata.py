@@ -1,4 +1,4 @@
-"""Defines the metadata of a step in which our paths take part, and cuts out vLLM's share."""
+"""This module defines the metadata of a step that uses our paths, and cuts out vLLM's requests."""
 
 from copy import copy
 from typing import Any, NamedTuple
@@ -21,7 +21,10 @@ class StockCall(NamedTuple):
 
 
 class DividedStep:
-    """This stands in for the backend's metadata, and has the fields that describe the batch."""
+    """This replaces the backend's metadata in a step that uses one of our paths.
+
+    A field that describes the whole batch is read from vLLM's `CommonAttentionMetadata`.
+    """
 
     def __init__(self, common: Any, calls: dict[LayerKind, list[Any]], for_warm_up: Any) -> None:
         self.common = common
@@ -41,9 +44,9 @@ class DividedStep:
 
 
 def _with_tokens_of(step: Step, requests: range) -> Any:
-    """Copy vLLM's batch with only these requests' tokens, and drop the fields that span it all."""
+    """Copy vLLM's batch with only these requests' tokens, and clear its batch-wide fields."""
     common = copy(step.common)
-    # A layer gets a part of a step only if it has no image to mask in that step.
+    # The image ranges can be cleared, because a layer that must mask an image gets the whole step.
     for name in (*private.CACHED_FIELDS, "mm_req_doc_ranges", "positions"):
         setattr(common, name, None)
     tokens = step.tokens_of(requests)

@@ -78,7 +78,7 @@ class KVSlicePagedImpl(RocmAttentionImpl):
         return Support(settings.load(), Engine(1, 1), kind)
 
     def self_check(self, layer: Any, device: torch.device) -> None:
-        """Stop the start if our write is wrong here, since this layout has no other write."""
+        """Stop start-up if our write is wrong on this device, since this layout has no other."""
 
         def write(where: Any, *inputs: torch.Tensor) -> torch.Tensor:
             key, value, slots, scale = (tensor.to(where) for tensor in inputs)

@@ -1,4 +1,4 @@
-"""Keeps a compact cache's bytes from KV connectors, stores and peers that would misread them."""
+"""This package stops KV connectors, stores and peers from misreading a compact cache's bytes."""
 
 from functools import cache
 from typing import Any

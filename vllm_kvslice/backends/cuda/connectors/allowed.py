@@ -1,7 +1,8 @@
-"""The KV connectors and settings that are right on a compact cache. This module needs no vLLM.
+"""This module lists the KV connectors and settings that work correctly on a compact cache.
 
-vLLM takes a cache to hold one row of bytes for each token, but a compact cache holds tiles of 16
-tokens. So a connector must move whole tiles, and must know the layout of whatever it loads.
+vLLM assumes that a cache holds one row of bytes for each token, but a compact cache holds tiles of
+16 tokens. So a connector must move whole tiles, and must know the layout of whatever it loads. This
+module does not import vLLM.
 """
 
 import json
@@ -10,9 +11,10 @@ from typing import Any
 
 from vllm_kvslice import backends
 
-# Each setting has the values that it may take. None stands for any value.
+# This maps each setting to its allowed values, or to None if any value is allowed.
 Allowed = Mapping[str, tuple[object, ...] | None]
-_WHOLE_MODEL_SPECS_VLLM = (0, 36, 0)  # Before it, a pipeline stage knows only its own layers.
+# Before this release, a pipeline stage knows only its own layers' specs.
+_WHOLE_MODEL_SPECS_VLLM = (0, 36, 0)
 
 
 def _any_value(names: str) -> dict[str, tuple[object, ...] | None]:
@@ -79,7 +81,7 @@ UNEQUAL_LAYERS = (
 
 
 def obstacle(config: Any) -> str | None:
-    """Return why a VllmConfig's connectors cannot take a compact cache, with the way out.
+    """Return why a VllmConfig's connectors cannot take a compact cache, and how to fix that.
 
     The answer does not depend on the cache type that the config has now.
     """

@@ -1,4 +1,4 @@
-"""Puts the layout of a compact cache into the keys of stores and the handshakes of peers.
+"""This module adds a compact cache's layout to the keys of stores and the handshakes of peers.
 
 vLLM's own keys name the cache type at most. They do not say which layers keep 16 bits, and the
 flags do not either, because a worker may decide that at start-up. Only the layers' specs do.

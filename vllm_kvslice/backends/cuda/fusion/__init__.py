@@ -1,4 +1,4 @@
-"""Replaces each layer's QK-norm, RoPE and cache write with one op, in the traced model."""
+"""This package replaces each layer's QK-norm, RoPE and cache write with one op in the FX graph."""
 
 import hashlib
 import operator

@@ -1,7 +1,7 @@
-"""Finds `[RMSNorm] -> RoPE -> [fp8 query] -> write, attention` in a traced model.
+"""This module finds `[RMSNorm] -> RoPE -> [fp8 query] -> write, attention` in a traced model.
 
 The search follows the data instead of the model's classes. If a model does anything else between
-these steps, the search sees it, and that layer is not fused.
+these operations, the search sees it, and that layer is not fused.
 """
 
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Inspects the nodes of a graph that Dynamo has traced."""
+"""This module inspects the nodes of a graph that Dynamo has traced."""
 
 import operator
 from typing import Any

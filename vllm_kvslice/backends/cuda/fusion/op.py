@@ -1,4 +1,7 @@
-"""Defines the op that a fused layer calls. Like vLLM's write, it finds the layer by its name."""
+"""This module defines the op that a fused layer calls.
+
+Like vLLM's cache write, the op looks the layer up by its name.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Finds RoPE in a traced model, either as vLLM's op or as the arithmetic that Transformers uses."""
+"""This module finds RoPE in a traced model, as vLLM's op or as Transformers' plain arithmetic."""
 
 import operator
 from typing import Any, NamedTuple

@@ -1,1 +1,1 @@
-"""Decides which of our paths can serve a layer. This package imports neither torch nor vLLM."""
+"""This package decides which of our paths can serve a layer, without importing torch or vLLM."""

@@ -1,4 +1,4 @@
-"""Describes an engine and its layers as plain facts, which `facts.py` reads from vLLM's objects."""
+"""This module describes an engine and its layers as plain data, which `facts.py` fills in."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -75,7 +75,7 @@ class Engine:
     max_batched_tokens: int
     max_model_len: int
     max_requests: int = 1
-    graph_tokens: int = 0  # Its largest CUDA graph holds this many tokens.
+    graph_tokens: int = 0  # The engine's largest CUDA graph holds this many tokens.
     features: tuple[Feature, ...] = ()
     not_compiled: Reason | None = None  # This is None if torch.compile traces the model.
     decode_len: int = 1  # A CUDA graph of decodes holds queries up to this long.
@@ -84,13 +84,13 @@ class Engine:
 
     @property
     def longest_decode(self) -> int:
-        """A request with more new tokens than this counts as a prefill."""
+        """Return the most new tokens that a decode may have. A request with more is a prefill."""
         return max(self.decode_len, SHORT_QUERY)
 
 
 @dataclass(frozen=True)
 class LayerKind:
-    """Layers are of one kind if they agree in all of this. The heads are those of one rank."""
+    """Layers are of one kind if all these fields agree. The head counts are for one rank."""
 
     query_heads: int
     kv_heads: int
@@ -102,7 +102,7 @@ class LayerKind:
 
     @property
     def token_bytes(self) -> int:
-        """One token takes this many bytes in the layer's cache."""
+        """Return the bytes that one token takes in the layer's cache."""
         return self.kv_heads * self.format.token_bytes(self.head_size)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Decides which prefills are sliced on CUDA, and how they share the workspace for gathered keys."""
+"""This module decides which prefills are sliced on CUDA, and sizes the gather's workspace."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,8 +15,9 @@ _COMPACT_WORKSPACE_BYTES = 512 * 2**20
 _MIN_QUERY = 2048
 # On smaller fp8 heads, FlashAttention 3 is as fast in fp8, which needs half the workspace.
 _MIN_HEAD_TO_CONVERT = 128
-# FlashAttention 3 reads pages as fast as contiguous keys only if its tile of keys divides them.
-# These sizes do so for 16-bit heads. With any other head, each request is gathered by itself.
+# FlashAttention 3 reads pages as fast as contiguous keys only if the page size is a multiple of its
+# KV tile. This maps a head size to such a page size, for 16-bit keys. With any other head, each
+# request is gathered by itself.
 _PAGE_SIZES = {64: 128, 128: 128, 256: 320}
 _DEFAULT_PAGE_SIZE = 128
 
@@ -25,11 +26,12 @@ _DEFAULT_PAGE_SIZE = 128
 class Slicing:
     """These are the rules of sliced prefill for one kind of layer."""
 
-    threshold: int  # A sequence must have this many tokens, and its query `min_query`.
+    # A sliced sequence has at least this many tokens, and its query at least `min_query`.
+    threshold: int
     min_query: int
     chunk_size: int
-    may_merge: bool  # Otherwise a sequence longer than `chunk_size` is left to vLLM.
-    stays_fp8: bool  # Otherwise the workspace holds 16-bit keys and values.
+    may_merge: bool  # If false, a sequence longer than `chunk_size` is left to vLLM.
+    stays_fp8: bool  # If false, the workspace holds 16-bit keys and values.
     may_batch: bool  # Several requests may share the workspace and one call of FlashAttention.
     page_size: int
     pages: int

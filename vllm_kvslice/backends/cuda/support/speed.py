@@ -1,4 +1,4 @@
-"""Keeps decode attention off on a GPU where it is slower than the backend's own."""
+"""This module keeps decode attention off on a GPU where it is slower than the backend's own."""
 
 from collections.abc import Sequence
 from statistics import fmean

@@ -1,8 +1,8 @@
-"""Decides which of our paths serve a kind of layer, and says why the others do not.
+"""This module decides which of our paths serve a kind of layer, and says why the others do not.
 
-There are three paths: the cache write, decode attention and sliced prefill. Fusion is an extra of
-the write, and prefix sharing of decode attention, so users get five verdicts. The router, the log,
-the metrics, `kvslice check` and `kvslice explain` all read these verdicts.
+There are three paths: the cache write, decode attention and sliced prefill. Fusion builds on the
+write, and prefix sharing on decode attention, so users get five verdicts. The router, the log, the
+metrics, `kvslice check` and `kvslice explain` all read these verdicts.
 """
 
 from collections.abc import Iterable, Mapping
@@ -26,7 +26,7 @@ TITLES = {
     SHARE: "prefix sharing",
     SLICE: "sliced prefill",
 }
-# These four are the options. Each changes rounding, so it needs a variable.
+# These four paths are opt-in, each by its own variable, because they change rounding.
 VARIABLES = {FUSION: env.FUSE, DECODE: env.DECODE, SHARE: env.SHARE, SLICE: env.PREFILL}
 _DEPENDS_ON = {FUSION: WRITE, SHARE: DECODE}
 OFF, NO_WRITE = "off", "no_write"  # Start-up does not warn of verdicts with these labels.
@@ -62,7 +62,7 @@ _NEED_VLLM = (has.MULTIMODAL_MASK, has.FAST_PREFILL)
 
 
 class Verdict(NamedTuple):
-    active: bool | None  # This is None where only a start can tell.
+    active: bool | None  # This is None if the answer is known only once a server starts.
     reason: str
     label: str = ""
     caveat: str | None = None  # This says what an active path still leaves out.
@@ -146,7 +146,8 @@ class Support:
             _OBSTACLES[path](self),
             *(reason for refused, reason in self.refusals if refused == path),
         ]
-        # vLLM may replay such a graph for any step that fits it, so it must attend in all of them.
+        # vLLM may replay a mixed graph for any step that fits it, so vLLM's backend must serve all
+        # of those steps.
         if self.mixed_graphs and path in (DECODE, SLICE):
             engine = self.engine
             decodes = engine.max_requests * engine.decode_len
@@ -180,7 +181,8 @@ class Support:
         return Verdict(None if path == FUSION else True, reasons[path], caveat=caveat)
 
 
-# Besides a feature, a path is ruled out by a size that its kernel lacks, or if it would never run.
+# Besides an unsupported feature, two things rule a path out: its kernel does not support one of the
+# sizes, or no step would ever reach it.
 
 
 def _write_obstacle(support: Support) -> Reason | None:
