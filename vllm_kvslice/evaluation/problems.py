@@ -50,5 +50,5 @@ def _answer(text: str, where: str) -> str:
             f'{where}: the answer must end with "#### " and a number alone, '
             f'as in "#### 18" or "#### -1,250.5"{found}'
         )
-    digits = re.sub(r"\.00?$", "", re.sub(r"^\.", "0.", number["digits"]))
+    digits = re.sub(r"\.0+$", "", re.sub(r"^\.", "0.", number["digits"]))
     return f"{steps}{_MARK} {'-' if number['minus'] else ''}{digits}"

@@ -46,6 +46,10 @@ def test_one_ranks_layers(tmp_path, config, ranks, layers):
         (json.dumps(LLAMA_70B | {"num_attention_heads": "3"}), "num_attention_heads"),
         (json.dumps(LLAMA_70B | {"num_key_value_heads": -8}), "no valid attention layer"),
         (json.dumps(LLAMA_70B), "3 does not divide the model's 64 heads"),
+        (
+            json.dumps(LLAMA_70B | {"num_attention_heads": 32 * 3, "hidden_size": 6144}),
+            "8 KV heads",
+        ),
         (None, "no such file or folder"),
     ],
 )

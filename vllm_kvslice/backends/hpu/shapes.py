@@ -46,6 +46,8 @@ def read(model: str, ranks: int, trust_remote_code: bool = False) -> Layers:
         )
     if query % ranks:
         raise UserError(f"--tensor-parallel-size {ranks} does not divide the model's {query} heads")
+    if kv % ranks and ranks % kv:
+        raise UserError(f"--tensor-parallel-size {ranks} cannot split the model's {kv} KV heads")
     return whole._replace(heads=Heads(query // ranks, max(kv // ranks, 1), size))
 
 
