@@ -8,12 +8,18 @@ from vllm_kvslice.ops._library import (
 )
 from vllm_kvslice.ops.attention import paged_attention, plan_attention
 from vllm_kvslice.ops.plan import AttentionPlan
-from vllm_kvslice.ops.write import reshape_and_cache, reshape_and_cache_flash, rope_and_cache
+from vllm_kvslice.ops.write import (
+    encode_tiles,
+    reshape_and_cache,
+    reshape_and_cache_flash,
+    rope_and_cache,
+)
 
 __all__ = [
     "AttentionPlan",
     "ExtensionStatus",
     "built_architectures",
+    "encode_tiles",
     "extension_status",
     "paged_attention",
     "plan_attention",

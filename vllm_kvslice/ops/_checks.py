@@ -1,11 +1,13 @@
 """These helpers let the references name a bad argument. The kernels' checks are in csrc/torch/."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from vllm_kvslice.formats import CacheFormat, Codec
+from vllm_kvslice.limits import MAX_REQUESTS
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (*HALF_TYPES, torch.float32, torch.float64)
@@ -23,6 +25,16 @@ def require_within(name: str, indices: Tensor, limit: int) -> None:
     outside = indices[(indices < 0) | (indices >= limit)]
     if len(outside):
         raise RuntimeError(f"kvslice: {name} held {int(outside[0])}, outside [0, {limit})")
+
+
+def require_starts(starts: list[int], tokens: int, max_query_len: int) -> None:
+    """Raise for a bad query start, which a kernel would report through `raise_if_faulted`."""
+    for earlier, start in pairwise([max(starts[0], 0), *starts]):
+        if not earlier <= start <= min(earlier + max_query_len, tokens):
+            raise RuntimeError(
+                f"kvslice: query_starts held {start}, but each entry must exceed the previous one "
+                "by 0 to max_query_len, and be at most tokens"
+            )
 
 
 def dtypes_of(cache_format: CacheFormat) -> tuple[torch.dtype, ...]:
@@ -58,6 +70,15 @@ class Shapes:
                 raise ValueError(f"kvslice: {name} must be {allowed}, not {tensor.dtype}")
             self.device = self.device or tensor.device
             require(tensor.device == self.device, f"{name} must be on the other tensors' device")
+
+    def check_step(self, block_table: Tensor, seq_lens: Tensor, query_starts: Tensor) -> None:
+        """Check the tensors that describe a step's requests."""
+        self.check("requests columns", [torch.int32], block_table=block_table)
+        self.sizes["requests+1"] = len(block_table) + 1
+        self.check("requests", [torch.int32], seq_lens=seq_lens)
+        self.check("requests+1", [torch.int32], query_starts=query_starts)
+        rule = f"block_table must have at most {MAX_REQUESTS} requests"
+        require(len(seq_lens) <= MAX_REQUESTS, rule)
 
     def check_scales(self, **named: Tensor | None) -> None:
         """Check that each scale is one float32, or one for each KV head."""

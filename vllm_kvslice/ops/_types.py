@@ -4,7 +4,8 @@ import functools
 import inspect
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, TypeVar, cast, get_args
+from types import UnionType
+from typing import Any, TypeVar, cast, get_args, get_origin
 
 from vllm_kvslice.ops._checks import require
 
@@ -15,7 +16,8 @@ _ABSTRACT = {int: Integral, float: Real, bool: Integral}  # Torch accepts NumPy'
 def _require_types(signature: inspect.Signature, args: Any, kwargs: Any) -> None:
     for name, value in signature.bind(*args, **kwargs).arguments.items():
         annotation = signature.parameters[name].annotation
-        allowed = get_args(annotation) or (annotation,)
+        options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+        allowed = [get_origin(option) or option for option in options]
         require(
             isinstance(value, tuple(_ABSTRACT.get(kind, kind) for kind in allowed)),
             f"{name} must be of type {allowed[0].__name__}, not {type(value).__name__}",

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vllm_kvslice import formats, limits
 from vllm_kvslice.ops import attention_reference
-from vllm_kvslice.ops._checks import LARGEST_FLOAT32, Shapes, dtypes_of
+from vllm_kvslice.ops._checks import LARGEST_FLOAT32, Shapes, dtypes_of, require
 from vllm_kvslice.ops._library import define, unless_same
 from vllm_kvslice.ops._types import naming_wrong_types
 from vllm_kvslice.ops.plan import STEP_SCHEMA, AttentionPlan, buffer_ints
@@ -19,14 +19,16 @@ _FORMATS: dict[torch.dtype | str, formats.CacheFormat] = {
 _PLANNED = "tokens", "heads", "head_size", "block_size", "kv_heads", "width"
 _plan = define(
     "plan_attention(Tensor(a!) plan, Tensor(b!)? key_counts, Tensor seq_lens, "
-    f"Tensor query_starts, {STEP_SCHEMA}) -> ()",
+    f"Tensor query_starts, {STEP_SCHEMA}, Tensor? recent_table=None, "
+    "int recent_block_size=0) -> ()",
     attention_reference.plan_attention,
 )
 _attend = define(
     "paged_attention(Tensor(a!) out, Tensor(b!)? lse, Tensor(c!)? workspace, Tensor query, "
     "Tensor key_cache, Tensor? value_cache, Tensor plan, Tensor block_table, SymInt max_query_len, "
     "int cache_format, int? window, bool share, float scale, Tensor? sinks, float softcap, "
-    "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale) -> ()",
+    "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, Tensor? recent_keys=None, "
+    "Tensor? recent_values=None, Tensor? recent_table=None) -> ()",
     attention_reference.paged_attention,
 )
 
@@ -47,6 +49,8 @@ def plan_attention(
     window: int | None = None,
     share: bool = True,
     key_counts: Tensor | None = None,  # [2], int64
+    recent_table: Tensor | None = None,  # [R, blocks], int32
+    recent_block_size: int = 0,
 ) -> AttentionPlan:
     """Divide one step's attention into work items of equal cost. `limits` has the allowed sizes.
 
@@ -58,18 +62,25 @@ def plan_attention(
     lengths. `block_table` must not change while the plan is in use. A value out of range is
     reported: see `raise_if_faulted`. The planner adds two numbers to `key_counts`: how many keys
     the requests attend to, and how many keys are read for that.
+
+    `kvslice_int4` takes no window, and needs the table and the block size of the cache that holds
+    its recent tokens. `recent.boundary` says which keys are read from there.
     """
     cache_format = _FORMATS.get(cache_dtype)
     if cache_format is None:
         raise ValueError(f"kvslice: cache_dtype must be in {list(_FORMATS)}, not {cache_dtype!r}")
     sizes = tokens, max_query_len, query_heads, kv_heads, head_size, block_size
     _check_sizes(cache_format, *sizes)
+    if (recent_table is None) == bool(cache_format.recent_tokens):
+        raise ValueError("kvslice: recent_table must be given for kvslice_int4, and only for it")
+    require(window is None or recent_table is None, "window must be None for kvslice_int4")
+    recent = recent_table, recent_block_size
     ints = buffer_ints(tokens, query_heads, head_size, share)
     width = head_size if cache_format.vllm_can_read else cache_format.token_bytes(head_size)
     shapes = (tokens, query_heads, head_size), (block_size, kv_heads, width)
     work = block_table.new_empty(ints, dtype=torch.int32)
-    plan = AttentionPlan(work, block_table, *sizes, cache_format, window, share, *shapes)
-    _plan(work, key_counts, seq_lens, query_starts, *plan.step_arguments())
+    plan = AttentionPlan(work, block_table, *sizes, cache_format, window, share, *shapes, *recent)
+    _plan(work, key_counts, seq_lens, query_starts, *plan.step_arguments(), *recent)
     return plan
 
 
@@ -88,6 +99,7 @@ def paged_attention(
     k_scale: Tensor | None = None,  # [1] or [H], float32
     v_scale: Tensor | None = None,  # [1] or [H], float32
     lse: Tensor | None = None,  # [tokens, Hq], float32
+    recent: tuple[Tensor, Tensor] | None = None,  # Each is [B', N', H, D], of the query's dtype.
 ) -> None:
     """Compute one layer's causal attention by `plan`. Keys that no token sees are never read.
 
@@ -95,6 +107,8 @@ def paged_attention(
     softcap * tanh(x / softcap). The three scales multiply their tensors. `lse` receives the natural
     log-sum-exp of the logits, sinks included. A token that sees no key, or that belongs to no
     request, gets zeros.
+
+    For `kvslice_int4`, `recent` has the recent keys and values, including the step's own.
     """
     if not abs(scale) <= LARGEST_FLOAT32:
         raise ValueError(f"kvslice: scale must be finite, not {scale}")
@@ -102,12 +116,22 @@ def paged_attention(
         planned = Shapes(**dict(zip(_PLANNED, plan.query_shape + plan.block_shape, strict=True)))
         planned.check("tokens heads head_size", query=query)
         planned.check("blocks block_size kv_heads width", key_cache=key_cache)
+    if recent is not None or plan.recent_table is not None:
+        _check_recent(plan, recent)
+    recents = () if recent is None else (*recent, plan.recent_table)
     values = unless_same(value_cache, key_cache)
     _attend(
         out, lse, plan.workspace, query, key_cache, values, plan.work, plan.block_table,
         plan.max_query_len, plan.cache_format.number, plan.window, plan.share, scale, sinks,
-        softcap, q_scale, k_scale, v_scale,
+        softcap, q_scale, k_scale, v_scale, *recents,
     )  # fmt: skip
+
+
+def _check_recent(plan: AttentionPlan, recent: tuple[Tensor, Tensor] | None) -> None:
+    if recent is None or plan.recent_table is None:
+        raise ValueError("kvslice: recent must be given for kvslice_int4, and only for it")
+    require(len(recent) == 2, "recent must hold the keys and the values")
+    require(recent[0].shape[1] == plan.recent_block_size, "recent must have the planned block size")
 
 
 def _check_sizes(
@@ -130,8 +154,8 @@ def _check_sizes(
         rule = f"head_size must be {allowed}, not {head_size}"
     elif not 0 < kv_heads <= query_heads <= group * kv_heads or query_heads % kv_heads:
         rule = f"query_heads must be 1 to {group} times kv_heads, not {query_heads} with {kv_heads}"
-    elif block_size <= 0 or block_size % limits.BLOCK_MULTIPLE:
-        rule = f"block_size must be a multiple of {limits.BLOCK_MULTIPLE}, not {block_size}"
+    elif block_size <= 0 or block_size % cache_format.tile_tokens:
+        rule = f"block_size must be a multiple of {cache_format.tile_tokens}, not {block_size}"
     else:
         return
     raise ValueError(f"kvslice: {rule}")

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from vllm_kvslice.formats import CacheFormat
-from vllm_kvslice.limits import MAX_REQUESTS, MAX_SOFTCAP
-from vllm_kvslice.ops import compact
+from vllm_kvslice.limits import MAX_SOFTCAP
+from vllm_kvslice.ops import compact, recent
 from vllm_kvslice.ops._checks import (
     FLOAT_TYPES,
     HALF_TYPES,
     Shapes,
     dtypes_of,
     require,
+    require_starts,
     require_within,
 )
 
@@ -48,14 +49,18 @@ class _Request(NamedTuple):
 
 
 def _requests(
-    lengths: list[int], starts: list[int], block_size: int, window: int | None
+    lengths: list[int],
+    boundaries: list[int],
+    starts: list[int],
+    block_size: int,
+    window: int | None,
 ) -> Iterable[_Request]:
     for row, (length, (start, stop)) in enumerate(zip(lengths, pairwise(starts), strict=True)):
         count, reach = min(stop - start, length), window or length
         # Under a window, requests of similar lengths must begin to compare at the same column.
         granule = max(reach // _WINDOW_PARTS // block_size, 1)
         first_column = -(-max(length - reach, 0) // (granule * block_size)) * granule
-        columns = range(first_column, (length - count) // block_size)
+        columns = range(first_column, min(length - count, boundaries[row]) // block_size)
         keys = range(max(length - count + 1 - reach, 0), length)
         if count:
             yield _Request(row, range(stop - count, stop), keys, columns)
@@ -88,8 +93,9 @@ def work_items(
 ) -> list[WorkItem]:
     """Return a plan's items. Unlike the kernel, this shares every run and never splits an item."""
     count = len(block_table)
-    ints = plan[: 2 * count + 1].tolist()
-    requests = list(_requests(ints[:count], ints[count:], block_size, window))
+    ints = plan[: 3 * count + 1].tolist()
+    lengths, boundaries, starts = ints[:count], ints[count : 2 * count], ints[2 * count :]
+    requests = list(_requests(lengths, boundaries, starts, block_size, window))
     items, shared_until = [], {}
     for group, columns in _shared_runs(block_table.tolist(), requests) if share else ():
         keys = range(columns.start * block_size, columns.stop * block_size)
@@ -121,25 +127,25 @@ def plan_attention(
     _cache_format: CacheFormat,
     window: int | None,
     share: bool,
+    recent_table: Tensor | None = None,
+    recent_block_size: int = 0,
 ) -> None:
-    """Store the lengths and the query starts in `plan`, from which `work_items` derives it."""
+    """Store the lengths, the boundaries and the query starts, from which `work_items` plans."""
     shapes = Shapes(counts=2)
-    shapes.check("requests columns", [torch.int32], block_table=block_table)
-    shapes.sizes["requests+1"] = len(block_table) + 1
-    shapes.check("requests", [torch.int32], seq_lens=seq_lens)
-    shapes.check("requests+1", [torch.int32], query_starts=query_starts)
+    shapes.check_step(block_table, seq_lens, query_starts)
     shapes.check("counts", [torch.int64], key_counts=key_counts)
-    require(len(seq_lens) <= MAX_REQUESTS, f"block_table must have at most {MAX_REQUESTS} requests")
     require(window is None or window >= 1, "window must be at least 1")
-    starts = query_starts.tolist()
-    for earlier, start in pairwise([max(starts[0], 0), *starts]):
-        if not earlier <= start <= min(earlier + max_query_len, tokens):
-            raise RuntimeError(
-                f"kvslice: query_starts held {start}, but each entry must exceed the previous one "
-                "by 0 to max_query_len, and be at most tokens"
-            )
+    starts, lengths = query_starts.tolist(), seq_lens.tolist()
+    require_starts(starts, tokens, max_query_len)
     require_within("seq_lens", seq_lens, block_table.shape[1] * block_size + 1)
-    plan[: len(seq_lens) + len(starts)] = torch.cat([seq_lens, query_starts])
+    boundaries = lengths
+    if recent_table is not None:
+        recent.check_table(shapes, recent_table, recent_block_size)
+        require_within("seq_lens", seq_lens, recent_table.shape[1] * recent_block_size + 1)
+        contexts = (seq_lens - query_starts.diff()).tolist()
+        rows = zip(contexts, recent_table.tolist(), strict=True)
+        boundaries = [recent.boundary(*row, recent_block_size) for row in rows]
+    plan[: 3 * len(lengths) + 1] = plan.new_tensor(lengths + boundaries + starts)
     if key_counts is not None:
         items = work_items(plan, block_table, block_size, window, share)
         last_tokens = {stop - 1 for stop in starts}
@@ -163,8 +169,12 @@ def paged_attention(
     scale: float,
     sinks: Tensor | None,
     softcap: float,
-    *scales: Tensor | None,
+    q_scale: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    *recent_tensors: Tensor,
 ) -> None:
+    scales = q_scale, k_scale, v_scale
     shapes, rows, dtypes = Shapes(), "tokens heads head_size", dtypes_of(cache_format)[:1]
     shapes.check("_", plan=plan)
     shapes.check(rows, query=query)
@@ -180,11 +190,16 @@ def paged_attention(
         require(key_cache.dtype == query.dtype, "key_cache must have query's dtype")
     shapes.check("heads", FLOAT_TYPES, sinks=sinks)
     shapes.check("tokens heads", [torch.float32], lse=lse)
-    shapes.check_scales(q_scale=scales[0], k_scale=scales[1], v_scale=scales[2])
+    shapes.check_scales(q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
     require(0 <= softcap <= MAX_SOFTCAP, f"softcap must be from 0 to {MAX_SOFTCAP}")
     items = work_items(plan, block_table, key_cache.shape[1], window, share)
     layer = out, query, key_cache, value_cache, block_table, items
-    exact_lse = attend(*layer, scale, scales, sinks, softcap, cache_format)
+    recents = None
+    if recent_tensors:
+        recent_cache, count = recent.RecentCache(*recent_tensors), len(block_table)
+        recent_cache.check(shapes, (query.dtype,))
+        recents = recent_cache, plan[count : 2 * count].tolist()
+    exact_lse = attend(*layer, scale, scales, sinks, softcap, cache_format, recents)
     if lse is not None:
         lse.copy_(exact_lse)
 
@@ -201,6 +216,7 @@ def attend(
     sinks: Tensor | None = None,
     softcap: float = 0,
     cache_format: CacheFormat | None = None,  # Only a compact cache needs this.
+    recents: tuple[recent.RecentCache, list[int]] | None = None,  # The list has the boundaries.
 ) -> Tensor:
     """Attend to each item's keys, merge each token's results, and return the log-sum-exps."""
     block_size, kv_heads = key_cache.shape[1:3]
@@ -210,7 +226,9 @@ def attend(
     if sinks is not None:
         total_lse[:] = sinks.reshape(kv_heads, -1)
     for item in items:
-        positions = torch.arange(item.keys.start, item.keys.stop, device=query.device)
+        start, stop = item.keys.start, item.keys.stop
+        boundary = min(max(recents[1][item.request], start), stop) if recents else stop
+        positions = torch.arange(start, boundary, device=query.device)
         blocks = block_table[item.request, positions // block_size]
         require_within("block_table", blocks, len(key_cache))
         if cache_format and not cache_format.vllm_can_read:
@@ -220,6 +238,9 @@ def attend(
             keys, values = (
                 each[blocks, positions % block_size] for each in (key_cache, value_cache)
             )
+        if recents:
+            latest = recents[0].read(item.request, range(boundary, stop))
+            keys, values = torch.cat([keys, latest[0]]), torch.cat([values, latest[1]])
         keys, values = keys.double() * k_scale * q_scale * scale, values.double() * v_scale
         for token, visible in item.visible.items():
             if not visible:

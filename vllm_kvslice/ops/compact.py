@@ -1,20 +1,21 @@
-"""This is the compact formats' codec in plain PyTorch. docs/compact.md specifies their bytes."""
+"""This is the compact formats' codec in plain PyTorch. docs/compact.md specifies their bytes.
 
-import hashlib
-from functools import cache
+The functions here pass `kvslice_int4` on to the module `int4`.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_kvslice.formats import COMPACT, CacheFormat
-from vllm_kvslice.limits import BLOCK_MULTIPLE
+from vllm_kvslice.formats import COMPACT, INT4, CacheFormat
+from vllm_kvslice.ops import int4
 from vllm_kvslice.ops._checks import Shapes, require, require_within
+from vllm_kvslice.ops._rotation import rotate, rotate_back
 
 # As a limit for `code_distance`, this allows a code to be one off and its scale to be rounded.
 ONE_CODE = 1.01
 _TILE_TOKENS, _SCALE_BYTES = 16, 4
-_SIGNS = int.from_bytes(hashlib.sha256(b"kvslice").digest(), "little")
 
 
 def zeros(name: str, blocks: int, block_size: int, heads: int, size: int, **where: Any) -> Tensor:
@@ -32,9 +33,10 @@ def check_cache(
     require(size in allowed, f"key_cache must be for a head size in {allowed} to be compact")
     shapes.sizes["token_bytes"] = cache_format.token_bytes(size)
     shapes.check("blocks block_size kv_heads token_bytes", [torch.uint8], key_cache=key_cache)
+    tile = cache_format.tile_tokens
     require(
-        key_cache.shape[1] % BLOCK_MULTIPLE == 0 and key_cache[:1, :, :1].is_contiguous(),
-        "key_cache must have blocks of a size that 16 divides, with each head contiguous",
+        key_cache.shape[1] % tile == 0 and key_cache[:1, :, :1].is_contiguous(),
+        f"key_cache must have blocks of a size that {tile} divides, with each head contiguous",
     )
     layouts = {(each.data_ptr(), each.shape, each.stride()) for each in (key_cache, value_cache)}
     require(len(layouts) == 1, "value_cache must be key_cache itself in a compact format")
@@ -44,6 +46,7 @@ def write(
     cache_format: CacheFormat, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor
 ) -> None:
     """Quantise and store keys and values [T, H, D]. A negative slot is skipped."""
+    require(cache_format is not INT4, "kvslice_int4 is written in whole tiles, by int4.write")
     (tokens,) = (slots >= 0).nonzero(as_tuple=True)
     index = _index(kv_cache, slots[tokens], "slot_mapping")
     sides = _sides(cache_format, kv_cache, key.shape[2])
@@ -55,6 +58,8 @@ def read(
     cache_format: CacheFormat, kv_cache: Tensor, slots: Tensor, head_size: int
 ) -> tuple[Tensor, Tensor]:
     """Return the dequantised keys and values of these slots, each [T, H, D] in float32."""
+    if cache_format is INT4:
+        return int4.read(kv_cache, slots, head_size)
     index = _index(kv_cache, slots, "slots")
     keys, values = (
         _dequantize(codes[index], scales[index], bits)
@@ -70,6 +75,8 @@ def code_distance(
 
     The kernels round in float32, so now and then a code is one off. NaN equals only NaN.
     """
+    if cache_format is INT4:
+        return int4.code_distance(found, expected, head_size)
     differs = (found != expected).flatten(1).any(1)
     if not differs.any():
         return 0.0
@@ -110,20 +117,10 @@ def _sides(
     return list(zip(parts[:2], parts[2:], bits, strict=True))
 
 
-@cache
-def _rotation(size: int) -> Tensor:
-    """Return the matrix that flips a row vector's signs and applies the Hadamard transform."""
-    rows = [
-        [-1 if ((i & j).bit_count() + (_SIGNS >> i)) & 1 else 1 for j in range(size)]
-        for i in range(size)
-    ]
-    return torch.tensor(rows, dtype=torch.float64, device="cpu") / size**0.5
-
-
 def _quantize(vectors: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Return the bytes of each vector's codes and scale. float64 makes all machines agree."""
+    """Return the bytes of each vector's codes and scale."""
     half = 2 ** (bits - 1)
-    rotated = vectors.double() @ _rotation(vectors.shape[-1]).to(vectors.device)
+    rotated = rotate(vectors)
     scale = (rotated.abs().amax(-1, keepdim=True) / (half - 0.5)).float()
     scale = scale.where(scale.isfinite(), torch.nan)
     centered = (rotated / scale).floor().clamp(-half, half - 1).where(scale > 0, 0)
@@ -150,5 +147,4 @@ def _as_floats(scale: Tensor) -> Tensor:
 
 
 def _dequantize(codes: Tensor, scale: Tensor, bits: int) -> Tensor:
-    centered = _centered(codes, bits)
-    return centered @ _rotation(centered.shape[-1]).to(centered).T * _as_floats(scale)
+    return rotate_back(_centered(codes, bits)) * _as_floats(scale)

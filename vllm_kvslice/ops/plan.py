@@ -49,6 +49,8 @@ class AttentionPlan:
     # The planned shape of the query, and of a cache's block, are kept for each layer's check.
     query_shape: tuple[int, int, int]
     block_shape: tuple[int, int, int]
+    recent_table: Tensor | None = None
+    recent_block_size: int = 0
     # A caller may provide float32 scratch for the partial results. Otherwise each call allocates.
     workspace: Tensor | None = None
 

@@ -79,7 +79,12 @@ class _CompactCodec(_ElementCodec):
         return compact.read(cache_format, caches[0], slots, size)
 
 
-CODECS = {Codec.COPY: _ElementCodec(), Codec.FP8: _ElementCodec(), Codec.COMPACT: _CompactCodec()}
+CODECS = {
+    Codec.COPY: _ElementCodec(),
+    Codec.FP8: _ElementCodec(),
+    Codec.COMPACT: _CompactCodec(),
+    Codec.TILED: _CompactCodec(),
+}
 
 
 def _scatter(cache: Tensor, rows: Tensor, slots: Tensor, slot_dims: int = 1) -> None:

@@ -9,19 +9,22 @@ rounded to nearest even and saturated.
 
 The `flash` writes also take kvslice_int8 and kvslice_k8v4. One tensor is then both `key_cache` and
 `value_cache`, as `compact.zeros` makes it, and the scales are not read.
+
+kvslice_int4 is written in two stages. Those writes store its recent tokens in a 16-bit cache, and
+`encode_tiles` encodes each tile once it is complete.
 """
 
 import torch
 from torch import Tensor
 
 from vllm_kvslice import formats
-from vllm_kvslice.ops import reference
+from vllm_kvslice.ops import recent, reference
 from vllm_kvslice.ops._checks import HALF_TYPES, LARGEST_FLOAT32, require
 from vllm_kvslice.ops._library import define, unless_same
 from vllm_kvslice.ops._types import naming_wrong_types
 
 _ROW_TYPES = (*HALF_TYPES, torch.float32)
-_NAMED = {each.kv_cache_dtype: each for each in formats.BY_NAME.values()} | {
+_NAMED = {x.kv_cache_dtype: x for x in formats.BY_NAME.values() if x is not formats.INT4} | {
     "fp8": formats.FP8_E4M3,
     "float16": formats.FLOAT16,
     "bfloat16": formats.BFLOAT16,
@@ -47,6 +50,12 @@ _rope = define(
     "Tensor cos_sin_cache, bool is_neox, Tensor? q_weight, Tensor? k_weight, float epsilon, "
     "Tensor? q_scale) -> ()",
     reference.rope_and_cache,
+)
+_encode = define(
+    "encode_tiles(Tensor(a!) kv_cache, Tensor recent_keys, Tensor recent_values, "
+    "Tensor block_table, Tensor recent_table, Tensor seq_lens, Tensor query_starts, "
+    "SymInt tokens, Tensor? key, Tensor? value) -> ()",
+    recent.encode_tiles,
 )
 
 
@@ -134,3 +143,28 @@ def rope_and_cache(
         positions, cos_sin_cache, is_neox, q_weight, k_weight, epsilon, q_scale,
     )  # fmt: skip
     return out
+
+
+@naming_wrong_types
+def encode_tiles(
+    kv_cache: Tensor,  # [B, N, H, token bytes], in kvslice_int4
+    recent_keys: Tensor,  # [B', N', H, D], float16 or bfloat16
+    recent_values: Tensor,  # [B', N', H, D]
+    block_table: Tensor,  # [R, blocks], int32
+    recent_table: Tensor,  # [R, recent blocks], int32
+    seq_lens: Tensor,  # [R], int32
+    query_starts: Tensor,  # [R + 1], int32
+    *,
+    tokens: int,
+    key: Tensor | None = None,  # [tokens, H, D], of the recent cache's dtype
+    value: Tensor | None = None,  # [tokens, H, D]
+) -> None:
+    """Encode every tile of 64 tokens that this step completes.
+
+    The step is described as for `plan_attention`, and is read on the device only. A tile's earlier
+    tokens come from the recent cache. The step's own come from `key` and `value` if those are
+    given, and otherwise from the recent cache too. If a tile starts before the step and its first
+    recent block is 0, it already has its codes, and is left alone.
+    """
+    caches = kv_cache, recent_keys, recent_values
+    _encode(*caches, block_table, recent_table, seq_lens, query_starts, tokens, key, value)
