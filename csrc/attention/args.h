@@ -36,8 +36,13 @@ struct alignas(kVectorBytes) WorkItem {
   int first_token;           // This is -1 if the keys are shared, and then no mask applies.
   int first_limit;           // Token i of the item sees no key from first_limit + i on.
   int split;                 // This counts the earlier work items of the same tile.
-  int start_offset;          // Reading starts at begin + start_offset, and wraps around.
-  int next, stop;            // A partition's first item lists the others as items[next:stop].
+  union {
+    int start_offset;  // Reading starts at begin + start_offset, and wraps around.
+    // Unshared items on kvslice_int4 start at `begin`, and have this instead. The keys from here on
+    // are in the recent cache.
+    int boundary;
+  };
+  int next, stop;  // A partition's first item lists the others as items[next:stop].
 };
 
 // A member is one token of a tile. Split i writes the token's partial result to row `partial` + i
@@ -65,7 +70,9 @@ struct StepShape {
   int token_bytes;  // One head's key and value take this many bytes in the cache.
   int window;       // This is kMaxLength if there is no sliding window.
   bool share;
-  bool is_16_bit, is_fp8, is_compact;  // One of these is set, by the cache format's codec.
+  bool is_16_bit, is_fp8, is_compact;  // The cache format's codec sets at most one of these.
+
+  __host__ __device__ bool is_int4() const { return !(is_16_bit || is_fp8 || is_compact); }
 };
 
 // This struct points to the arrays in a plan's buffer, and holds their bounds.
@@ -86,26 +93,15 @@ struct Plan {
   __host__ __device__ int first_items() const { return partitions + pairs; }
 };
 
-// This describes an int32 [requests, columns] tensor of block numbers.
-struct BlockTable {
-  const int* data;
-  int row, column;
-};
-
-// This describes a [blocks, block size, heads, head size] tensor, with strides in bytes. In a
-// compact cache, the stride `slot` is valid only within a tile of 16 tokens.
-struct PagedCache {
-  const char* data;
-  int64_t head;
-  uint32_t block, slot;
-};
-
 struct PlanArgs {
   StepShape shape;
   Plan plan;
   BlockTable table;
   Indices lengths, query_starts;
   int64_t* key_counts;  // If this is not null, it accumulates the keys attended to and read.
+  // Only kvslice_int4 has these. They describe the cache of its recent tokens.
+  BlockTable recent_table;
+  int recent_block_size, recent_tokens;
 };
 
 // This describes the attention sinks, a [heads] tensor of any floating-point type.
@@ -150,6 +146,7 @@ void fit_to_device(Plan& plan, const StepShape& shape);
 int64_t workspace_floats(const StepShape& shape, const Plan& plan);
 
 void launch_plan(const PlanArgs& args, cudaStream_t stream);
-void launch_attention(const AttentionArgs& args, cudaStream_t stream);
+// Only kvslice_int4 reads `recent`.
+void launch_attention(const AttentionArgs& args, const RecentCache& recent, cudaStream_t stream);
 
 }  // namespace kvslice

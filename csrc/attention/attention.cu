@@ -6,6 +6,7 @@ namespace kvslice {
 
 template <class Element>
 void launch_attend(const AttentionArgs& args, cudaStream_t stream);  // launch.cuh defines this.
+void launch_attend_int4(const AttentionArgs& args, const RecentCache& recent, cudaStream_t stream);
 
 namespace {
 
@@ -31,7 +32,7 @@ void launch_combine_rotated(const AttentionArgs& args, cudaStream_t stream) {
 
 }  // namespace
 
-void launch_attention(const AttentionArgs& args, cudaStream_t stream) {
+void launch_attention(const AttentionArgs& args, const RecentCache& recent, cudaStream_t stream) {
   switch (args.format) {
     case CacheFormat::kFloat16:
       launch_attend<__half>(args, stream);
@@ -47,6 +48,9 @@ void launch_attention(const AttentionArgs& args, cudaStream_t stream) {
       break;
     case CacheFormat::kK8V4:
       launch_attend<Compact<4>>(args, stream);
+      break;
+    case CacheFormat::kInt4:
+      launch_attend_int4(args, recent, stream);
       break;
     default:
       throw std::invalid_argument("kvslice: the attention kernel cannot read this cache format");

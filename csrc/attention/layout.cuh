@@ -49,6 +49,7 @@ struct alignas(8) SoftmaxState {
 template <int kRows>
 struct Swizzled {
   static constexpr int kPanelBytes = kRows * kLineBytes, kPanelVectors = kLineBytes / kVectorBytes;
+  static constexpr int kRowBytes = kLineBytes;
 
   __device__ static uint32_t offset(uint32_t row, uint32_t vector) {
     return vector / kPanelVectors * kPanelBytes + row * kLineBytes +
@@ -74,6 +75,7 @@ template <class Element, int kHeadSize>
 struct KernelTraits {
   static constexpr int kSize = kHeadSize, kValueBits = kCompactValueBits<Element>;
   static constexpr bool kIsQuantized = sizeof(Element) == 1, kIsCompact = kValueBits > 0;
+  static constexpr bool kHasWideItems = kHasWgmma;
   static constexpr bool kIsFp8 = kIsQuantized && !kIsCompact;
   // This applies only to quantised caches.
   static constexpr int kValuesPerByte = kValueBits == 4 ? 2 : 1;
@@ -130,10 +132,13 @@ __device__ inline float max_across_row(float value) {
   return value;
 }
 
-template <int N, int kHalves>
+// If `kUsed` is 1, rows 8 to 15 are left alone. Otherwise a single factor scales both halves.
+template <int kUsed = 2, int N, int kHalves>
 __device__ inline void scale_rows(Accumulator (&sums)[N], const Pack<float, kHalves>& factors) {
 #pragma unroll
-  for (int i = 0; i < 4 * N; ++i) sums[i / 4].at[i % 4] *= factors.at[i % 4 / 2 % kHalves];
+  for (int i = 0; i < 4 * N; ++i) {
+    if (i % 4 / 2 < kUsed) sums[i / 4].at[i % 4] *= factors.at[i % 4 / 2 % kHalves];
+  }
 }
 
 template <class T>
@@ -145,10 +150,6 @@ __device__ inline T inclusive_warp_sum(T sum) {
     if (lane >= delta) sum += earlier;
   }
   return sum;
-}
-
-__device__ inline int entry(const BlockTable& table, int request, int column) {
-  return table.data[int64_t{request} * table.row + int64_t{column} * table.column];
 }
 
 __device__ inline bool is_shared(const WorkItem& item) { return item.first_token < 0; }

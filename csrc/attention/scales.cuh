@@ -31,25 +31,27 @@ struct RowScales {
   Pack<float, 2> of_row = {};  // These belong to rows g and g + 8.
 
   // Folds the softmax rescale into the row's scale, which leaves the accumulator untouched.
-  __device__ void rescale(const Pack<float, 2>& correction) {
-    of_row.at[0] *= correction.at[0], of_row.at[1] *= correction.at[1];
+  template <int kHalves>
+  __device__ void rescale(const Pack<float, kHalves>& correction) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) of_row.at[half] *= correction.at[half];
   }
 
   // Divides the weights by their row's scale. If a scale must grow first, this calls
-  // `rescale_output` with the factor for each of the two rows' accumulators.
-  template <int N, class Rescale>
+  // `rescale_output` with the factor for each row's accumulator.
+  template <int kHalves = 2, int N, class Rescale>
   __device__ void normalize(Accumulator (&weights)[N], Rescale rescale_output) {
     float maxima[2];
     bool must_rescale = false;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kHalves; ++half) {
       maxima[half] = largest_of(weights, half);
       must_rescale |= maxima[half] > kLargest * of_row.at[half] || of_row.at[half] < kSmallest;
     }
     if (__any_sync(kAllLanes, must_rescale)) {
-      Pack<float, 2> correction;
+      Pack<float, kHalves> correction;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < kHalves; ++half) {
         const float scale = fmaxf(max_across_row(maxima[half]) * (1 / kAfterUpdate),
                                   fmaxf(of_row.at[half], kSmallest));
         correction.at[half] = of_row.at[half] * inverse_of(scale);
@@ -57,7 +59,8 @@ struct RowScales {
       }
       rescale_output(correction);
     }
-    scale_rows(weights, Pack<float, 2>{{inverse_of(of_row.at[0]), inverse_of(of_row.at[1])}});
+    scale_rows<kHalves>(weights,
+                        Pack<float, 2>{{inverse_of(of_row.at[0]), inverse_of(of_row.at[1])}});
   }
 
  private:

@@ -69,7 +69,7 @@ struct Softmax {
     return state;
   }
 
- private:
+  // This is `update` without the scales of a compact cache.
   template <class F, int kHalves, int N, class Rescale>
   __device__ void exponentiate(Accumulator (&scores)[N], const AttentionArgs& args,
                                const WorkItem& item, int first_row, int key, Rescale rescale) {
@@ -107,6 +107,7 @@ struct Softmax {
     }
   }
 
+ private:
   template <int N>
   __device__ static float& at(Accumulator (&scores)[N], int half, int i) {
     return scores[i / 2].at[2 * half + i % 2];

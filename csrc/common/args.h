@@ -51,6 +51,19 @@ struct CompactTile {
   __host__ __device__ constexpr int bytes() const { return scales() + kTileTokens * 2 * 4; }
 };
 
+constexpr int kInt4Tokens = 64;
+
+// This gives the byte offsets within a tile of kvslice_int4. A row of codes for each token comes
+// first, then the centre's high bytes and its low bytes, the keys' scales and the values' scales.
+struct Int4Tile {
+  int head_size;
+
+  __host__ __device__ constexpr int center() const { return kInt4Tokens * head_size; }
+  __host__ __device__ constexpr int center_low() const { return center() + head_size; }
+  __host__ __device__ constexpr int scales() const { return center_low() + head_size; }
+  __host__ __device__ constexpr int bytes() const { return scales() + kInt4Tokens * 2 * 2; }
+};
+
 // In a compact cache, each head of a block is a contiguous run of tiles. Strides are in bytes.
 struct CompactCache {
   char* data;
@@ -85,6 +98,43 @@ struct Indices {
   bool is_int64, negative_is_padding;
   int limit;
   Fault* fault;
+};
+
+// This describes an int32 [requests, columns] tensor of block numbers.
+struct BlockTable {
+  const int* data;
+  int row, column;
+};
+
+// This describes a [blocks, block size, heads, head size] tensor, with strides in bytes. In a
+// compact cache, the stride `slot` is valid only within a tile of 16 tokens.
+struct PagedCache {
+  const char* data;
+  int64_t head;
+  uint32_t block, slot;
+};
+
+// This describes the 16-bit cache in which kvslice_int4 keeps each request's recent tokens.
+struct RecentCache {
+  PagedCache key, value;
+  BlockTable table;
+  Indices blocks;  // Only its limit and its fault record are used.
+  Divider block_size;
+};
+
+constexpr int kNotHeld = 0;  // This block in the table of recent tokens stands for no block.
+
+// These are the arguments for encoding the tiles of kvslice_int4 that a step completes.
+struct Encode {
+  CompactCache tiles;
+  BlockTable table;
+  Indices blocks;  // Only its limit and its fault record are used.
+  Divider block_size;
+  RecentCache recent;
+  Indices lengths, query_starts;
+  Rows key, value;  // If these have no data, the step's tokens are in the recent cache.
+  int requests, tokens, heads;
+  Dtype dtype;
 };
 
 struct Write {
@@ -148,8 +198,10 @@ int64_t write_scratch(const Write& write);
 void launch_write(const Write& write, int32_t* scratch, cudaStream_t stream);
 void launch_compact_write(const Write& write, cudaStream_t stream);
 void launch_rope_write(const Rope& rope, const Write& write, cudaStream_t stream);
+void launch_encode(const Encode& encode, cudaStream_t stream);
 void launch_gather(const Gather& gather, cudaStream_t stream);
 void launch_compact_gather(const Gather& gather, cudaStream_t stream);
+void launch_int4_gather(const Gather& gather, cudaStream_t stream);
 void launch_merge(const Merge& merge, cudaStream_t stream);
 
 }  // namespace kvslice

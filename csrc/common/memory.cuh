@@ -147,6 +147,16 @@ __device__ inline int64_t entry(const Indices& indices, uint32_t i) {
   return indices.is_int64 ? *static_cast<const int64_t*>(at) : *static_cast<const int32_t*>(at);
 }
 
+__device__ inline int entry(const BlockTable& table, int request, int column) {
+  return table.data[int64_t{request} * table.row + int64_t{column} * table.column];
+}
+
+__device__ inline const char* address(const PagedCache& cache, uint32_t block, uint32_t slot,
+                                      uint32_t head) {
+  return cache.data + uint64_t{block} * cache.block + uint64_t{slot} * cache.slot +
+         head * cache.head;
+}
+
 // Returns `index`, or -1 if it is out of range. Unless it is padding, a bad index is also reported
 // to the host.
 __device__ inline int checked(const Indices& indices, int64_t index) {

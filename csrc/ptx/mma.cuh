@@ -33,6 +33,12 @@ __device__ inline float inverse_of(float number) {
   return inverse;
 }
 
+// Returns (word & mask) | bits. Given two constants, the compiler would use two instructions.
+__device__ inline uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
 // Loads four 8 x 8 matrices of 16-bit elements with ldmatrix. Lane 8m + r supplies the address of
 // row r of matrix m.
 template <bool kTranspose>

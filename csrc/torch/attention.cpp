@@ -7,12 +7,12 @@
 
 #include "attention/args.h"
 #include "faults.h"
-#include "tensors.h"
+#include "paged.h"
 
 namespace kvslice {
 namespace {
 
-constexpr int64_t kMaxSlotStride = 1 << 26, kMaxHeads = 4096;
+constexpr int64_t kMaxHeads = 4096;
 
 // vllm_kvslice/ops/attention.py has already checked most of these sizes, and names a bad one. They
 // are checked again because the kernels' memory safety depends on them.
@@ -30,8 +30,9 @@ StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, in
           "query must have at most 32 heads for each KV head (16 of size 512), and 4096 in all");
   require(traits.takes_head_size(head_size),
           "query must have a head size that the attention kernel takes for this cache format");
-  require(block_size > 0 && block_size <= kMaxLength && block_size % kMmaKeys == 0,
-          "key_cache must have blocks of a size that 16 divides");
+  require(block_size > 0 && block_size <= kMaxLength && block_size % traits.tile_tokens == 0,
+          "key_cache must have blocks of a size that 16 divides, or 64 for kvslice_int4");
+  require(!window || !traits.recent_tokens, "window must be None for kvslice_int4");
   require(!window || *window >= 1, "window must be at least 1");
   const auto to_int = [](int64_t n) { return static_cast<int>(n); };
   return {to_int(requests),
@@ -49,30 +50,10 @@ StepShape step_shape(int64_t requests, int64_t tokens, int64_t max_query_len, in
           traits.codec == CodecKind::kCompact};
 }
 
-BlockTable table_of(const Arg& table) {
-  table.require_shape("[requests, blocks]", {kAny, kAny});
-  table.require(table.type == ScalarType::Int, "must be int32");
-  table.require(std::max(table.stride_of(0), table.stride_of(1)) <= kMaxIndex,
-                "has too large a stride");
-  return {static_cast<const int*>(table.tensor.data_ptr()), static_cast<int>(table.stride_of(0)),
-          static_cast<int>(table.stride_of(1))};
-}
-
 Rows rows_of(const Arg& arg) {
   arg.require(arg.has_aligned_heads(4 * arg.tensor.element_size()),
               "must have dense heads that are aligned to 4 elements");
   return arg.rows();
-}
-
-PagedCache cache_of(const Arg& cache) {
-  const int64_t bytes = cache.tensor.element_size();
-  cache.require(cache.has_aligned_heads(kVectorBytes),
-                "must have dense heads that are aligned to 16 bytes");
-  cache.require(cache.stride_of(0) <= kMaxIndex && cache.stride_of(1) <= kMaxSlotStride,
-                "has too large a stride");
-  return {static_cast<const char*>(cache.tensor.data_ptr()), cache.stride_of(2) * bytes,
-          static_cast<uint32_t>(cache.stride_of(0) * bytes),
-          static_cast<uint32_t>(cache.stride_of(1) * bytes)};
 }
 
 void read_compact_cache(AttentionArgs& args, const Arg& query, const Arg& keys, const Arg& values) {
@@ -95,12 +76,6 @@ void read_plain_caches(AttentionArgs& args, const Arg& query, const Arg& keys, c
   args.key = cache_of(keys), args.value = cache_of(values);
 }
 
-Indices int32_vector(const Arg& arg, const char* meaning, int64_t size, int64_t limit) {
-  arg.require_shape(meaning, {size});
-  arg.require(arg.type == ScalarType::Int, "must be int32");
-  return arg.indices(limit, /*negative_is_padding=*/false);
-}
-
 // Checks the query, the output and the caches against each other, and describes them for the
 // kernel.
 AttentionArgs tensors_of(const Arg& out, const Arg& query, const Arg& keys, const Arg& values,
@@ -113,7 +88,7 @@ AttentionArgs tensors_of(const Arg& out, const Arg& query, const Arg& keys, cons
   out.require(out.is_16_bit_float(), "must be float16 or bfloat16");
   query.require(args.query_is_fp8 || query.type == out.type,
                 "must be float8_e4m3fn or have out's dtype");
-  if (traits_of(format).codec == CodecKind::kCompact) {
+  if (traits_of(format).is_ours()) {
     read_compact_cache(args, query, keys, values);
     out.require_compact_rows();
   } else {
@@ -136,7 +111,8 @@ Plan plan_in(const Arg& buffer, const StepShape& shape) {
 void plan_attention(Tensor plan_buffer, OptionalTensor key_counts, Tensor seq_lens,
                     Tensor query_starts, Tensor block_table, int64_t tokens, int64_t max_query_len,
                     int64_t query_heads, int64_t kv_heads, int64_t head_size, int64_t block_size,
-                    int64_t cache_format, std::optional<int64_t> window, bool share) {
+                    int64_t cache_format, std::optional<int64_t> window, bool share,
+                    OptionalTensor recent_table, int64_t recent_block_size) {
   const Arg table{"block_table", block_table}, lengths{"seq_lens", seq_lens};
   const Arg starts{"query_starts", query_starts}, plan{"plan", plan_buffer};
   PlanArgs args{};
@@ -144,7 +120,17 @@ void plan_attention(Tensor plan_buffer, OptionalTensor key_counts, Tensor seq_le
   args.shape = step_shape(table.size[0], tokens, max_query_len, query_heads, kv_heads, head_size,
                           block_size, format_of(cache_format), window, share);
   args.plan = plan_in(plan, args.shape);
-  const int64_t longest = std::min<int64_t>(table.size[1] * block_size, kMaxLength);
+  int64_t longest = std::min<int64_t>(table.size[1] * block_size, kMaxLength);
+  require(recent_table.has_value() == args.shape.is_int4(),
+          "recent_table must be given for kvslice_int4, and only for it");
+  if (recent_table) {
+    const Arg recent{"recent_table", *recent_table};
+    recent.require_shape("[requests, blocks]", {table.size[0], kAny});
+    require_recent_block_size(recent_block_size);
+    args.recent_table = table_of(recent), args.recent_block_size = recent_block_size;
+    args.recent_tokens = traits_of(CacheFormat::kInt4).recent_tokens;
+    longest = std::min(longest, recent.size[1] * recent_block_size);
+  }
   args.lengths = int32_vector(lengths, "[requests]", table.size[0], longest + 1);
   args.query_starts = int32_vector(starts, "[requests + 1]", table.size[0] + 1, tokens + 1);
   if (key_counts) {
@@ -155,6 +141,7 @@ void plan_attention(Tensor plan_buffer, OptionalTensor key_counts, Tensor seq_le
     args.key_counts = static_cast<int64_t*>(key_counts->data_ptr());
   }
   for (const Arg* arg : {&table, &lengths, &starts, &plan}) arg->require_same_device(table);
+  if (recent_table) Arg{"recent_table", *recent_table}.require_same_device(table);
 
   const OnDevice device(table);
   args.lengths.fault = fault_record(IndexKind::kLength);
@@ -183,7 +170,8 @@ void paged_attention(Tensor out_tensor, OptionalTensor lse, OptionalTensor works
                      Tensor plan_buffer, Tensor block_table, int64_t max_query_len,
                      int64_t cache_format, std::optional<int64_t> window, bool share, double scale,
                      OptionalTensor sinks, double softcap, OptionalTensor q_scale,
-                     OptionalTensor k_scale, OptionalTensor v_scale) {
+                     OptionalTensor k_scale, OptionalTensor v_scale, OptionalTensor recent_keys,
+                     OptionalTensor recent_values, OptionalTensor recent_table) {
   const Arg out{"out", out_tensor}, query{"query", query_tensor};
   const Arg keys{"key_cache", key_cache}, values{"value_cache", values_of(value_cache, key_cache)};
   const Arg table{"block_table", block_table}, plan{"plan", plan_buffer};
@@ -210,6 +198,15 @@ void paged_attention(Tensor out_tensor, OptionalTensor lse, OptionalTensor works
   args.query_scale = q.scale(kv_heads);
   args.key_scale = k.scale(kv_heads);
   args.value_scale = v.scale(kv_heads);
+  RecentCache recent{};
+  require((recent_keys && recent_values && recent_table) == args.shape.is_int4(),
+          "recent must be given for kvslice_int4, and only for it");
+  if (args.shape.is_int4()) {
+    const RecentArgs given(*recent_keys, *recent_values, *recent_table);
+    recent = given.describe(table.size[0], kv_heads, query.size[2]);
+    given.keys.require(given.keys.type == query.type, "must have query's dtype");
+    given.require_same_device(query);
+  }
   for (const Arg* arg : {&query, &out, &keys, &values, &table, &plan})
     arg->require_same_device(query);
   for (const OptionalScale* each : {&q, &k, &v}) each->require_same_device(query);
@@ -230,10 +227,11 @@ void paged_attention(Tensor out_tensor, OptionalTensor lse, OptionalTensor works
                     "must be dense, aligned float32, with at least the plan's workspace_floats");
   args.workspace = static_cast<float*>(workspace_tensor->data_ptr());
   args.blocks.fault = fault_record(IndexKind::kBlock);
+  if (args.shape.is_int4()) recent.blocks.fault = fault_record(IndexKind::kRecentBlock);
   args.block_size = Divider(args.shape.block_size);
   args.group = Divider(heads / kv_heads);
   args.kv_heads = Divider(kv_heads);
-  launch_attention(args, device.stream);
+  launch_attention(args, recent, device.stream);
 }
 
 }  // namespace

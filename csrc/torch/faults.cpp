@@ -11,8 +11,8 @@
 namespace kvslice {
 namespace {
 
-constexpr const char* kArguments[] = {"slot_mapping", "slots",    "positions",
-                                      "block_table",  "seq_lens", "query_starts"};
+constexpr const char* kArguments[] = {"slot_mapping", "slots",        "positions",   "block_table",
+                                      "seq_lens",     "query_starts", "recent_table"};
 constexpr size_t kKinds = std::size(kArguments);
 
 std::atomic<Fault*> records{nullptr};

@@ -7,7 +7,15 @@
 
 namespace kvslice {
 
-enum class IndexKind { kSlot, kGatheredSlot, kPosition, kBlock, kLength, kQueryStart };
+enum class IndexKind {
+  kSlot,
+  kGatheredSlot,
+  kPosition,
+  kBlock,
+  kLength,
+  kQueryStart,
+  kRecentBlock
+};
 
 // Throws if an earlier kernel has reported a fault. Each fault is thrown only once.
 void raise_if_faulted();

@@ -98,7 +98,7 @@ void gather_slots(Tensor key, Tensor value, Tensor key_cache, OptionalTensor val
                   {"v_scale", v_scale}};
   const Arg& cache = call.key_cache;
   const CacheFormat format = format_of(cache_format);
-  const bool is_compact = traits_of(format).codec == CodecKind::kCompact;
+  const bool is_compact = traits_of(format).is_ours();
   call.indices.require_shape("[tokens]", {kAny});
   call.read_rows(call.indices.size[0]);
   cache.require_format(format);
@@ -106,7 +106,9 @@ void gather_slots(Tensor key, Tensor value, Tensor key_cache, OptionalTensor val
              : call.read_plain_caches(format == CacheFormat::kE4M3);
   call.gather.indices =
       call.indices.indices(cache.size[0] * cache.size[1], /*negative_is_padding=*/true);
-  call.run(IndexKind::kGatheredSlot, is_compact ? launch_compact_gather : launch_gather);
+  call.run(IndexKind::kGatheredSlot, format == CacheFormat::kInt4 ? launch_int4_gather
+                                     : is_compact                 ? launch_compact_gather
+                                                                  : launch_gather);
 }
 
 // All tensors are [batch, heads, tokens, ...]. Each launch merges one sequence of the batch.

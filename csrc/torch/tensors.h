@@ -124,8 +124,9 @@ struct Arg {
     const CompactTile tile{static_cast<int>(head_size), traits.value_bits};
     require(type == ScalarType::Byte && size[3] == traits.token_bytes(head_size),
             "must be uint8, with its compact format's bytes for each token");
-    require(size[1] % kTileTokens == 0 && size[1] * size[3] <= kMaxIndex,
-            "must have blocks of a size that 16 divides");
+    if (size[1] % traits.tile_tokens || size[1] * size[3] > kMaxIndex) {
+      fail("must have blocks of a size that " + std::to_string(traits.tile_tokens) + " divides");
+    }
     const uint64_t starts =
         reinterpret_cast<uintptr_t>(tensor.data_ptr()) | stride_of(0) | stride_of(2);
     require(

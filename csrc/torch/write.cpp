@@ -25,6 +25,7 @@ struct WriteCall {
         k_scale{"k_scale", ks},
         v_scale{"v_scale", vs} {
     write.format = format_of(cache_format);
+    require(write.format != CacheFormat::kInt4, "kvslice_int4 is written by encode_tiles");
     slots.require_shape("[tokens]", {kAny});
     key.require_shape(kRowsShape, {kAny, kAny, kAny});
     value.require_shape(kRowsShape, {kAny, key.size[1], kAny});

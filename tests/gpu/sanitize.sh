@@ -24,5 +24,9 @@ for tool in memcheck racecheck; do
     tests/ops/test_compact_kernels.py::test_the_write_is_within_one_code_and_the_gather_reads_it_back \
     tests/ops/test_compact_kernels.py::test_the_fused_write \
     tests/ops/test_compact_kernels.py::test_a_slot_past_the_end_is_reported \
+    tests/ops/test_int4_kernels.py::test_every_kernel \
+    tests/ops/test_int4_kernels.py::test_the_encoder_agrees_with_the_reference \
+    tests/ops/test_int4_kernels.py::test_the_gather_reads_the_tiles_back \
+    tests/ops/test_int4_kernels.py::test_a_value_out_of_range_is_reported \
     tests/ops/test_rope.py tests/ops/test_slices.py
 done

@@ -12,7 +12,8 @@ from vllm_kvslice.ops import compact
 
 FP8 = torch.float8_e4m3fn
 DTYPES = [torch.bfloat16, torch.float16, FP8]
-COMPACT = list(formats.COMPACT)
+# `kvslice_int4` is written in another way, and has its steps in int4_steps.py.
+COMPACT = [name for name, each in formats.COMPACT.items() if not each.recent_tokens]
 COMPACT_HEAD_SIZES = formats.INT8.head_sizes
 NULL_BLOCK, STALE_BLOCK = 0, 1
 
@@ -46,9 +47,7 @@ class Step:
         torch.manual_seed(0)
         self.starts = [0, *accumulate(row.tokens for row in self.rows)]
         self.tokens = self.starts[-1] + self.padding
-        self.query_dtype = self.query_dtype or (
-            torch.bfloat16 if self.dtype in COMPACT else self.dtype
-        )
+        self.query_dtype = self.query_dtype or (torch.bfloat16 if self.is_compact else self.dtype)
         self.out_dtype = torch.bfloat16 if self.query_dtype == FP8 else self.query_dtype
         table, blocks = self._block_table()
         with torch.device(self.device):
@@ -57,6 +56,10 @@ class Step:
             self.seq_lens = torch.tensor([row.length for row in self.rows], dtype=torch.int32)
             self.query_starts = torch.tensor(self.starts, dtype=torch.int32)
             self.cache_blocks = blocks
+
+    @property
+    def is_compact(self):
+        return self.dtype in formats.COMPACT
 
     def _block_table(self):
         """Freed blocks all point to the null block, and stale entries to one other block."""
@@ -110,16 +113,19 @@ class Step:
                 self.options["q_scale"] = torch.rand(self.kv_heads) + 0.5
             if self.sinks:
                 self.options["sinks"] = (torch.randn(heads) * 4).to(self.sinks)
-        if self.dtype in COMPACT:
+        if self.is_compact:
             sizes = self.cache_blocks, self.block, self.kv_heads, self.size
             self.cache = compact.zeros(self.dtype, *sizes, device=self.device).fill_(0xFF)
-            compact.write(formats.COMPACT[self.dtype], *cache[used].chunk(2, -1), self.cache, used)
+            self.encode(cache, used)
             return self
         cache = cache.unflatten(0, (-1, self.block))
         if self.head_major:
             cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
         self.cache = cache.to(self.dtype)
         return self
+
+    def encode(self, dense, used):
+        compact.write(formats.COMPACT[self.dtype], *dense[used].chunk(2, -1), self.cache, used)
 
     def plan(self, **changes):
         sizes = {
@@ -137,7 +143,7 @@ class Step:
 
     @property
     def caches(self):
-        return [self.cache] * 2 if self.dtype in COMPACT else self.cache.chunk(2, dim=-1)
+        return [self.cache] * 2 if self.is_compact else self.cache.chunk(2, dim=-1)
 
     def run(self, **changes):
         out = torch.full_like(self.query, torch.nan, dtype=self.out_dtype)
@@ -147,11 +153,14 @@ class Step:
         return out, lse
 
     def read(self, slots):
-        if self.dtype in COMPACT:
+        if self.is_compact:
             return torch.cat(
                 compact.read(formats.COMPACT[self.dtype], self.cache, slots, self.size), -1
             )
         return self.cache[slots // self.block, slots % self.block]
+
+    def cached(self, request, keys):
+        return self.read(self.slots(request, keys))
 
     def exact(self):
         """Attention by its definition, one request at a time, in float64."""
@@ -168,8 +177,7 @@ class Step:
             span, tokens = self.keys(row), slice(*self.starts[request : request + 2])
             if not (span and row.tokens):
                 continue
-            slots = self.slots(request, span)
-            keys, values = self.read(slots).double().chunk(2, -1)
+            keys, values = self.cached(request, span).double().chunk(2, -1)
             scores = torch.einsum("thgd,khd->thgk", queries[tokens], keys * k_scale * q_scale)
             scores *= self.options["scale"]
             if self.softcap:
@@ -191,7 +199,7 @@ class Step:
         """
         if self.out_dtype != torch.float16:
             return 0.005
-        return 0.001 + (0.0007 * self.sharpness if self.dtype in COMPACT else 0)
+        return 0.001 + (0.0007 * self.sharpness if self.is_compact else 0)
 
     def check(self, result=None, tokens=slice(None), floor=1e-6):
         """Every head of every token is as near as rounding its weights and its result allows."""
@@ -201,7 +209,7 @@ class Step:
         worst = max(((error - floor) / size)[size > 0].flatten().tolist(), default=0)
         print(f"\n{self.out_dtype} on {self.dtype}: worst error {worst:.5f}, limit {limit:.5f}")
         assert (error <= limit * size + floor).all()
-        atol = 2**-9 * self.sharpness if self.dtype in COMPACT else 1e-4
+        atol = 2**-9 * self.sharpness if self.is_compact else 1e-4
         torch.testing.assert_close(lse[tokens], exact_lse[tokens].float(), rtol=2e-5, atol=atol)
         ops.raise_if_faulted()
 

@@ -101,7 +101,7 @@ def gather_arguments(cache_format):
     if cache_format.vllm_can_read:
         cache = torch.ones(3, 16, 2, 64, dtype=getattr(torch, cache_format.name))
     else:
-        cache = compact.zeros(cache_format.name, 3, 16, 2, 64)
+        cache = compact.zeros(cache_format.name, 3, 64, 2, 64)
     good = {"key": rows, "value": rows.clone(), "key_cache": cache, "value_cache": cache}
     return good | {"slots": slots, "cache_format": cache_format, "k_scale": None, "v_scale": None}
 
@@ -111,7 +111,7 @@ def gather_in_library(**args):
     torch.ops.kvslice.gather_slots.default.redispatch(CUDA_KEY, *args.values())
 
 
-GATHERED = [formats.BFLOAT16, formats.FP8_E4M3, formats.INT8, formats.K8V4]
+GATHERED = [formats.BFLOAT16, formats.FP8_E4M3, formats.INT8, formats.K8V4, formats.INT4]
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ import struct
 import pytest
 import torch
 
+from tests.ops.steps import COMPACT
 from vllm_kvslice import formats
 from vllm_kvslice.ops import compact
 
-each_format = pytest.mark.parametrize("name", formats.COMPACT)
+each_format = pytest.mark.parametrize("name", COMPACT)
 sizes = pytest.mark.parametrize("size", formats.INT8.head_sizes)
 UNUSED = 0xFF  # As a scale, this is NaN.
 

@@ -26,7 +26,7 @@ def tensors(device, name, tokens=3):
         shapes = {"query": 4, "out": 4, "key": 2, "value": 2}
         made = {k: torch.randn(tokens, heads, 64).bfloat16() for k, heads in shapes.items()}
         if name in formats.COMPACT:
-            made["cache"] = compact.zeros(name, 9, 16, 2, 64)
+            made["cache"] = compact.zeros(name, 9, formats.COMPACT[name].tile_tokens, 2, 64)
         else:
             made["cache"] = torch.randn(9, 16, 2, 128).bfloat16()
         order = torch.arange(tokens + 1, dtype=torch.int32)
@@ -41,6 +41,7 @@ def tensors(device, name, tokens=3):
             "lse": torch.zeros(tokens, 4),
             "counts": torch.zeros(2, dtype=torch.int64),
             "one": torch.ones(1),
+            "recent": torch.randn(9, 64, 2, 128).bfloat16(),
         }
 
 
@@ -69,6 +70,23 @@ def layer(t, name):
     gather_slots(t["key"], t["value"], *caches(t, name), t["slots"], formats.BY_NAME[name])
 
 
+def int4_layer(t, name):
+    """The first request completes its second tile, and the others have begun their third."""
+    recent, tokens = t["recent"].chunk(2, dim=-1), t["query"].shape[0]
+    table = torch.cat([t["table"], t["table"][:, 1:]], dim=1)
+    step = t["lengths"] + 111, t["starts"]
+    write = t["slots"] * 4, "auto", t["one"], t["one"]
+    ops.reshape_and_cache_flash(t["key"], t["value"], *recent, *write)
+    own = {"key": t["key"], "value": t["value"]}
+    ops.encode_tiles(t["cache"], *recent, table, table, *step, tokens=tokens, **own)
+    planned = ops.plan_attention(
+        table, *step, tokens=tokens, max_query_len=1, query_heads=4, kv_heads=2, head_size=64,
+        block_size=64, cache_dtype=name, recent_table=table, recent_block_size=64,
+    )  # fmt: skip
+    ops.paged_attention(t["out"], t["query"], *caches(t, name), planned, scale=0.1, recent=recent)
+    gather_slots(t["key"], t["value"], *caches(t, name), t["slots"] + 48, formats.INT4)
+
+
 def other_ops(t, name):
     rows, write = (t["key"], t["value"]), (t["slots"], name, t["one"], t["one"])
     ops.reshape_and_cache(*rows, t["paged_keys"], t["paged_values"], *write)
@@ -79,7 +97,13 @@ def other_ops(t, name):
 
 
 CASES = pytest.mark.parametrize(
-    ("call", "name"), [(layer, "bfloat16"), (layer, "kvslice_k8v4"), (other_ops, "bfloat16")]
+    ("call", "name"),
+    [
+        (layer, "bfloat16"),
+        (layer, "kvslice_k8v4"),
+        (int4_layer, "kvslice_int4"),
+        (other_ops, "bfloat16"),
+    ],
 )
 
 

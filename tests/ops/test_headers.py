@@ -10,7 +10,7 @@ import torch
 
 from tests.ops.test_arguments import CUDA_KEY, needs_library
 from vllm_kvslice import formats, limits
-from vllm_kvslice.ops import plan, slices
+from vllm_kvslice.ops import plan, recent, slices
 
 ENUMERATORS = {
     "float32": "kFloat32",
@@ -20,6 +20,7 @@ ENUMERATORS = {
     "float8_e5m2": "kE5M2",
     "kvslice_int8": "kInt8",
     "kvslice_k8v4": "kK8V4",
+    "kvslice_int4": "kInt4",
 }
 # The headers need no more than this of the CUDA runtime.
 CUDA_RUNTIME = "#define __host__\n#define __device__\nusing cudaStream_t = void*;\n"
@@ -34,6 +35,9 @@ def expected_values():
         "kMmaKeys": limits.BLOCK_MULTIPLE,
         "kLongestWholeHead": limits.LONGEST_WIDE_HEAD,
         "Gather::kZeros": slices.ZEROS,
+        "kNotHeld": recent.NOT_HELD,
+        "kInt4Tokens": formats.INT4.tile_tokens,
+        "Int4Tile{128}.bytes() / kInt4Tokens": formats.INT4.token_bytes(128),
         "sizeof(PlanHeader) / 4": plan._HEADER_INTS,
         "sizeof(WorkItem) / 4": plan._ITEM_INTS,
         "sizeof(Member) / 4": plan._MEMBER_INTS,
@@ -49,9 +53,8 @@ def expected_values():
         traits = f"traits_of({enumerator})"
         yield f"int({enumerator})", each.number
         yield f"int({traits}.codec)", each.codec
-        yield from (
-            (f"{traits}.{bits}", getattr(each, bits)) for bits in ("key_bits", "value_bits")
-        )
+        for field in ("key_bits", "value_bits", "tile_tokens", "recent_tokens"):
+            yield f"{traits}.{field}", getattr(each, field)
         for size in sizes:
             yield f"{traits}.takes_head_size({size})", size in each.head_sizes
             yield f"{traits}.token_bytes({size})", each.token_bytes(size)

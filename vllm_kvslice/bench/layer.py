@@ -15,7 +15,7 @@ from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench import peers
 from vllm_kvslice.bench.layer_steps import Batch, Shape
 from vllm_kvslice.formats import COMPACT
-from vllm_kvslice.ops import attention_reference, compact
+from vllm_kvslice.ops import attention_reference, compact, recent
 from vllm_kvslice.ops.attention_reference import own_item
 from vllm_kvslice.ops.tolerances import TOLERANCE
 from vllm_kvslice.settings import Settings
@@ -47,6 +47,8 @@ class Inputs:
         dtype = torch.float8_e4m3fn if shape.fp8 else torch.bfloat16
         block = shape.block_size, shape.kv_heads, 2 * shape.head_size
         self.format = formats.BY_NAME[shape.compact or str(dtype).removeprefix("torch.")]
+        # The 16-bit cache also serves as the cache of recent tokens, with the same table.
+        self.has_recent = bool(self.format.recent_tokens)
         self.key_bytes = shape.kv_heads * self.format.token_bytes(shape.head_size)
         self.flash_version = peers.flash_attention_version(shape.head_size, shape.fp8)
         torch.manual_seed(0)
@@ -72,9 +74,13 @@ class Inputs:
     def _compacted(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         cache = compact.zeros(name, *self.caches[0].shape)
         key, value = (each.flatten(0, 1) for each in self.caches)
-        ops.reshape_and_cache_flash(
-            key, value, cache, cache, torch.arange(len(key)), name, key, key
-        )
+        if self.has_recent:  # All the blocks are encoded as one sequence.
+            table = torch.arange(len(cache), dtype=torch.int32)[None]
+            starts = torch.tensor([0, len(key)], dtype=torch.int32)
+            ops.encode_tiles(cache, *self.caches, table, table, starts[1:], starts, tokens=len(key))
+        else:
+            slots = torch.arange(len(key))
+            ops.reshape_and_cache_flash(key, value, cache, cache, slots, name, key, key)
         return cache, cache
 
     def _block_table(self) -> torch.Tensor:
@@ -86,6 +92,14 @@ class Inputs:
         )
         names = (owners * len(columns) + columns) * (columns * size < self.seq_lens[:, None])
         return names.unique(return_inverse=True)[1]
+
+    def _boundaries(self) -> list[int]:
+        """Return the first key that each request reads from the cache of recent tokens."""
+        if not self.has_recent:
+            return self.lengths
+        rows = zip(self.lengths, self.tables[0].tolist(), strict=True)
+        size, query_len = self.shape.block_size, self.step.query_len
+        return [recent.boundary(length - query_len, blocks, size) for length, blocks in rows]
 
     def plan(self, table: torch.Tensor, share: bool = True) -> ops.AttentionPlan:
         shape = self.shape
@@ -102,6 +116,8 @@ class Inputs:
             cache_dtype=shape.compact or self.query.dtype,
             window=shape.window,
             share=share,
+            recent_table=table if self.has_recent else None,
+            recent_block_size=shape.block_size,
         )
 
     def stock(self, table: torch.Tensor) -> Callable[[], object]:
@@ -112,7 +128,8 @@ class Inputs:
         scale, query_len, length = self.query.shape[2] ** -0.5, self.step.query_len, self.lengths[0]
         if self.step.is_decode:
             inputs = self.out, self.query, *self.our_caches, self.plan(table)
-            return partial(ops.paged_attention, *inputs, scale=scale)
+            latest = self.caches if self.has_recent else None
+            return partial(ops.paged_attention, *inputs, scale=scale, recent=latest)
         # These import vLLM.
         from vllm_kvslice.backends.cuda.prefill import PrefillCall
         from vllm_kvslice.backends.cuda.speedcheck import uniform_batch
@@ -148,9 +165,11 @@ class Inputs:
             if index == 0 or self.shape.compact:  # FlashAttention comes first.
                 inputs = self.query, *(self.our_caches if index else self.caches), self.tables[0]
                 cache_format = COMPACT.get(self.shape.compact or "") if index else None
+                latest = recent.RecentCache(*self.caches, self.tables[0]), self._boundaries()
                 attention_reference.attend(
-                    exact, *inputs, items, scale, [None] * 3, cache_format=cache_format
-                )
+                    exact, *inputs, items, scale, [None] * 3, cache_format=cache_format,
+                    recents=latest if index and self.has_recent else None,
+                )  # fmt: skip
             self.out.fill_(torch.nan)
             call()
             is_complete = bool(self.out.isfinite().all())
@@ -171,6 +190,8 @@ class Inputs:
             keys += max(shared - min(firsts[prefix :: step.prefixes]), 0)
         pairs = sum(min(n - back, reach) for n in self.lengths for back in range(step.query_len))
         size, flops = keys * self.key_bytes, 4 * pairs * shape.heads * shape.head_size
+        recent_keys = sum(self.lengths) - sum(map(min, self._boundaries(), self.lengths))
+        size += recent_keys * (4 * shape.kv_heads * shape.head_size - self.key_bytes)
         return {"bytes": size, "microseconds": max(size / copy_rate(), flops / TENSOR_FLOPS) * 1e6}
 
     def planner_microseconds(self) -> float:

@@ -11,12 +11,13 @@ import torch
 from vllm_kvslice import formats, ops
 from vllm_kvslice.backends.cuda.timing import replay_in_turns
 from vllm_kvslice.bench.write_cases import CACHE_BYTES, Case
-from vllm_kvslice.ops import compact, reference
+from vllm_kvslice.ops import compact, int4, recent, reference
 from vllm_kvslice.ops.write import format_for
 
 OURS, COPY = "kvslice", "copy"
 _SENTINEL = 0xA5
 _MAX_CALLS = 64
+_OFFSET = 5
 _SOURCE_BYTES = 2**30  # This is far more than any L2 cache, so every call reads from memory.
 _REPLAYS = 7
 _HOST_REPLAYS = 20
@@ -67,7 +68,9 @@ class _Workload:
         tokens, size = self.case.tokens, self.case.block_size
         if self.case.slots == "scatter":
             return torch.randperm(self.blocks * size, device="cuda")[:tokens].clone()
-        places = torch.arange(tokens, device="cuda") + (5 if self.case.slots == "offset" else 0)
+        places = torch.arange(tokens, device="cuda") + (
+            _OFFSET if self.case.slots == "offset" else 0
+        )
         return torch.randperm(self.blocks, device="cuda")[places // size] * size + places % size
 
     def arguments(self, call: int, memory: torch.Tensor) -> tuple[Any, ...]:
@@ -87,11 +90,63 @@ class _Workload:
         key, value, slot_mapping = self.inputs[call]
         return key, value, *caches, slot_mapping, case.kv_cache_dtype, self.scale, self.scale
 
+    def cache(self, memory: torch.Tensor) -> torch.Tensor:
+        return self.arguments(0, memory)[2]
+
+    def write_reference(self, memory: torch.Tensor) -> None:
+        paged = self.case.layout == "paged"
+        oracle = reference.reshape_and_cache if paged else reference.reshape_and_cache_flash
+        key, value, key_cache, value_cache, slots, kind, *scales = self.arguments(0, memory)
+        oracle(key, value, key_cache, value_cache, slots, format_for(kind, key.dtype), *scales)
+
+    def writer(self) -> Writer:
+        paged = self.case.layout == "paged"
+        return plain(ops.reshape_and_cache if paged else ops.reshape_and_cache_flash)
+
     def copies(self) -> list[Callable[[], object]]:
         """Return contiguous copies that read and write as many bytes in all as a write does."""
         size = self.inputs[0][0].nbytes + self.case.tokens * self.token_bytes // 2
         pairs = torch.randint(256, (self.calls, 2, size), dtype=torch.uint8, device="cuda")
         return [partial(target.copy_, source) for target, source in pairs]
+
+
+class _Int4Workload(_Workload):
+    """This holds steps for `ops.encode_tiles`. The recent tokens take the ordinary 16-bit write.
+
+    Scattered tokens are decodes, of which every 64th completes a tile. Others are one prefill.
+    """
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self.is_prefill = case.slots != "scatter"
+        requests = 1 if self.is_prefill else case.tokens
+        shape = 1 + requests, int4.TILE, case.heads, 2 * case.head_size
+        self.recent = torch.randn(shape, dtype=self.dtype, device="cuda").chunk(2, dim=-1)
+        order = torch.arange(requests + 1, dtype=torch.int32, device="cuda")
+        self.starts, self.lengths = order, int4.TILE - order[:-1] % int4.TILE
+        if self.is_prefill:
+            self.starts = order * case.tokens
+            self.lengths = self.starts[1:] + (_OFFSET if case.slots == "offset" else 0)
+        self.recent_table = order[1:, None].expand(-1, case.tokens // int4.TILE + 2)
+
+    def arguments(self, call: int, memory: torch.Tensor) -> tuple[Any, ...]:
+        key, value, cache, _, slots, *_ = super().arguments(call, memory)
+        size, tokens = self.case.block_size, self.case.tokens
+        if self.is_prefill:
+            table = torch.cat([slots[::size], slots[-1:]])[None] // size
+        else:  # No two requests may complete the same tile.
+            table = (slots[0] // size + self.starts[:-1, None]) % self.blocks
+        step = table.int(), self.recent_table, self.lengths, self.starts, tokens
+        return cache, *self.recent, *step, *((key, value) if self.is_prefill else (None, None))
+
+    def cache(self, memory: torch.Tensor) -> torch.Tensor:
+        return self.arguments(0, memory)[0]
+
+    def write_reference(self, memory: torch.Tensor) -> None:
+        recent.encode_tiles(*self.arguments(0, memory))
+
+    def writer(self) -> Writer:
+        return lambda *x: partial(ops.encode_tiles, *x[:-3], tokens=x[-3], key=x[-2], value=x[-1])
 
 
 def _host_microseconds(graph: torch.cuda.CUDAGraph) -> float:
@@ -103,12 +158,8 @@ def _host_microseconds(graph: torch.cuda.CUDAGraph) -> float:
 
 
 def _verdicts(work: _Workload, writers: Mapping[str, Writer]) -> dict[str, str]:
-    paged = work.case.layout == "paged"
     expected = torch.full_like(work.memory, _SENTINEL)
-    oracle = reference.reshape_and_cache if paged else reference.reshape_and_cache_flash
-    key, value, key_cache, value_cache, slots, kind, *scales = work.arguments(0, expected)
-    cache_format = format_for(kind, key.dtype)
-    oracle(key, value, key_cache, value_cache, slots, cache_format, *scales)
+    work.write_reference(expected)
     verdicts = {}
     for name, writer in writers.items():
         work.memory.fill_(_SENTINEL)
@@ -121,11 +172,10 @@ def _verdicts(work: _Workload, writers: Mapping[str, Writer]) -> dict[str, str]:
             continue
         same = torch.equal(work.memory.view(torch.int64), expected.view(torch.int64))
         if work.is_compact and not same:
-            caches = (work.arguments(0, each)[2] for each in (work.memory, expected))
-            same = (
-                compact.code_distance(cache_format, next(caches), next(caches), work.case.head_size)
-                <= compact.ONE_CODE
-            )
+            cache_format = formats.COMPACT[work.case.kv_cache_dtype]
+            caches = work.cache(work.memory), work.cache(expected)
+            distance = compact.code_distance(cache_format, *caches, work.case.head_size)
+            same = distance <= compact.ONE_CODE
         verdicts[name] = "ok" if same else "wrong"
     return verdicts
 
@@ -133,9 +183,8 @@ def _verdicts(work: _Workload, writers: Mapping[str, Writer]) -> dict[str, str]:
 def measure(case: Case, peers: Mapping[str, Writer]) -> dict[str, Timing]:
     """Time each writer as the median over replays of a CUDA graph. The writers take turns."""
     torch.manual_seed(0)
-    work = _Workload(case)
-    ours = ops.reshape_and_cache if case.layout == "paged" else ops.reshape_and_cache_flash
-    writers = {OURS: plain(ours), **({} if work.is_compact else peers)}
+    work = (_Int4Workload if case.kv_cache_dtype == formats.INT4.name else _Workload)(case)
+    writers = {OURS: work.writer(), **({} if work.is_compact else peers)}
     verdicts = _verdicts(work, writers)
 
     calls = {

@@ -97,9 +97,20 @@ def _cases(args: argparse.Namespace) -> list[_Case]:
     steps = dict(args.steps or map(_step, () if args.survey else _STEPS.split()))
     cases = [(name, _shape(args), step) for name, step in steps.items()]
     for heads, kv_heads, size, window, names in SURVEY if args.survey else ():
+        if window and args.kv_cache_dtype == formats.INT4.name:
+            continue  # A server gives such layers another format.
         shape = replace(_shape(args), heads=heads, kv_heads=kv_heads, head_size=size, window=window)
         cases += [(name, shape, step) for name, step in map(_step, names.split())]
     return cases
+
+
+def _check_format(compact: formats.CacheFormat, shape: Shape) -> None:
+    if shape.head_size not in compact.head_sizes:
+        raise UserError(f"{compact.name} takes a --head-size in {compact.head_sizes}")
+    if shape.block_size % compact.tile_tokens:
+        raise UserError(f"{compact.name} takes a --block-size that {compact.tile_tokens} divides")
+    if compact.recent_tokens and shape.window:
+        raise UserError(f"{compact.name} takes no --window")
 
 
 def _check(name: str, shape: Shape, step: Batch) -> None:
@@ -109,10 +120,8 @@ def _check(name: str, shape: Shape, step: Batch) -> None:
             raise UserError(f"{option} {value} is not a multiple of {limits.BLOCK_MULTIPLE}")
     if shape.head_size > _MAX_HEAD_SIZE and not step.is_decode:
         raise UserError(f"a prefill takes a --head-size of at most {_MAX_HEAD_SIZE}")
-    if shape.compact and shape.head_size not in (
-        sizes := formats.COMPACT[shape.compact].head_sizes
-    ):
-        raise UserError(f"{shape.compact} takes a --head-size in {sizes}")
+    if compact := formats.COMPACT.get(shape.compact or ""):
+        _check_format(compact, shape)
     if shape.heads > _MAX_HEADS:
         raise UserError(f"--heads {shape.heads} is above the limit of {_MAX_HEADS}")
     if step.is_decode and not limits.decode_fits(shape.head_size, shape.heads // shape.kv_heads):

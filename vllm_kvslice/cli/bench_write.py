@@ -13,7 +13,7 @@ from vllm_kvslice.cli import _plot
 from vllm_kvslice.cli._options import require_kernels, whole_number
 from vllm_kvslice.cli._output import plain_console, print_result, table, with_progress
 from vllm_kvslice.errors import UserError
-from vllm_kvslice.limits import BLOCK_MULTIPLE
+from vllm_kvslice.limits import MAX_REQUESTS
 from vllm_kvslice.tools.attachment import version
 
 _DEFAULT = Case("flash", 0, "run")
@@ -48,20 +48,22 @@ def _cases(args: argparse.Namespace) -> list[Case]:
         if shape:
             raise UserError(f"--{next(iter(shape)).replace('_', '-')} needs --tokens")
         return [case for preset in args.preset or ["models"] for case in PRESETS[preset]()]
-    case = replace(_DEFAULT, **shape)
+    compact = formats.COMPACT.get(args.kv_cache_dtype)
+    case = replace(_DEFAULT, **({"block_size": compact.tile_tokens} if compact else {}) | shape)
     if case.head_size % (16 if case.layout == "paged" else 4):
         raise UserError("--head-size must be a multiple of 4, and of 16 for the paged layout")
-    compact = formats.COMPACT.get(case.kv_cache_dtype)
     if compact and not (
         case.layout == "flash"
         and case.dtype != "float32"
         and case.head_size in compact.head_sizes
-        and case.block_size % BLOCK_MULTIPLE == 0
+        and case.block_size % compact.tile_tokens == 0
     ):
         raise UserError(
             f"{case.kv_cache_dtype} takes the flash layout, a 16-bit --dtype, a --head-size in "
-            f"{compact.head_sizes}, and a --block-size that {BLOCK_MULTIPLE} divides"
+            f"{compact.head_sizes}, and a --block-size that {compact.tile_tokens} divides"
         )
+    if compact is formats.INT4 and case.slots == "scatter" and max(args.tokens) > MAX_REQUESTS:
+        raise UserError(f"{compact.name} takes at most {MAX_REQUESTS} scattered --tokens")
     return [replace(case, tokens=tokens) for tokens in args.tokens]
 
 

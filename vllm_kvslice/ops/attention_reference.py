@@ -183,7 +183,7 @@ def paged_attention(
     if cache_format.vllm_can_read:
         shapes.check("blocks block_size kv_heads head_size", dtypes, **caches)
     else:
-        compact.check_cache(cache_format, shapes, **caches)
+        compact.check_cache(cache_format, shapes, key_cache, value_cache)
     is_fp8 = key_cache.dtype == torch.float8_e4m3fn
     shapes.check(rows, [out.dtype, *dtypes] if is_fp8 else [out.dtype], query=query)
     if key_cache.itemsize > 1:

@@ -26,17 +26,21 @@ def zeros(name: str, blocks: int, block_size: int, heads: int, size: int, **wher
 
 
 def check_cache(
-    cache_format: CacheFormat, shapes: Shapes, key_cache: Tensor, value_cache: Tensor
+    cache_format: CacheFormat,
+    shapes: Shapes,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    name: str = "key_cache",
 ) -> None:
     """Check that both caches are one tensor like those of `zeros`, for the heads in `shapes`."""
     size, allowed = shapes.sizes["head_size"], cache_format.head_sizes
-    require(size in allowed, f"key_cache must be for a head size in {allowed} to be compact")
+    require(size in allowed, f"{name} must be for a head size in {allowed} to be compact")
     shapes.sizes["token_bytes"] = cache_format.token_bytes(size)
-    shapes.check("blocks block_size kv_heads token_bytes", [torch.uint8], key_cache=key_cache)
+    shapes.check("blocks block_size kv_heads token_bytes", [torch.uint8], **{name: key_cache})
     tile = cache_format.tile_tokens
     require(
         key_cache.shape[1] % tile == 0 and key_cache[:1, :, :1].is_contiguous(),
-        f"key_cache must have blocks of a size that {tile} divides, with each head contiguous",
+        f"{name} must have blocks of a size that {tile} divides, with each head contiguous",
     )
     layouts = {(each.data_ptr(), each.shape, each.stride()) for each in (key_cache, value_cache)}
     require(len(layouts) == 1, "value_cache must be key_cache itself in a compact format")

@@ -40,7 +40,7 @@ class _Tiles(NamedTuple):
         """Return the keys and the values [..., 64, D] in float32, still rotated."""
         key_scales, value_scales = self.scales.float()[..., None].unbind(-3)
         keys = self.rotated_center() + (self.codes - _KEY_ZERO) * key_scales
-        return keys, (self.codes % _VALUE_LEVELS - _VALUE_ZERO) * value_scales
+        return keys, _alternate((self.codes % _VALUE_LEVELS - _VALUE_ZERO) * value_scales)
 
 
 def write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor, start: int = 0) -> None:
@@ -53,7 +53,8 @@ def write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor, start: in
     if start == 0:  # Most heads use the first key as an attention sink, so it must be precise.
         center[:1] = keys[:1, :, :1]
     _store_center(tiles, center)
-    _store_keys(tiles, keys - tiles.rotated_center(), _store_value_scales(tiles, values))
+    value_codes = _store_value_scales(tiles, _alternate(values))
+    _store_keys(tiles, keys - tiles.rotated_center(), value_codes)
     require_within("slots", slots, kv_cache.shape[:2].numel())
     _by_tile(kv_cache)[_index(kv_cache, slots[::TILE] // TILE)] = encoded
 
@@ -83,6 +84,11 @@ def code_distance(found: Tensor, expected: Tensor, head_size: int) -> float:
         apart = ((a - b) / step).abs().masked_fill(is_equal, 0)
         worst = max(worst, float(apart.nan_to_num(nan=torch.inf, posinf=torch.inf).max()))
     return worst
+
+
+def _alternate(values: Tensor) -> Tensor:
+    """Negate the odd tokens' values [..., 64, D], which keeps the kernel's sums of codes small."""
+    return values * (1 - 2 * (torch.arange(TILE, device=values.device)[:, None] % 2))
 
 
 def _by_tile(kv_cache: Tensor) -> Tensor:

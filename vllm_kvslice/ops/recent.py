@@ -69,7 +69,7 @@ def encode_tiles(
     shapes, recent = Shapes(tokens=tokens), RecentCache(recent_keys, recent_values, recent_table)
     shapes.check_step(block_table, seq_lens, query_starts)
     recent.check(shapes, HALF_TYPES)
-    compact.check_cache(INT4, shapes, kv_cache, kv_cache)
+    compact.check_cache(INT4, shapes, kv_cache, kv_cache, "kv_cache")
     require((key is None) == (value is None), "key and value must be given together")
     shapes.check("tokens kv_heads head_size", [recent_keys.dtype], key=key, value=value)
     block_size, recent_size = kv_cache.shape[1], recent_keys.shape[1]

@@ -18,10 +18,10 @@ enum class Weights {
 
 // These are one warp's two products, QK and PV, with `kKeys` keys of a stage. A quantised cache is
 // converted in registers.
-template <class F>
+template <class F, class Stage = Swizzled<kStageKeys<F>>,
+          int kRuns = (kStageKeys<F> >= 128 ? 2 : 1)>
 struct WarpProducts {
-  using Stage = Swizzled<kStageKeys<F>>;
-  static constexpr int kTiles = kStageKeys<F> >= 128 ? 2 : 1, kKeys = kTiles * kMmaKeys;
+  static constexpr int kTiles = kRuns, kKeys = kTiles * kMmaKeys;
 
   // `keys` is the address of the first key's row. Each call of `use` gets two adjacent 16-byte
   // vectors of 8 keys.
@@ -33,8 +33,8 @@ struct WarpProducts {
     for (int vector = 0; vector < F::kHeadVectors; vector += 2) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        const Fragment k =
-            load_matrices<false>(Stage::right_of(keys, vector) + tile * kMmaKeys * kLineBytes);
+        const Fragment k = load_matrices<false>(Stage::right_of(keys, vector) +
+                                                tile * kMmaKeys * Stage::kRowBytes);
         use(vector, 2 * tile, k.at[0], k.at[1]);
         use(vector, 2 * tile + 1, k.at[2], k.at[3]);
       }
@@ -44,8 +44,8 @@ struct WarpProducts {
   // Computes the scores QK. If `kHalves` is 1, rows 8 to 15 of the left operand hold the next 16
   // dimensions of rows 0 to 7. That halves the query's registers, and gives two short chains of mma
   // instructions, each of which uses only half of its output rows.
-  template <int kHalves>
-  __device__ static void score(Accumulator (&scores)[2 * kTiles], const Queries<F>& queries,
+  template <int kHalves, class Q>
+  __device__ static void score(Accumulator (&scores)[2 * kTiles], const Queries<Q>& queries,
                                uint32_t keys) {
     using Half = typename F::Half;
     Accumulator odd[2 * kTiles] = {};
@@ -169,7 +169,8 @@ struct ItemInputs {
 
   // Stores the epilogue's inputs in shared memory, and returns the softmax scale. Call this only
   // after every warp has finished the previous item's epilogue.
-  __device__ float publish(const AttentionArgs& args, NarrowMemory& memory) const {
+  template <class Memory>
+  __device__ float publish(const AttentionArgs& args, Memory& memory) const {
     if (thread_index() < kGroupRows) memory.members[thread_index()] = member;
     if (thread_index() == 0) memory.value_scale = value_scale;
     return args.scale * query_scale * key_scale;
@@ -284,10 +285,11 @@ __device__ inline WorkItem empty_item(Warpgroup group) {
   return item;
 }
 
-// Runs a partition's items.
-template <class F>
-__device__ inline void run_narrow_items(const AttentionArgs& args, Warpgroup group,
-                                        const WorkItem& first) {
+// Puts `prepare(item)` in shared memory for a batch of a partition's items at a time, and calls
+// `run` with their number.
+template <class Group, class Prepare, class Run>
+__device__ inline void for_each_batch(const AttentionArgs& args, Group group, const WorkItem& first,
+                                      Prepare prepare, Run run) {
   const int count = 1 + first.stop - first.next;
 #pragma unroll 1
   for (int done = 0; done < count; done += kItemsAtOnce) {
@@ -295,11 +297,20 @@ __device__ inline void run_narrow_items(const AttentionArgs& args, Warpgroup gro
     const int some = min(count - done, kItemsAtOnce), index = done + thread_index();
     if (thread_index() < some) {
       const WorkItem item = index ? args.plan.items[first.next + index - 1] : first;
-      group.memory().items[thread_index()] = item.tokens ? item : empty_item(group);
+      group.memory().items[thread_index()] = prepare(item);
     }
     group.sync();
-    NarrowAttention<F>(args, group, some).run();
+    run(some);
   }
+}
+
+template <class F>
+__device__ inline void run_narrow_items(const AttentionArgs& args, Warpgroup group,
+                                        const WorkItem& first) {
+  for_each_batch(
+      args, group, first,
+      [&](const WorkItem& item) { return item.tokens ? item : empty_item(group); },
+      [&](int count) { NarrowAttention<F>(args, group, count).run(); });
 }
 
 }  // namespace kvslice

@@ -38,8 +38,8 @@ template <int kDimBlocks>
 using WarpSums = float[kDimBlocks][kWarpRows][16];
 
 // Reduces one row over `kGroups` warps and writes it. Each warp takes a part of the dimensions.
-template <int kGroups, class Layout, int kDimBlocks>
-__device__ inline void write_row(const AttentionArgs& args, Warpgroup group, const WorkItem& item,
+template <int kGroups, class Layout, int kDimBlocks, class Group>
+__device__ inline void write_row(const AttentionArgs& args, Group group, const WorkItem& item,
                                  const Layout& layout, int row, const WarpSums<kDimBlocks>* sums,
                                  int first_dimension) {
   const int first_warp = thread_index() / kWarp - layout.key_group, column = kQuad * lane_column();
@@ -75,11 +75,10 @@ __device__ inline void write_row(const AttentionArgs& args, Warpgroup group, con
 // All threads of the warpgroup must call this. `scratch` is a stage buffer with no copy in flight.
 // On a quantised cache, a pair of accumulators holds the even and the odd ones of 16 dimensions.
 // Otherwise it holds the first 8 and the last 8.
-template <int kHalves, class F, int N>
-__device__ inline void write_results(const AttentionArgs& args, Warpgroup group,
-                                     const WorkItem& item, const WarpLayout<F, kHalves>& layout,
-                                     const Softmax& softmax, const Accumulator (&out)[N],
-                                     char* scratch) {
+template <int kHalves, class F, int N, class Group>
+__device__ inline void write_results(const AttentionArgs& args, Group group, const WorkItem& item,
+                                     const WarpLayout<F, kHalves>& layout, const Softmax& softmax,
+                                     const Accumulator (&out)[N], char* scratch) {
   using Layout = WarpLayout<F, kHalves>;
   constexpr int kDimBlocks = N / 2 < 8 ? N / 2 : 8;
   static_assert(kGroupWarps * sizeof(WarpSums<kDimBlocks>) <= kStageBytes);
@@ -121,7 +120,7 @@ __device__ inline void write_results(const AttentionArgs& args, Warpgroup group,
         write_row<Layout::kMaxGroups>(args, group, item, layout, row, sums, first);
       } else if (layout.key_groups == 4) {
         write_row<4>(args, group, item, layout, row, sums, 16 * done);
-      } else if (kHasWgmma || layout.key_groups == 2) {
+      } else if (F::kHasWideItems || layout.key_groups == 2) {
         write_row<2>(args, group, item, layout, row, sums, 16 * done);
       } else {
         write_row<1>(args, group, item, layout, row, sums, 16 * done);

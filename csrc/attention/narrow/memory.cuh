@@ -18,8 +18,9 @@ template <class F>
 constexpr int kBuffers = F::kIsCompact && !kHasWgmma ? kStages - 1 : kStages;
 constexpr int kStageScales = 16 * kTileScales;
 
-struct alignas(1024) NarrowMemory {
-  char stages[kStages][kStageBytes];
+template <int kCount, int kBytes>
+struct alignas(1024) StagedMemory {
+  char stages[kCount][kBytes];
   WorkItem items[kItemsAtOnce];
   // The epilogue needs these. They are kept in shared memory because the mainloop uses all
   // registers.
@@ -27,6 +28,7 @@ struct alignas(1024) NarrowMemory {
   float value_scale;
   SoftmaxState states[kGroupWarps][kWarpRows];
 };
+using NarrowMemory = StagedMemory<kStages, kStageBytes>;
 static_assert(sizeof(NarrowMemory) <= 99 * 1024, "sm_86 gives a thread block no more");
 
 constexpr int kNarrowBytes = sizeof(NarrowMemory) + kStages * kStageScales * sizeof(float);

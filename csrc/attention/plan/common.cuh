@@ -36,9 +36,9 @@ __device__ inline int request_of(const PlanArgs& args, int token) {
 // This describes a request, leaving out any tokens that see no key. If its length is out of range,
 // it has no tokens.
 struct Request {
-  int first_token, tokens, length;
+  int row, first_token, tokens, length;
 
-  __device__ Request(const PlanArgs& args, int request) {
+  __device__ Request(const PlanArgs& args, int request) : row(request) {
     length = max(checked(args.lengths, entry(args.lengths, request)), 0);
     const int stop = query_start(args, request + 1);
     tokens = min(stop - query_start(args, request), length);
@@ -57,8 +57,20 @@ struct Request {
     const int granule = max(shape.window / 8 / shape.block_size, 1);
     return divide_up(max(length - shape.window, 0), granule * shape.block_size) * granule;
   }
-  __device__ int stop_column(const StepShape& shape) const {
-    return tokens ? (length - tokens) / shape.block_size : 0;
+  __device__ int stop_column(const PlanArgs& args) const {
+    return tokens ? min(length - tokens, boundary(args)) / args.shape.block_size : 0;
+  }
+
+  // Returns the first key that is read from the recent cache. See vllm_kvslice/ops/recent.py.
+  __device__ int boundary(const PlanArgs& args) const {
+    if (!args.recent_tokens) return length;
+    const int context = length - tokens;
+    int key = divide_up(max(context - args.recent_tokens + 1, 0), kInt4Tokens) * kInt4Tokens;
+    while (key < context &&
+           entry(args.recent_table, row, key / args.recent_block_size) == kNotHeld) {
+      key += kInt4Tokens;
+    }
+    return key;
   }
 };
 
@@ -71,16 +83,21 @@ struct Costs {
   __device__ int by_cache(int in_16_bits, int fp8, int compact) const {
     return shape.is_16_bit ? in_16_bits : shape.is_fp8 ? fp8 : compact;
   }
-  __device__ int max_tokens() const { return max_item_rows(shape.head_size) / group(); }
+  __device__ int max_tokens() const {
+    return (shape.is_int4() ? kGroupRows : max_item_rows(shape.head_size)) / group();
+  }
   __device__ int tiles(int tokens) const { return divide_up(tokens, max_tokens()); }
   // Returns the tokens in each tile. Tiles of equal size advance together, so all but the first
   // find their keys in L2. A compact cache is more compute-bound, and there full tiles do the least
   // work.
   __device__ int tile_tokens(int tokens) const {
-    return shape.is_compact ? min(tokens, max_tokens()) : divide_up(tokens, tiles(tokens));
+    const bool is_compact = shape.is_compact || shape.is_int4();
+    return is_compact ? min(tokens, max_tokens()) : divide_up(tokens, tiles(tokens));
   }
 
-  __device__ bool is_wide(int tokens) const { return tokens * group() > kMaxNarrowRows; }
+  __device__ bool is_wide(int tokens) const {
+    return tokens * group() > kMaxNarrowRows && !shape.is_int4();
+  }
 
   // Returns the cost of reading 64 keys and their values.
   __device__ int read() const { return shape.token_bytes / 8; }
@@ -90,7 +107,10 @@ struct Costs {
   // get more than their share of the bandwidth.
   __device__ int chunk(int tokens) const {
     const int rows = tokens * group();
-    const int for_128 = rows > kGroupRows      ? by_cache(72, 68, 96)
+    const int for_128 = shape.is_int4()        ? (rows > 2 * kWarpRows ? 56
+                                                  : rows > kWarpRows   ? 30
+                                                                       : 0)
+                        : rows > kGroupRows    ? by_cache(72, 68, 96)
                         : rows > 2 * kWarpRows ? by_cache(64, 52, 68)
                         : rows > kWarpRows     ? by_cache(44, 44, 51)
                                                : 0;
@@ -104,6 +124,8 @@ struct Costs {
   // wait less for memory, so their fixed cost weighs more.
   __device__ int wide_item() const { return by_cache(600, 350, 750); }
   __device__ int narrow_item(bool is_beside_wide) const {
+    // On kvslice_int4 this includes the recent tokens, which take 4 bytes an element.
+    if (shape.is_int4()) return 60 + shape.head_size / 2;
     return is_beside_wide ? by_cache(64, 70, 100) : by_cache(32, 32, 100);
   }
 

@@ -69,7 +69,7 @@ void fit_to_device(Plan& plan, const StepShape& shape) {
   const int own_ranges = shared && shape.window < kMaxLength ? 2 : 1;
   const int item_tokens = std::min(shared ? tokens : shape.max_query_len, kMaxItemRows / group);
   const bool has_pairs = item_tokens * group > kMaxRowsBesideWgmma &&
-                         shape.head_size <= kLongestWholeHead && has_wgmma();
+                         shape.head_size <= kLongestWholeHead && !shape.is_int4() && has_wgmma();
   // There are as many partitions as the device runs at once.
   const int warpgroups =
       device_attribute(cudaDevAttrMultiProcessorCount) * (has_pairs ? 2 : warpgroups_per_sm());

@@ -62,6 +62,7 @@ __device__ inline void list_own_tiles(const PlanArgs& args, Tiles& tiles, bool h
     item.tokens = min(tile_tokens, item.tokens - i);
     item.end = min(item.end, item.first_limit + item.tokens - 1);
     item.begin = min(max(item.begin, item.first_limit - shape.window), item.end - 1);
+    if (shape.is_int4()) item.boundary = request.boundary(args);
     args.plan.tiles[tile] = item;
   });
   tiles.add_level(low_of(total), high_of(total));

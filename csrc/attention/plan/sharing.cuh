@@ -84,7 +84,7 @@ class SharingSearch {
     for (int i = threadIdx.x; i < Forest::kBuckets; i += blockDim.x) f_.buckets[i] = kNone;
     for_each(0, shape_.requests, [&](int r) {
       f_.end[r] = INT_MAX, f_.members[r] = f_.tokens[r] = f_.staying[r] = 0;
-      if (f_.column[r] >= Request(args_, r).stop_column(shape_)) f_.column[r] = kNone;
+      if (f_.column[r] >= Request(args_, r).stop_column(args_)) f_.column[r] = kNone;
       if (is_active(r)) f_.block[r] = table(r, f_.column[r]);
     });
     for_each(0, shape_.requests, [&](int r) {
@@ -120,7 +120,7 @@ class SharingSearch {
       if (!is_active(r) || f_.leader[r] == r) continue;
       const int leader = f_.leader[r];
       int match =
-          min(Request(args_, r).stop_column(shape_), Request(args_, leader).stop_column(shape_));
+          min(Request(args_, r).stop_column(args_), Request(args_, leader).stop_column(args_));
 #pragma unroll 1
       for (int done = f_.column[r] + 1; done < match; done += kLoadsInFlight * kWarp) {
         int first = match;

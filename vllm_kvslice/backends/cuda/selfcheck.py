@@ -5,6 +5,7 @@ decode stops start-up.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -18,7 +19,7 @@ from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import LayerKind, Reason
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, FUSION, SLICE, WRITE, Support
 from vllm_kvslice.limits import SHORT_QUERY
-from vllm_kvslice.ops import compact
+from vllm_kvslice.ops import compact, int4
 from vllm_kvslice.ops.slices import gather_slots
 from vllm_kvslice.ops.tolerances import TOLERANCE
 
@@ -29,7 +30,7 @@ BLOCK, WRITTEN_BLOCKS = 16, 4
 # These slots have a run that starts inside a block, a padding token, and some scattered tokens.
 _SLOTS = [*range(20, 52), -1, 63, 3, 0]
 _SCALE = 0.25  # Every backend divides exactly by a power of two.
-_PREFIX_BLOCKS, _OWN_BLOCKS = 24, 4
+_PREFIX_KEYS, _OWN_KEYS = 384, 64
 # This many requests share each prefix. With 1 to 8 tokens each, they reach every kernel variant.
 _GROUPS = (1, 3, 6, 16)
 # These replace the layer's own window and cap, which are too large to affect so small a step.
@@ -130,14 +131,16 @@ def write_error(kind: LayerKind, device: torch.device, ours: Write, theirs: Writ
 def compact_error(kind: LayerKind, device: torch.device) -> float:
     """Return the largest difference from the reference's codes, or infinity if the gather errs."""
     heads, size, dtype = kind.kv_heads, kind.head_size, getattr(torch, kind.dtype)
-    key, value = _normal(2, len(_SLOTS), heads, size).to(device, dtype)
-    slots = torch.tensor(_SLOTS, device=device)
-    found, expected = (
-        compact.zeros(kind.format.name, WRITTEN_BLOCKS, BLOCK, heads, size, device=where)
-        for where in (device, "cpu")
-    )
-    ops.reshape_and_cache_flash(key, value, found, found, slots, kind.format.name, key, key)
-    compact.write(kind.format, key.cpu(), value.cpu(), expected, slots.cpu())
+    is_tiled = kind.format is formats.INT4
+    slots = torch.tensor(range(int4.TILE, 3 * int4.TILE) if is_tiled else _SLOTS, device=device)
+    key, value = _normal(2, len(slots), heads, size).to(device, dtype)
+    found, expected = (_empty_cache(kind, WRITTEN_BLOCKS, heads, x)[0] for x in (device, "cpu"))
+    if is_tiled:
+        _encode_two_tiles(key, value, found)
+        int4.write(key.cpu(), value.cpu(), expected, slots.cpu())
+    else:
+        ops.reshape_and_cache_flash(key, value, found, found, slots, kind.format.name, key, key)
+        compact.write(kind.format, key.cpu(), value.cpu(), expected, slots.cpu())
     gather_slots(key, value, found, found, slots, kind.format)
     found, is_written = found.cpu(), slots.cpu() >= 0
     decoded = torch.stack(compact.read(kind.format, found, slots.cpu()[is_written], size))
@@ -146,16 +149,28 @@ def compact_error(kind: LayerKind, device: torch.device) -> float:
     return compact.code_distance(kind.format, found, expected, size)
 
 
+def _encode_two_tiles(key: Tensor, value: Tensor, kv_cache: Tensor) -> None:
+    """Fill blocks 1 and 2, partly from a recent cache and partly from a step's own tokens."""
+    recent = (torch.cat([x[: int4.TILE], x]).unflatten(0, (-1, int4.TILE)) for x in (key, value))
+    context, tokens = 21, len(key) - 21
+    step = [[1, 2]], [[1, 2]], [len(key)], [0, tokens]
+    ints = (torch.tensor(each, dtype=torch.int32, device=key.device) for each in step)
+    own = {"key": key[context:], "value": value[context:]}
+    ops.encode_tiles(kv_cache, *recent, *ints, tokens=tokens, **own)
+
+
 def _empty_cache(kind: LayerKind, blocks: int, heads: int, where: Any) -> tuple[Tensor, ...]:
-    name = kind.format.name
+    name, block = kind.format.name, kind.format.tile_tokens
     if not kind.format.vllm_can_read:
-        return (compact.zeros(name, blocks, BLOCK, heads, kind.head_size, device=where),) * 2
-    shape = blocks, BLOCK, heads, 2 * kind.head_size
+        return (compact.zeros(name, blocks, block, heads, kind.head_size, device=where),) * 2
+    shape = blocks, block, heads, 2 * kind.head_size
     return torch.zeros(shape, dtype=getattr(torch, name), device=where).chunk(2, -1)
 
 
 def fusion_error(kind: LayerKind, device: torch.device) -> float:
     """Return the fused write's largest error in the queries or the cache, in both RoPE styles."""
+    if kind.format.recent_tokens:  # The fused write stores only the recent tokens.
+        kind = replace(kind, format=formats.BY_NAME[kind.dtype])
     dtype, size, tokens = getattr(torch, kind.dtype), kind.head_size, len(_SLOTS)
     heads = [kind.query_heads, kind.kv_heads, kind.kv_heads]
     rows, weight, angles = (
@@ -199,37 +214,44 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
     kv_heads, size = min(kind.kv_heads, 2), kind.head_size
     heads = kv_heads * (kind.query_heads // kind.kv_heads)
     prefixes = [prefix for prefix, count in enumerate(_GROUPS) for _ in range(count)]
-    shared_blocks = len(_GROUPS) * _PREFIX_BLOCKS
-    cache = _normal(shared_blocks + len(prefixes) * _OWN_BLOCKS, BLOCK, kv_heads, 2 * size)
+    block, has_recent = kind.format.tile_tokens, bool(kind.format.recent_tokens)
+    prefix_blocks, own_blocks = _PREFIX_KEYS // block, _OWN_KEYS // block
+    shared_blocks = len(_GROUPS) * prefix_blocks
+    cache = _normal(shared_blocks + len(prefixes) * own_blocks, block, kv_heads, 2 * size)
     table, lengths, tokens = [], [], []
     for request, prefix in enumerate(prefixes):
-        first, own_keys = shared_blocks + request * _OWN_BLOCKS, SHORT_QUERY + 13 * request % 50
-        cache[first : first + _OWN_BLOCKS].flatten(0, 1)[own_keys:] = torch.nan
-        shared = range(prefix * _PREFIX_BLOCKS, (prefix + 1) * _PREFIX_BLOCKS)
-        table.append([*shared, *range(first, first + _OWN_BLOCKS)])
-        lengths.append(_PREFIX_BLOCKS * BLOCK + own_keys)
+        first, own_keys = shared_blocks + request * own_blocks, SHORT_QUERY + 13 * request % 50
+        cache[first : first + own_blocks].flatten(0, 1)[own_keys:] = torch.nan
+        shared = range(prefix * prefix_blocks, (prefix + 1) * prefix_blocks)
+        table.append([*shared, *range(first, first + own_blocks)])
+        lengths.append(_PREFIX_KEYS + own_keys)
         tokens.append(1 if request < 10 else 1 + request % SHORT_QUERY)
     is_compact = not kind.format.vllm_can_read
     dtype = getattr(torch, kind.dtype if is_compact else kind.format.name)
     query, sinks = _normal(sum(tokens), heads, size).to(dtype), _normal(heads) + 5
+    dense = cache
     if is_compact:
-        key, value = cache.flatten(0, 1).chunk(2, dim=-1)
+        key, value = dense.flatten(0, 1).chunk(2, dim=-1)
         cache, _ = _empty_cache(kind, len(cache), kv_heads, "cpu")
-        compact.write(kind.format, key, value, cache, torch.arange(len(key), device="cpu"))
+        write = int4.write if has_recent else partial(compact.write, kind.format)
+        write(key, value, cache, torch.arange(len(key), device="cpu"))
 
     def attend(where: torch.device | str, shares: bool) -> Tensor:
-        inputs = table, lengths, [0, *accumulate(tokens)]
+        step = table, lengths, [0, *accumulate(tokens)]
+        inputs = [torch.tensor(each, dtype=torch.int32, device=where) for each in step]
         plan = ops.plan_attention(
-            *(torch.tensor(each, dtype=torch.int32, device=where) for each in inputs),
+            *inputs,
             tokens=len(query),
             max_query_len=SHORT_QUERY,
             query_heads=heads,
             kv_heads=kv_heads,
             head_size=size,
-            block_size=BLOCK,
+            block_size=block,
             cache_dtype=kind.format.name if is_compact else dtype,
             window=_WINDOW if kind.window else None,
             share=shares,
+            recent_table=inputs[0] if has_recent else None,
+            recent_block_size=block,
         )
         out = torch.full(query.shape, torch.nan, dtype=getattr(torch, kind.dtype), device=where)
         key_cache, value_cache = (
@@ -244,6 +266,7 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
             scale=2 * size**-0.5,
             sinks=sinks.to(where) if features.SINKS in kind.features else None,
             softcap=_SOFT_CAP if features.SOFT_CAP in kind.features else 0,
+            recent=dense.to(where, dtype).chunk(2, -1) if has_recent else None,
         )
         return out
 

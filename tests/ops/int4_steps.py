@@ -1,0 +1,82 @@
+"""Decode steps on `kvslice_int4`, in whose two caches every byte that must not be read is NaN."""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+
+from tests.ops.steps import NULL_BLOCK, STALE_BLOCK, Step
+from vllm_kvslice import ops
+from vllm_kvslice.formats import INT4
+from vllm_kvslice.ops import int4
+
+TILE, RECENT = INT4.tile_tokens, INT4.recent_tokens
+
+
+@dataclass
+class Int4Step(Step):
+    dtype: str = INT4.name
+    block: int = TILE
+    recent_block: int = 16
+    hits: dict = field(default_factory=dict)  # A request's first tokens have no recent blocks.
+
+    def __post_init__(self):
+        super().__post_init__()
+        width, fresh, table = (
+            self.table.shape[1] * self.block // self.recent_block + 1,
+            count(2),
+            [],
+        )
+        for request, row in enumerate(self.rows):
+            first = self.boundary(request) // self.recent_block
+            stop = -(-row.length // self.recent_block)
+            never_held = self.hits.get(request, 0) // self.recent_block
+            blocks = [NULL_BLOCK] * never_held + [STALE_BLOCK] * (width - never_held)
+            blocks[first:stop] = [next(fresh) for _ in range(first, stop)]
+            table.append(blocks)
+        self.recent_table = torch.tensor(table, dtype=torch.int32, device=self.device)
+        self.recent_blocks = next(fresh)
+
+    def context(self, request):
+        return max(self.rows[request].length - self.rows[request].tokens, 0)
+
+    def boundary(self, request):
+        """The first token sees as many whole tiles of recent keys as `RECENT` allows."""
+        edges = count(self.hits.get(request, 0), TILE)
+        return next(edge for edge in edges if self.context(request) + 1 - edge <= RECENT)
+
+    def recent_slots(self, request, keys):
+        places = torch.arange(keys.start, keys.start + len(keys), device=self.device)
+        blocks = self.recent_table[request, places // self.recent_block].long()
+        return blocks * self.recent_block + places % self.recent_block
+
+    def encode(self, dense, used):
+        self.dense = dense.to(self.query_dtype)
+        recent = self.dense.new_empty(self.recent_blocks * self.recent_block, *dense.shape[1:])
+        self.recent = recent.fill_(torch.nan)
+        for request, row in enumerate(self.rows):
+            if row.tokens and row.length:
+                self.store(request)
+        blocks = self.recent.unflatten(0, (-1, self.recent_block))
+        self.options["recent"] = blocks.chunk(2, -1)
+
+    def store(self, request):
+        """Fill both caches with a request's part of `dense`."""
+        slots = self.slots(request, range(self.boundary(request)))
+        int4.write(*self.dense[slots].chunk(2, -1), self.cache, slots)
+        held = range(self.boundary(request), self.rows[request].length)
+        if held:
+            self.recent[self.recent_slots(request, held)] = self.dense[self.slots(request, held)]
+
+    def cached(self, request, keys):
+        edge = min(self.boundary(request), keys.stop)
+        latest = self.recent[self.recent_slots(request, range(edge, keys.stop))]
+        return torch.cat([super().cached(request, range(edge)), latest])
+
+    def plan(self, **changes):
+        recent = {"recent_table": self.recent_table, "recent_block_size": self.recent_block}
+        return super().plan(**recent | changes)
+
+    def encode_tiles(self, cache, **own):
+        tables = self.table, self.recent_table, self.seq_lens, self.query_starts
+        ops.encode_tiles(cache, *self.options["recent"], *tables, tokens=self.tokens, **own)

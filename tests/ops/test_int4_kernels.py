@@ -1,0 +1,393 @@
+"""The ops on `kvslice_int4`, against the format's reference and float64."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.ops.int4_steps import RECENT, TILE, Int4Step
+from tests.ops.steps import Row, on_prefix, random_forest
+from tests.ops.test_arguments import CUDA_KEY, needs_library
+from tests.ops.test_compact_kernels import on_each_device, scaled, unused
+from tests.ops.test_plan import counted
+from vllm_kvslice import ops
+from vllm_kvslice.formats import INT4
+from vllm_kvslice.ops import compact, int4
+from vllm_kvslice.ops.slices import gather_slots
+
+# Each size and dtype has kernels of its own, while one of each is enough for the reference.
+each_kernel = pytest.mark.parametrize(
+    ("device", "size", "dtype"),
+    [
+        ("cpu", 64, torch.bfloat16),
+        *(
+            pytest.param("cuda", size, dtype, marks=pytest.mark.gpu)
+            for size in INT4.head_sizes
+            for dtype in (torch.bfloat16, torch.float16)
+        ),
+    ],
+)
+CAPTURES = os.environ.get("KVSLICE_TEST_CAPTURES")
+
+
+def sharing(requests, tiles, own, tokens=1, name="prefix"):
+    return on_prefix(requests, tiles, own, tokens, name, block=TILE)
+
+
+@each_kernel
+def test_every_kernel(device, size, dtype):
+    """The items have 4 to 64 rows, which takes each way of dividing a thread block."""
+    groups = [row for n in (2, 3, 7, 11, 20) for row in sharing(n, 14, 70, name=n)]
+    ragged = [Row(1), Row(0), Row(15, 2), Row(17, 8), Row(0, 0), Row(2, 5), Row(1500, 3)]
+    rows = [*ragged, Row(700, 12), Row(300, 45), *groups]
+    Int4Step(device, rows, query_dtype=dtype, size=size, padding=2).fill().check()
+
+
+@each_kernel
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_lengths_on_each_side_of_a_tiles_edge(device, size, dtype, tokens):
+    edges = [TILE, RECENT, RECENT + TILE, RECENT + 4 * TILE, RECENT + 8 * TILE]
+    rows = [Row(edge + off, tokens) for edge in edges for off in range(-1, tokens + 2)]
+    Int4Step(device, rows, query_dtype=dtype, size=size, kv_heads=1).fill().check()
+
+
+@each_kernel
+def test_a_prefix_hit_has_no_recent_tokens(device, size, dtype):
+    """Request 2 and the next two resume at the last token of a tile that is already encoded."""
+    rows = [Row(321), Row(330, 10), Row(320), Row(323, 4), Row(64), Row(400)]
+    hits = {0: 320, 1: 320, 2: 320, 3: 320, 4: 64, 5: 384}
+    Int4Step(device, rows, query_dtype=dtype, size=size, hits=hits).fill().check()
+
+
+@pytest.mark.parametrize(
+    ("device", "seed"),
+    [
+        *(("cpu", seed) for seed in range(8)),
+        *(pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(40)),
+    ],
+)
+def test_random_steps(device, seed):
+    rng, is_large = random.Random(seed), device == "cuda"
+    block = rng.choice([64, 64, 128, 320])
+    requests = rng.choice([1, 2, 5, 33, 150] if is_large else [1, 2, 5])
+    most_blocks = 1 + (1500 if is_large else 200) // block
+    most_tokens = rng.choice([1, 1, 4, 8, 100 if requests < 10 else 20])
+    rows = random_forest(rng, requests, block, most_blocks, most_tokens)
+    hits = {r: max(row.length - row.tokens, 0) // block * block for r, row in enumerate(rows)}
+    step = Int4Step(
+        device,
+        rows,
+        query_dtype=rng.choice([torch.bfloat16, torch.float16]),
+        kv_heads=rng.choice([1, 2, 3, 8, 20] if is_large else [1, 2]),
+        group=rng.choice([1, 2, 4, 5, 8, 12, 16, 32]),
+        size=rng.choice(INT4.head_sizes),
+        block=block,
+        recent_block=block // rng.choice([1, 4]),
+        hits={r: hit for r, hit in hits.items() if rng.random() < 0.2},
+        sinks=rng.choice([None, None, torch.float32, torch.bfloat16]),
+        softcap=rng.choice([0.0, 0.0, 5.0, 50.0]),
+        padding=rng.choice([1, 3]),
+        sharpness=rng.choice([0.1, 2, 5]),
+    )
+    counted(step)
+    step.fill().check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "kv_heads"),
+    [
+        ([Row(300_000)], 1),
+        ([Row(150_000, 4), Row(0), *[Row(300)] * 60], 1),
+        ([Row(1 + i % 290) for i in range(2048)], 8),
+        (sharing(130, 40, 20) + sharing(20, 70, 900, 2, "other"), 8),
+        ([Row(2500, 2100), *sharing(40, 25, 20)], 8),
+        ([Row(20_000), Row(900), Row(70, 12)], 150),
+    ],
+)
+def test_large_steps(rows, kv_heads):
+    Int4Step("cuda", rows, kv_heads=kv_heads).fill().check()
+
+
+@on_each_device
+def test_a_shared_read_stops_at_the_earliest_boundary(device):
+    rows = [Row(40 * TILE + own, 1, (("prefix", 40),)) for own in (1, 500, 600, 700)]
+    step = Int4Step(device, rows)
+    attended, read = counted(step)
+    assert attended - read >= 3 * step.boundary(0)
+    for item in step.plan().work_items():
+        if len(item.visible) > 1:
+            assert item.keys.stop <= min(map(step.boundary, item.visible))
+
+
+@on_each_device
+@pytest.mark.parametrize("keys", [0, 1e-25, 1, 1e25])
+@pytest.mark.parametrize("values", [0, 1e-30, 1e30])
+def test_any_magnitude(device, keys, values):
+    rows = [Row(500), Row(300, 3), *sharing(9, 6, 3)]
+    step = Int4Step(device, rows, magnitudes=scaled(lambda _: keys, lambda _: values)).fill()
+    step.query /= keys or 1
+    step.check(floor=0)
+
+
+@on_each_device
+def test_each_token_may_have_a_magnitude_of_its_own(device):
+    def spread(low, high):
+        return lambda tokens: 10 ** torch.empty(tokens, 2, 1).uniform_(low, high)
+
+    rows, magnitudes = [Row(500), *sharing(9, 6, 3)], scaled(spread(-30, 0), spread(-30, 30))
+    Int4Step(device, rows, magnitudes=magnitudes).fill().check()
+
+
+@on_each_device
+def test_tiles_of_zero_bytes_stand_for_zeros(device):
+    step = Int4Step(device, [Row(500), Row(400, 5)]).fill()
+    step.cache.zero_()
+    assert not step.cached(0, range(TILE)).any()
+    step.check()
+
+
+@on_each_device
+@pytest.mark.parametrize("requests", [2, 12])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("where", ["query", "key", "value", "recent key", "recent value"])
+def test_what_is_not_finite_shows_in_its_request_alone(device, requests, poison, where):
+    step = Int4Step(device, sharing(requests, 12, RECENT + TILE), kv_heads=1, size=64).fill()
+    position = step.rows[0].length - 1 if "recent" in where else 12 * TILE + 1
+    key, value = step.dense[int(step.slots(0, range(position, position + 1)))].chunk(2, -1)
+    {"query": step.query[0], "key": key, "value": value}[where.split()[-1]][:, 5] = poison
+    step.query[0, :, 5].abs_()  # An infinite key must not get the logit -inf.
+    step.store(0)
+    result = step.run()
+    assert not result[0][0].isfinite().all(-1).any()
+    step.check(result, tokens=slice(1, None))
+
+
+@on_each_device
+@pytest.mark.skipif(not CAPTURES, reason="needs KVSLICE_TEST_CAPTURES; see tests/ops/capture.py")
+@pytest.mark.parametrize("path", sorted(Path(CAPTURES).glob("*.pt")) if CAPTURES else [None])
+@pytest.mark.parametrize("tokens", [1, 4, 48])
+def test_a_real_models_tensors(device, path, tokens):
+    for query, key, value in torch.load(path, map_location=device):
+        length, heads, size = key.shape
+        step = Int4Step(
+            device,
+            [Row(length, tokens)],
+            kv_heads=heads,
+            group=query.shape[1] // heads,
+            size=size,
+            sharpness=10,  # This sets the tolerance of the log-sum-exp.
+        ).fill()
+        step.query = query[-tokens:]
+        step.dense[step.slots(0, range(length))] = torch.cat([key, value], -1)
+        step.store(0)
+        step.check()
+        check_encoder(step, [Row(length, length - step.boundary(0))], is_dense=False)
+
+
+def check_encoder(step, rows, is_dense):
+    """Encode the tiles that these rows complete, and compare the whole cache with the format's."""
+    found, expected = (torch.full_like(step.cache, 0xFF) for _ in range(2))
+    own = [step.dense[:0]]
+    for request, row in enumerate(rows):
+        context = max(row.length - row.tokens, 0)
+        first = max(context // TILE * TILE, step.hits.get(request, 0))
+        stop = max(row.length // TILE * TILE, first)
+        slots = step.slots(request, range(first, stop))
+        int4.write(*step.dense[slots].chunk(2, -1), expected, slots, first)
+        own += [step.dense.new_zeros(row.tokens - row.length + context, *step.dense.shape[1:])]
+        own += [step.dense[step.slots(request, range(context, row.length))]]
+        if is_dense:
+            step.recent[step.recent_slots(request, range(context, row.length))] = torch.nan
+    key, value = torch.cat(own).chunk(2, -1)
+    step.tokens = len(key)
+    step.query_starts[1:] = torch.tensor([row.tokens for row in rows]).cumsum(0)
+    step.encode_tiles(found, **({"key": key, "value": value} if is_dense else {}))
+    assert compact.code_distance(INT4, found, expected, step.size) <= compact.ONE_CODE
+    assert (found != expected).sum() <= 0.03 * (expected != 0xFF).sum()
+    ops.raise_if_faulted()
+    return found
+
+
+def awkward(rows):
+    """Give the tokens every magnitude, and add a shared part, zeros, a NaN and infinities."""
+    rows[:200] *= torch.logspace(-3, 3, 200)[:, None, None]
+    rows[200:400, :, 3] += 40
+    rows[400:600], rows[610, :, 1:] = 0, 0
+    rows[700, 0, 9], rows[800, 1, 0], rows[900, 0, -1] = torch.nan, torch.inf, -torch.inf
+    return rows
+
+
+@each_kernel
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_the_encoder_agrees_with_the_reference(device, size, dtype, is_dense):
+    rows = [Row(1100, 1100), Row(63), Row(64), Row(65), Row(0), Row(0, 0), Row(194, 4)]
+    rows += [Row(300, 200), Row(320), Row(384, 65), Row(448, 128), Row(128, 130), Row(128, 0)]
+    hits = {8: 320, 9: 320, 10: 320}
+    options = {"size": size, "block": 128, "hits": hits, "magnitudes": awkward}
+    check_encoder(Int4Step(device, rows, query_dtype=dtype, **options).fill(), rows, is_dense)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [[Row(128)] * 2048, [Row(40_000, 39_990), Row(64)]])
+def test_the_encoder_takes_large_steps(rows):
+    check_encoder(Int4Step("cuda", rows, kv_heads=8).fill(), rows, is_dense=False)
+
+
+@on_each_device
+def test_a_tile_that_rejected_drafts_completed_is_encoded_again(device):
+    """The first step's last three tokens cross the edge. All are rejected, and are NaN."""
+    edge, later = 3 * TILE, 3 * TILE + RECENT
+    step = Int4Step(device, [Row(later, later)]).fill()
+    drafts = step.recent_slots(0, range(edge - 2, edge + 1))
+    accepted = step.recent[drafts]
+    step.recent[drafts] = torch.nan
+    for context, length in ((0, edge - 3), (edge - 3, edge + 1), (edge - 2, edge + 2)):
+        step.seq_lens[0], step.query_starts[1] = length, length - context
+        step.encode_tiles(step.cache)
+        if context:
+            step.recent[drafts] = accepted
+    step.rows, step.starts = [Row(later)], [0, 1]
+    step.seq_lens[0], step.query_starts[1] = later, 1
+    assert step.boundary(0) == edge
+    coded, exact = step.cached(0, range(edge)), step.dense[step.slots(0, range(edge))]
+    assert (coded - exact)[-TILE:].norm() < 0.15 * exact[-TILE:].float().norm()
+    step.check()
+
+
+@each_kernel
+def test_the_gather_reads_the_tiles_back(device, size, dtype):
+    rows = [Row(16 * TILE + RECENT)]
+    step = Int4Step(device, rows, query_dtype=dtype, size=size, magnitudes=awkward).fill()
+    slots = step.slots(0, range(16 * TILE))[torch.randperm(16 * TILE)[:777]]
+    slots[[7, 60]], slots[8] = -1, -2
+    gathered = torch.full((2, 777, 2, size), 7.0, dtype=dtype, device=device)
+    gather_slots(*gathered, step.cache, step.cache, slots, INT4)
+    exact = torch.stack(int4.read(step.cache, slots[slots >= 0], size)).double()
+    found, is_finite = gathered[:, slots >= 0].double(), exact.isfinite().all(-1)
+    assert not is_finite.all() and found[~is_finite].isnan().all()
+    assert ((found - exact).norm(dim=-1) <= 0.004 * exact.norm(dim=-1))[is_finite].all()
+    assert not gathered[:, [7, 60]].any() and (gathered[:, 8] == 7).all()
+
+
+@pytest.mark.gpu
+def test_one_graph_encodes_and_attends_as_requests_grow():
+    """The recent cache holds every token, and each replay is the step that ends at `length`."""
+    step = Int4Step("cuda", [Row(600, 600)] * 3).fill()
+    step.rows, step.starts, step.tokens = [Row(4, 4)] * 3, [0, 4, 8, 12], 12
+    step.query, step.query_starts = step.query[:12], step.query_starts // 150
+    step.seq_lens.fill_(4)
+    step.check()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step.encode_tiles(step.cache)
+        result = step.run()
+    for length in range(4, 500, 3):  # One draft is rejected in every step.
+        step.rows = [Row(length + 20 * request, 4) for request in range(3)]
+        step.seq_lens.copy_(torch.tensor([row.length for row in step.rows]))
+        graph.replay()
+        if length % 17 == 0:
+            step.check(result)
+
+
+@pytest.mark.gpu
+def test_offsets_past_2_to_the_32():
+    rows = [Row(700, 700), Row(320)]
+    step = Int4Step("cuda", rows).fill()
+    first = 2**32 // step.cache.stride(0) + 1
+    large = unused(INT4.name, first + step.cache_blocks, 2, 128, "cuda", block_size=TILE)
+    large[first:] = step.cache
+    step.cache, step.table = large, step.table + first
+    step.encode_tiles(large)
+    step.check()
+    gathered = torch.empty(2, 640, 2, 128, dtype=torch.bfloat16, device="cuda")
+    slots = step.slots(0, range(640))
+    gather_slots(*gathered, large, large, slots, INT4)
+    exact = torch.stack(step.dense[slots - first * TILE].chunk(2, -1))
+    assert (gathered - exact).norm() < 0.2 * exact.norm()
+    assert (large[:first] == 0xFF).all()
+
+
+@on_each_device
+@pytest.mark.parametrize("op", ["attend", "encode"])
+@pytest.mark.parametrize("name", ["block_table", "recent_table", "seq_lens", "query_starts"])
+@pytest.mark.parametrize("held", [10**6, -1])
+@pytest.mark.usefixtures("leaves_no_fault")
+def test_a_value_out_of_range_is_reported(device, op, name, held):
+    step = Int4Step(device, [Row(320)]).fill()
+    tensor = step.table if name == "block_table" else getattr(step, name)
+    tensor.view(-1)[1 if name == "query_starts" else 0 :] = held
+    with pytest.raises(RuntimeError, match=f"{name} held {held}"):
+        step.run() if op == "attend" else step.encode_tiles(step.cache)
+        step.cache.cpu()
+        ops.raise_if_faulted()
+
+
+def encoder_arguments():
+    step = Int4Step("cpu", [Row(70, 3)], size=64).fill()
+    keys, values = step.options["recent"]
+    return {
+        "kv_cache": step.cache, "recent_keys": keys, "recent_values": values,
+        "block_table": step.table, "recent_table": step.recent_table, "seq_lens": step.seq_lens,
+        "query_starts": step.query_starts, "tokens": 3, "key": keys[0, :3], "value": values[0, :3],
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("is_library", [False, pytest.param(True, marks=needs_library)])
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("kv_cache", lambda t: t[:, :32]),
+        ("kv_cache", lambda t: t[:, :, :1]),
+        ("kv_cache", lambda t: t.contiguous()),
+        ("recent_keys", lambda t: t.float()),
+        ("recent_values", lambda t: t.half()),
+        ("recent_values", lambda t: t[:1]),
+        ("recent_table", lambda t: t.long()),
+        ("recent_table", lambda t: t[:0]),
+        ("seq_lens", lambda t: t.long()),
+        ("query_starts", lambda t: t[:1]),
+        ("key", lambda t: t[:2]),
+        ("key", lambda t: None),
+        ("value", lambda t: t.half()),
+    ],
+)
+def test_the_encoder_names_a_bad_argument(is_library, name, spoil):
+    good, op = encoder_arguments(), torch.ops.kvslice.encode_tiles.default
+    arguments = (good | {name: spoil(good[name])}).values()
+    with pytest.raises(ValueError, match=f"^kvslice: {name} (?!must be on)"):
+        op.redispatch(CUDA_KEY, *arguments) if is_library else op(*arguments)
+
+
+@needs_library
+def test_good_arguments_reach_the_librarys_last_check():
+    op = torch.ops.kvslice.encode_tiles.default
+    with pytest.raises(ValueError, match="key must be on the same CUDA device"):
+        op.redispatch(CUDA_KEY, *encoder_arguments().values())
+
+
+@on_each_device
+def test_what_the_format_cannot_do_is_refused(device):
+    step = Int4Step(device, [Row(70, 3)], size=64).fill()
+    for change, rule in [
+        ({"window": 16}, "window must be None"),
+        ({"block_size": 32}, "block_size must be a multiple of 64"),
+        ({"recent_table": None}, "recent_table must be given"),
+        ({"recent_block_size": 8}, "recent_block_size must be a multiple of 16"),
+        ({"cache_dtype": "kvslice_int8"}, "recent_table must be given"),
+    ]:
+        with pytest.raises(ValueError, match=rule):
+            step.plan(**change)
+    keys, values = step.options["recent"]
+    for step.options["recent"], rule in [
+        (None, "recent must be given"),
+        ((keys[:, :8], values[:, :8]), "recent must have the planned block size"),
+        ((keys.half(), values.half()), "recent_keys must"),
+        ((keys, values[:1]), "recent_values must"),
+    ]:
+        with pytest.raises(ValueError, match=rule):
+            step.run()
+    write = keys[0], values[0], *step.caches, torch.arange(16, device=device), INT4.name, keys, keys
+    with pytest.raises(ValueError, match="kv_cache_dtype must be in"):
+        ops.reshape_and_cache_flash(*write)
