@@ -40,4 +40,4 @@ def test_the_apis_examples_run():
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
     report = "print(list(out.shape), bool(out.isfinite().all()))\n"
     output = run_python(["-c", "".join(example + report for example in examples)], {})
-    assert output.splitlines() == ["[2, 8, 64] True", "[1, 8, 100, 64] True"]
+    assert output.splitlines() == ["[2, 8, 64] True", "[1, 8, 64] True", "[1, 8, 100, 64] True"]

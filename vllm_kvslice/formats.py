@@ -65,7 +65,7 @@ INT8 = CacheFormat("kvslice_int8", 5, Codec.COMPACT, "kvslice_int8", 8, 8, 8, _U
 K8V4 = CacheFormat("kvslice_k8v4", 6, Codec.COMPACT, "kvslice_k8v4", 8, 4, 8, _UP_TO_256)
 INT4 = CacheFormat(
     "kvslice_int4", 7, Codec.TILED, "kvslice_int4", 5, 3, 4, _UP_TO_256,
-    tile_tokens=64, center_bits=16, recent_tokens=128,
+    tile_tokens=64, center_bits=16, recent_tokens=96,
 )  # fmt: skip
 
 BY_NAME = {

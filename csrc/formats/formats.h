@@ -46,7 +46,7 @@ constexpr FormatTraits kFormats[] = {
     {CodecKind::kFp8, 8, 8, 0, 0},                   // kE5M2
     {CodecKind::kCompact, 8, 8, 8, 256},             // kInt8
     {CodecKind::kCompact, 8, 4, 8, 256},             // kK8V4
-    {CodecKind::kTiled, 5, 3, 4, 256, 64, 16, 128},  // kInt4
+    {CodecKind::kTiled, 5, 3, 4, 256, 64, 16, 96},  // kInt4
 };
 
 constexpr FormatTraits traits_of(CacheFormat format) { return kFormats[static_cast<int>(format)]; }

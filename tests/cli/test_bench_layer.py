@@ -36,6 +36,8 @@ def test_a_bad_step_is_refused(text, capsys):
         (["--heads", "30"], "not a multiple of --kv-heads"),
         (["--block-size", "24"], "not a multiple of 16"),
         (["--head-size", "96"], "name prefill steps only"),
+        (["--kv-cache-dtype=kvslice_int4", "--block-size=32"], "--block-size that 64 divides"),
+        (["--kv-cache-dtype=kvslice_int4", "--window=9", "1x9"], "takes no --window"),
         (["3000x5"], "limit of 2048 requests"),
         (["4x50:40000"], "131072 new tokens"),
         (["--window", "9", "8K+0"], "name decode steps only"),
@@ -96,12 +98,14 @@ def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
     assert "wrong" in capsys.readouterr().out
 
 
+# With `kvslice_int4`, the last 64 of these 1,024 tokens are recent.
+TOKEN_BYTES = {"kvslice_int8": 264, "kvslice_k8v4": 200, "kvslice_int4": (15 * 136 + 512) / 16}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["kvslice_int8", "kvslice_k8v4"])
+@pytest.mark.parametrize("name", TOKEN_BYTES)
 def test_a_compact_cache_is_checked_and_timed_beside_16_bits(capsys, name):
     assert main(["bench", "layer", "--json", "2K+3K", "32x1K", "--kv-cache-dtype", name]) == 0
     prefill, decode = json.loads(capsys.readouterr().out)["results"]
     assert all(each["microseconds"] for r in (prefill, decode) for each in r["figures"].values())
-    assert (
-        decode["limit"]["bytes"] == 32 * 1024 * 8 * {"kvslice_int8": 264, "kvslice_k8v4": 200}[name]
-    )
+    assert decode["limit"]["bytes"] == 32 * 1024 * 8 * TOKEN_BYTES[name]

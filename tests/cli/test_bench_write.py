@@ -95,3 +95,20 @@ def test_a_compact_write_is_checked_too(monkeypatch, dropped, status):
 def test_a_shape_that_a_compact_cache_lacks_is_refused(capsys, flag):
     assert main(["bench", "write", "--kv-cache-dtype=kvslice_int8", "--tokens=1", flag]) == 2
     assert "kvslice_int8 takes the flash layout" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slots", ["run", "offset", "scatter"])
+def test_the_encoder_of_int4_is_checked_too(monkeypatch, slots):
+    from vllm_kvslice import ops
+
+    command = ["bench", "write", "--kv-cache-dtype=kvslice_int4", "--tokens=190", "--slots", slots]
+    assert main(command) == 0
+    monkeypatch.setattr(ops, "encode_tiles", lambda *_, **__: None)
+    assert main(command) == 1
+
+
+def test_int4_takes_no_more_decodes_than_a_step_can_have(capsys):
+    flags = ["--kv-cache-dtype=kvslice_int4", "--tokens=2049", "--slots=scatter"]
+    assert main(["bench", "write", *flags]) == 2
+    assert "at most 2048 scattered" in capsys.readouterr().err

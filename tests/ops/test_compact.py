@@ -36,16 +36,19 @@ def error(found, exact):
     return (found.double() - exact.double()).norm(dim=-1) / exact.double().norm(dim=-1)
 
 
-def specified(vector, bits):
-    """The bytes of a vector's codes and of its scale."""
+def rotated(vector):
     digest = hashlib.sha256(b"kvslice").digest()
     values = [-x if digest[i // 8] >> i % 8 & 1 else x for i, x in enumerate(vector)]
     span = 1
     while span < len(values):
         values = [values[i ^ span] + (-x if i & span else x) for i, x in enumerate(values)]
         span *= 2
-    values = [x / math.sqrt(len(values)) for x in values]
-    half = 2 ** (bits - 1)
+    return [x / math.sqrt(len(values)) for x in values]
+
+
+def specified(vector, bits):
+    """The bytes of a vector's codes and of its scale."""
+    values, half = rotated(vector), 2 ** (bits - 1)
     scale = struct.pack("<f", max(map(abs, values)) / (half - 0.5))
     codes = [math.floor(x / struct.unpack("<f", scale)[0]) + half for x in values]
     if bits == 4:

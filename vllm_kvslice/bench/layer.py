@@ -60,9 +60,11 @@ class Inputs:
             calls = (
                 min(max(calls, _FEWEST_CALLS), _MOST_CALLS) if step.is_decode else _PREFILL_CALLS
             )
-            self.tables = list(torch.randperm(calls * used).int().view(calls, used)[:, table])
+            # Block 0 is left out, because it means "not held" in a table of recent tokens.
+            order = torch.randperm(calls * used).int() + 1
+            self.tables = list(order.view(calls, used)[:, table])
             keys, values = (
-                torch.randn(calls * used, *block, dtype=torch.bfloat16).to(dtype).chunk(2, -1)
+                torch.randn(1 + len(order), *block, dtype=torch.bfloat16).to(dtype).chunk(2, -1)
             )
             self.caches = keys, values
             self.our_caches = self._compacted(shape.compact) if shape.compact else self.caches
@@ -95,7 +97,7 @@ class Inputs:
 
     def _boundaries(self) -> list[int]:
         """Return the first key that each request reads from the cache of recent tokens."""
-        if not self.has_recent:
+        if not (self.has_recent and self.step.is_decode):  # A prefill here gathers only codes.
             return self.lengths
         rows = zip(self.lengths, self.tables[0].tolist(), strict=True)
         size, query_len = self.shape.block_size, self.step.query_len
