@@ -75,7 +75,7 @@ template <class Element, int kHeadSize>
 struct KernelTraits {
   static constexpr int kSize = kHeadSize, kValueBits = kCompactValueBits<Element>;
   static constexpr bool kIsQuantized = sizeof(Element) == 1, kIsCompact = kValueBits > 0;
-  static constexpr bool kHasWideItems = kHasWgmma;
+  static constexpr bool kHasWideItems = kHasWgmma, kHasCenters = false;
   static constexpr bool kIsFp8 = kIsQuantized && !kIsCompact;
   // This applies only to quantised caches.
   static constexpr int kValuesPerByte = kValueBits == 4 ? 2 : 1;

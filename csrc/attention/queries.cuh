@@ -47,6 +47,11 @@ struct Queries {
   // In the integer product, this zero-point correction turns a row's product with the unsigned
   // codes into its product with the centred codes.
   int zero_points[2];
+  // For each half, these hold what the rounding to 15 bits lost, as signed bytes in units of
+  // 1 / `kRemainderUnit`, and their zero-point correction. Only kvslice_int4 has them.
+  static constexpr float kRemainderUnit = 254;
+  uint32_t remainders[kDimBlocks][2];
+  int remainder_zero_points[2];
 
   Queries() = default;
 
@@ -204,6 +209,27 @@ struct Queries {
     }
     for (int delta : {1, 2}) sum += __shfl_xor_sync(kAllLanes, sum, delta);
     zero_points[half] = static_cast<int>(sum) * -255 / 2;
+    if constexpr (F::kHasCenters) keep_remainders(half, at, factor, kBias);
+  }
+
+  template <class At>
+  __device__ void keep_remainders(int half, At at, float factor, float bias) {
+    int sum = 0;
+#pragma unroll
+    for (int dim_block = 0; dim_block < kDimBlocks; ++dim_block) {
+      uint32_t bits[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float x = at(dim_block, i), lost = fmaf(x, factor, bias - fmaf(x, factor, bias));
+        bits[i] = bit_cast<uint32_t>(fmaf(lost, kRemainderUnit, 0x1.8p23f));
+      }
+      const uint32_t word = __byte_perm(__byte_perm(bits[0], bits[1], 0x40),
+                                        __byte_perm(bits[2], bits[3], 0x40), 0x5410);
+      remainders[dim_block][half] = word;
+      sum = __dp4a(static_cast<int>(word), 0x01010101, sum);
+    }
+    for (int delta : {1, 2}) sum += __shfl_xor_sync(kAllLanes, sum, delta);
+    remainder_zero_points[half] = sum * -255 / 2;
   }
 };
 

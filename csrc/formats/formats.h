@@ -39,13 +39,13 @@ struct FormatTraits {
 };
 
 constexpr FormatTraits kFormats[] = {
-    {CodecKind::kCopy, 32, 32, 0, 0},                // kFloat32
-    {CodecKind::kCopy, 16, 16, 0, 512},              // kFloat16
-    {CodecKind::kCopy, 16, 16, 0, 512},              // kBfloat16
-    {CodecKind::kFp8, 8, 8, 0, 512},                 // kE4M3
-    {CodecKind::kFp8, 8, 8, 0, 0},                   // kE5M2
-    {CodecKind::kCompact, 8, 8, 8, 256},             // kInt8
-    {CodecKind::kCompact, 8, 4, 8, 256},             // kK8V4
+    {CodecKind::kCopy, 32, 32, 0, 0},               // kFloat32
+    {CodecKind::kCopy, 16, 16, 0, 512},             // kFloat16
+    {CodecKind::kCopy, 16, 16, 0, 512},             // kBfloat16
+    {CodecKind::kFp8, 8, 8, 0, 512},                // kE4M3
+    {CodecKind::kFp8, 8, 8, 0, 0},                  // kE5M2
+    {CodecKind::kCompact, 8, 8, 8, 256},            // kInt8
+    {CodecKind::kCompact, 8, 4, 8, 256},            // kK8V4
     {CodecKind::kTiled, 5, 3, 4, 256, 64, 16, 96},  // kInt4
 };
 

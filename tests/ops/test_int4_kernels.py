@@ -141,6 +141,19 @@ def test_each_token_may_have_a_magnitude_of_its_own(device):
     Int4Step(device, rows, magnitudes=magnitudes).fill().check()
 
 
+@each_kernel
+def test_a_large_part_that_all_keys_share_costs_no_precision(device, size, dtype):
+    """It makes the logits about 1,000, so a query of 15 bits would move them by 0.1."""
+
+    def biased(rows):
+        rows[..., [5, 11]] += 4000
+        return rows
+
+    rows = [Row(400), Row(400, 4)]
+    step = Int4Step(device, rows, query_dtype=dtype, size=size, magnitudes=biased, sharpness=3)
+    step.fill().check()
+
+
 @on_each_device
 def test_tiles_of_zero_bytes_stand_for_zeros(device):
     step = Int4Step(device, [Row(500), Row(400, 5)]).fill()

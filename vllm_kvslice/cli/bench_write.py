@@ -49,7 +49,8 @@ def _cases(args: argparse.Namespace) -> list[Case]:
             raise UserError(f"--{next(iter(shape)).replace('_', '-')} needs --tokens")
         return [case for preset in args.preset or ["models"] for case in PRESETS[preset]()]
     compact = formats.COMPACT.get(args.kv_cache_dtype)
-    case = replace(_DEFAULT, **({"block_size": compact.tile_tokens} if compact else {}) | shape)
+    default = replace(_DEFAULT, block_size=compact.tile_tokens) if compact else _DEFAULT
+    case = replace(default, **shape)
     if case.head_size % (16 if case.layout == "paged" else 4):
         raise UserError("--head-size must be a multiple of 4, and of 16 for the paged layout")
     if compact and not (

@@ -38,7 +38,7 @@ class Int4Attention {
 
   // A warp holds whole heads, as the rotation needs, and ends with a 16-bit cache's accumulators.
   struct Results : Codes {
-    static constexpr bool kIsQuantized = false, kHasWideItems = false;
+    static constexpr bool kIsQuantized = false;
   };
   template <int kHalves>
   using Layout = WarpLayout<Results, kHalves>;

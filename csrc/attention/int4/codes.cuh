@@ -12,19 +12,8 @@ namespace kvslice {
 
 // The queries are prepared as for the other compact formats.
 template <int kSize>
-using CodeTraits = KernelTraits<Compact<8>, kSize>;
-
-// This presents a centre's high and low bytes as the even and the odd keys of a product.
-template <int kSize>
-struct CenterRows {
-  static constexpr int kRowBytes = 0;
-
-  __device__ static uint32_t offset(uint32_t row, uint32_t vector) {
-    return row % 2 * kSize + vector * kVectorBytes;
-  }
-  __device__ static uint32_t right_of(uint32_t address, uint32_t vectors) {
-    return address + vectors * kVectorBytes;
-  }
+struct CodeTraits : KernelTraits<Compact<8>, kSize> {
+  static constexpr bool kHasWideItems = false, kHasCenters = true;
 };
 
 // If `kHalves` is 1, only rows 0 to 7 are used.
@@ -45,16 +34,12 @@ class CodeAttention {
     constexpr Int4Tile kTile{kSize};
     const uint32_t start = shared_address(tile), codes = start + row * kSize;
     const uint32_t scales = start + kTile.scales() + row * sizeof(__nv_bfloat16);
-    Accumulator center[2] = {}, scores[kKeys / 8] = {};
-    WarpProducts<F, CenterRows<kSize>, 1>::template score_codes<kHalves>(center, queries_,
-                                                                         start + kTile.center());
+    const auto center = score_center(tile);
+    Accumulator scores[kKeys / 8] = {};
     WarpProducts<F, CodeRows<kSize>, kKeys / kMmaKeys>::template score_codes<kHalves>(
         scores, queries_, codes);
-    const float step = center_step(static_cast<uint8_t>(tile[kTile.center_low()]));
-    const float* const bytes = center[0].at;
-    const float offsets[] = {(256 * bytes[0] + bytes[1]) * step,
-                             (256 * bytes[2] + bytes[3]) * step};
-    with_scales(scores, scales, [&](float& x, float by, int half) { x = x * by + offsets[half]; });
+    with_scales(scores, scales,
+                [&](float& x, float by, int half) { x = x * by + center.at[half]; });
 
     RowScales& row_scales = softmax_.row_scales;
     softmax_.exponentiate<F, kHalves>(scores, args, item, first_row, key,
@@ -100,6 +85,51 @@ class CodeAttention {
   }
 
  private:
+  // Returns each half's product with the tile's centre. The high and the low bytes are the even and
+  // the odd columns. A centre can be far larger than the keys' spread around it, so this product
+  // also uses the queries' remainders.
+  __device__ Pack<float, kHalves> score_center(const char* tile) const {
+    constexpr Int4Tile kTile{kSize};
+    const int lane = threadIdx.x % kWarp;
+    const uint32_t row = shared_address(tile) + kTile.center() + lane % 2 * kSize;
+    Pack<int, 4> sums[kHalves + 1] = {};
+#pragma unroll
+    for (int vector = 0; vector < F::kHeadVectors; vector += 4) {
+      const Fragment bytes = load_matrices<false>(row + (vector + lane / 8) * kVectorBytes);
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        const auto add = [&](Pack<int, 4>& sum, const Fragment& query) {
+          mma_bytes(sum, query, bytes.at[i], bytes.at[i + 1]);
+        };
+        const uint32_t* a = queries_.fragments[vector + i].at;
+        const uint32_t* b = queries_.fragments[vector + i + 1].at;
+        // As in `score_codes`, rows 8 to 15 hold the low bytes if there is only one half.
+        if constexpr (kHalves == 1) {
+          add(sums[0], {{a[0], a[2], b[0], b[2]}});
+        } else {
+          add(sums[0], {{a[0], a[1], b[0], b[1]}});
+          add(sums[1], {{a[2], a[3], b[2], b[3]}});
+        }
+        a = queries_.remainders[vector + i], b = queries_.remainders[vector + i + 1];
+        add(sums[kHalves], {{a[0], a[kHalves - 1], b[0], b[kHalves - 1]}});
+      }
+    }
+    const float step = center_step(static_cast<uint8_t>(tile[kTile.center_low()]));
+    Pack<float, kHalves> products;
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const int *high = sums[0].at + 2 * half,
+                *low = kHalves == 1 ? high + 2 : sums[1].at + 2 * half;
+      const auto column = [&](int i) -> float {
+        return 256 * high[i] + low[i] + queries_.zero_points[half];
+      };
+      const float rest = sums[kHalves].at[2 * half] + queries_.remainder_zero_points[half];
+      products.at[half] =
+          (256 * column(0) + (column(1) + rest * (256 / Queries<F>::kRemainderUnit))) * step;
+    }
+    return products;
+  }
+
   // Calls `apply(element, the scale of its key, its half)` for each of this lane's elements.
   template <class Apply>
   __device__ static void with_scales(Accumulator (&columns)[kKeys / 8], uint32_t scales,

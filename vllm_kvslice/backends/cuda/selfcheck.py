@@ -257,6 +257,9 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
         key_cache, value_cache = (
             [cache.to(where)] * 2 if is_compact else cache.to(where, dtype).chunk(2, -1)
         )
+        recent = None
+        if has_recent:
+            recent = dense[..., :size].to(where, dtype), dense[..., size:].to(where, dtype)
         ops.paged_attention(
             out,
             query.to(where),
@@ -266,7 +269,7 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
             scale=2 * size**-0.5,
             sinks=sinks.to(where) if features.SINKS in kind.features else None,
             softcap=_SOFT_CAP if features.SOFT_CAP in kind.features else 0,
-            recent=dense.to(where, dtype).chunk(2, -1) if has_recent else None,
+            recent=recent,
         )
         return out
 
