@@ -6,21 +6,27 @@
 
 namespace kvslice {
 
-// Computes the first `count` work items in shared memory.
+// Computes the first `count` work items in shared memory. An item without tokens is always the only
+// one. It reads no keys and writes no output.
 template <int kSize>
 class Int4Attention {
  public:
   __device__ Int4Attention(const AttentionArgs& args, const RecentCache& recent, Int4Group group,
                            int count)
-      : args_(args), group_(group), count_(count), stream_(args, recent, group, count) {}
+      : args_(args),
+        group_(group),
+        count_(count),
+        stream_(args, recent, group, group.memory().items[0].tokens ? count : 0) {}
 
   __device__ void run() {
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
       const WorkItem& item = group_.memory().items[i];
-      const int rows = rows_of(args_, item);
-      const RowPointers<Codes> pointers(args_, item, group_.kv_head, Layout<2>(rows).first_row);
-      if (i == 0) pdl_wait();
+      const int rows =
+          (item.tokens ? item.tokens : args_.shape.max_query_len) * args_.group.divisor;
+      const RowPointers<Codes> pointers(args_, item, group_.kv_head,
+                                        Layout<2>(rows_of(args_, item)).first_row);
+      if (i == 0 && item.tokens) pdl_wait();
       Queries<Codes> queries(args_, pointers);
       const ItemInputs inputs(args_, item, group_.kv_head);
 #pragma unroll 1
@@ -71,7 +77,7 @@ class Int4Attention {
     using Attention = CodeAttention<kSize, kHalves>;
     queries.template convert<kHalves, true>(args_, softmax.scales);
     Attention attention(queries, softmax, out);
-    const bool has_rows = layout.first_row < rows_of(args_, item);
+    const bool has_rows = layout.first_row < max(rows_of(args_, item), 1);
 #pragma unroll 1
     for (int i = 0;; next_stage()) {
       const Stages stages(item);
@@ -142,11 +148,17 @@ __global__ void __launch_bounds__(kWarpgroup, 2)
   if (!first.tokens) {
     // The combine kernel assumes that this kernel does not end before the previous one.
     if (partition == 0) pdl_wait();
-    return;
+    pdl_launch_dependents();
   }
-  for_each_batch(
-      args, group, first, [](const WorkItem& item) { return item; },
-      [&](int count) { Int4Attention<kSize>(args, recent, group, count).run(); });
+  // An idle partition warms the instruction cache (see `empty_item`). Half of its thread blocks run
+  // the code for tiles, and half that for recent tokens.
+  const auto or_empty = [](const WorkItem& item) {
+    WorkItem empty = {};
+    empty.end = 1, empty.boundary = blockIdx.x % 2;
+    return item.tokens ? item : empty;
+  };
+  for_each_batch(args, group, first, or_empty,
+                 [&](int count) { Int4Attention<kSize>(args, recent, group, count).run(); });
 }
 
 }  // namespace kvslice

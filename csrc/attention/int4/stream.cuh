@@ -20,7 +20,7 @@ constexpr int kInt4Buffers = sizeof(Int4Memory<kHasWgmma>::stages) / kInt4StageB
 struct Int4Group {
   int kv_head;
 
-  __device__ auto& memory() const {
+  __device__ Int4Memory<kHasWgmma>& memory() const {
     return *reinterpret_cast<Int4Memory<kHasWgmma>*>(dynamic_shared_memory());
   }
   __device__ void sync() const { __syncthreads(); }
