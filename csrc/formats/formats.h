@@ -23,7 +23,7 @@ struct FormatTraits {
   int recent_tokens = 0;     // Up to this many latest tokens are read from a second cache.
 
   // Returns whether one tensor of bytes holds both the keys and the values.
-  constexpr bool is_ours() const {
+  constexpr bool is_one_tensor() const {
     return codec == CodecKind::kCompact || codec == CodecKind::kTiled;
   }
 

@@ -88,7 +88,7 @@ AttentionArgs tensors_of(const Arg& out, const Arg& query, const Arg& keys, cons
   out.require(out.is_16_bit_float(), "must be float16 or bfloat16");
   query.require(args.query_is_fp8 || query.type == out.type,
                 "must be float8_e4m3fn or have out's dtype");
-  if (traits_of(format).is_ours()) {
+  if (traits_of(format).is_one_tensor()) {
     read_compact_cache(args, query, keys, values);
     out.require_compact_rows();
   } else {

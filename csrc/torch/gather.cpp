@@ -98,7 +98,7 @@ void gather_slots(Tensor key, Tensor value, Tensor key_cache, OptionalTensor val
                   {"v_scale", v_scale}};
   const Arg& cache = call.key_cache;
   const CacheFormat format = format_of(cache_format);
-  const bool is_compact = traits_of(format).is_ours();
+  const bool is_compact = traits_of(format).is_one_tensor();
   call.indices.require_shape("[tokens]", {kAny});
   call.read_rows(call.indices.size[0]);
   cache.require_format(format);

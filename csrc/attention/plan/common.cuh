@@ -107,9 +107,9 @@ struct Costs {
   // get more than their share of the bandwidth.
   __device__ int chunk(int tokens) const {
     const int rows = tokens * group();
-    const int for_128 = shape.is_int4()        ? (rows > 2 * kWarpRows ? 56
-                                                  : rows > kWarpRows   ? 30
-                                                                       : 0)
+    // The costs for kvslice_int4 are estimates.
+    const int for_int4 = rows > 2 * kWarpRows ? 56 : rows > kWarpRows ? 30 : 0;
+    const int for_128 = shape.is_int4()        ? for_int4
                         : rows > kGroupRows    ? by_cache(72, 68, 96)
                         : rows > 2 * kWarpRows ? by_cache(64, 52, 68)
                         : rows > kWarpRows     ? by_cache(44, 44, 51)
