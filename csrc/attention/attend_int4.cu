@@ -9,9 +9,10 @@ void launch_attend_int4(const AttentionArgs& args, const RecentCache& recent, cu
   const bool is_hopper = device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
   with_head_size(args.shape.head_size, [&](auto size) {
     constexpr auto kKernel = attend_int4<size()>;
-    is_hopper
-        ? launch<kKernel, sizeof(Int4Memory<true>)>(blocks, kWarpgroup, stream, args, recent)
-        : launch<kKernel, sizeof(Int4Memory<false>)>(blocks, kWarpgroup, stream, args, recent);
+    is_hopper ? launch<kKernel, sizeof(Int4Memory<size(), true>)>(blocks, kWarpgroup, stream, args,
+                                                                  recent)
+              : launch<kKernel, sizeof(Int4Memory<size(), false>)>(blocks, kWarpgroup, stream, args,
+                                                                   recent);
   });
 }
 

@@ -147,8 +147,12 @@ __device__ inline int64_t entry(const Indices& indices, uint32_t i) {
   return indices.is_int64 ? *static_cast<const int64_t*>(at) : *static_cast<const int32_t*>(at);
 }
 
+__device__ inline const int* address(const BlockTable& table, int request, int column) {
+  return &table.data[int64_t{request} * table.row + int64_t{column} * table.column];
+}
+
 __device__ inline int entry(const BlockTable& table, int request, int column) {
-  return table.data[int64_t{request} * table.row + int64_t{column} * table.column];
+  return *address(table, request, column);
 }
 
 __device__ inline const char* address(const PagedCache& cache, uint32_t block, uint32_t slot,

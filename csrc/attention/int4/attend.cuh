@@ -11,14 +11,14 @@ namespace kvslice {
 template <int kSize>
 class Int4Attention {
  public:
-  __device__ Int4Attention(const AttentionArgs& args, const RecentCache& recent, Int4Group group,
-                           int count)
+  __device__ Int4Attention(const AttentionArgs& args, const RecentCache& recent,
+                           Int4Group<kSize> group, int count)
       : args_(args),
         group_(group),
         count_(count),
         stream_(args, recent, group, group.memory().items[0].tokens ? count : 0) {}
 
-  __device__ void run() {
+  __device__ __forceinline__ void run() {
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
       const WorkItem& item = group_.memory().items[i];
@@ -30,8 +30,12 @@ class Int4Attention {
       Queries<Codes> queries(args_, pointers);
       const ItemInputs inputs(args_, item, group_.kv_head);
 #pragma unroll 1
-      for (int buffer = 0; i == 0 && buffer < kInt4Buffers - 1; ++buffer) stream_.fetch(buffer);
+      for (int buffer = 0; i == 0 && buffer < kBuffers - 1; ++buffer) {
+        await_copies<1>();
+        stream_.fetch(buffer);
+      }
       next_stage();
+      if (i + 1 < count_) prefetch_inputs(group_.memory().items[i + 1]);
       Softmax softmax(args_, item, inputs.publish(args_, group_.memory()));
       rows <= kWarpRows / 2 ? attend<1>(item, queries, softmax) : attend<2>(item, queries, softmax);
     }
@@ -41,6 +45,7 @@ class Int4Attention {
   using Codes = CodeTraits<kSize>;
   using Recent = RecentTraits<kSize>;
   using Stages = Int4Stages<kSize>;
+  static constexpr int kBuffers = kInt4Buffers<kSize>;
 
   // A warp holds whole heads, as the rotation needs, and ends with a 16-bit cache's accumulators.
   struct Results : Codes {
@@ -51,16 +56,29 @@ class Int4Attention {
 
   // Waits for the next stage, and starts a copy into the buffer that all warps have finished with.
   __device__ void next_stage() {
-    await_copies<kInt4Buffers - 2>();
+    await_copies<kBuffers - 2>();
     group_.sync();
     stream_.fetch(buffer_);
-    buffer_ = buffer_ == kInt4Buffers - 1 ? 0 : buffer_ + 1;
+    buffer_ = buffer_ == kBuffers - 1 ? 0 : buffer_ + 1;
+  }
+
+  // An item's own loads would queue behind the copies that are then in flight.
+  __device__ void prefetch_inputs(const WorkItem& item) const {
+    constexpr int kRowLines = kSize * sizeof(uint16_t) / kLineBytes;
+    const auto [token, head] = divide(thread_index() / kRowLines, args_.group);
+    if (token >= item.tokens) return;
+    prefetch_to_l1(args_.plan.members + item.first_member + token);
+    if (is_shared(item)) return;
+    prefetch_to_l1(address<uint16_t>(args_.query, item.first_token + token,
+                                     group_.kv_head * args_.group.divisor + head,
+                                     thread_index() % kRowLines * (kSize / kRowLines)));
   }
 
   __device__ char* stage() const { return group_.memory().stages[buffer_]; }
 
   template <int kHalves>
-  __device__ void attend(const WorkItem& item, Queries<Codes>& queries, Softmax& softmax) {
+  __device__ __forceinline__ void attend(const WorkItem& item, Queries<Codes>& queries,
+                                         Softmax& softmax) {
     const Layout<kHalves> layout(rows_of(args_, item));
     const float scale = softmax.scales[0];
     typename Layout<kHalves>::Output out = {};
@@ -75,8 +93,7 @@ class Int4Attention {
                                   Queries<Codes>& queries, Softmax& softmax,
                                   Accumulator (&out)[kSize / 8]) {
     using Attention = CodeAttention<kSize, kHalves>;
-    queries.template convert<kHalves, true>(args_, softmax.scales);
-    Attention attention(queries, softmax, out);
+    Attention attention(args_, queries, softmax);
     const bool has_rows = layout.first_row < max(rows_of(args_, item), 1);
 #pragma unroll 1
     for (int i = 0;; next_stage()) {
@@ -93,7 +110,7 @@ class Int4Attention {
       }
       if (++i >= stages.of_codes) break;
     }
-    attention.rotate_back();
+    attention.rotate_back(out);
   }
 
   template <int kHalves>
@@ -131,10 +148,10 @@ class Int4Attention {
   }
 
   const AttentionArgs& args_;
-  const Int4Group group_;
+  const Int4Group<kSize> group_;
   const int count_;
   Int4Stream<kSize> stream_;
-  int buffer_ = kInt4Buffers - 1;  // This buffer holds the current stage.
+  int buffer_ = kBuffers - 1;  // This buffer holds the current stage.
 };
 
 // As in `attend_paged`, the plan and the tables are read before the wait for the previous kernel.
@@ -143,7 +160,7 @@ __global__ void __launch_bounds__(kWarpgroup, 2)
     attend_int4(const __grid_constant__ AttentionArgs args,
                 const __grid_constant__ RecentCache recent) {
   const auto [partition, kv_head] = divide(blockIdx.x, args.kv_heads);
-  const Int4Group group{int(kv_head)};
+  const Int4Group<kSize> group{int(kv_head)};
   const WorkItem& first = args.plan.items[partition];
   if (!first.tokens) {
     // The combine kernel assumes that this kernel does not end before the previous one.
@@ -157,8 +174,12 @@ __global__ void __launch_bounds__(kWarpgroup, 2)
     empty.end = 1, empty.boundary = blockIdx.x % 2;
     return item.tokens ? item : empty;
   };
-  for_each_batch(args, group, first, or_empty,
-                 [&](int count) { Int4Attention<kSize>(args, recent, group, count).run(); });
+  const int count = 1 + first.stop - first.next;
+#pragma unroll 1
+  for (int done = 0; done < count; done += kItemsAtOnce) {
+    const int some = load_items(args, group, first, done, count, or_empty);
+    Int4Attention<kSize>(args, recent, group, some).run();
+  }
 }
 
 }  // namespace kvslice

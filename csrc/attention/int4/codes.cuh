@@ -21,12 +21,17 @@ template <int kSize, int kHalves>
 class CodeAttention {
  public:
   using F = CodeTraits<kSize>;
-  using Output = Accumulator[kSize / 8];
   // A warp takes this many keys at once. Long heads have half as many tiles in a stage as warps.
   static constexpr int kKeys = std::min(kInt4Tokens, Int4Stages<kSize>::kCodeKeys / kGroupWarps);
 
-  __device__ CodeAttention(const Queries<F>& queries, Softmax& softmax, Output& out)
-      : queries_(queries), softmax_(softmax), out_(out) {}
+  __device__ CodeAttention(const AttentionArgs& args, Queries<F>& queries, Softmax& softmax)
+      : queries_(queries), softmax_(softmax) {
+    queries.template convert<kHalves, true>(args, softmax.scales);
+#pragma unroll
+    for (int i = 0; i < F::kHeadVectors && kStoresRemainders<kSize>; i += 2) {
+      store(stored_remainders(i), remainders(i));
+    }
+  }
 
   // Attends to the keys from `key` on, which lie in this tile from `row` on.
   __device__ void add(const AttentionArgs& args, const WorkItem& item, int first_row, int key,
@@ -47,7 +52,7 @@ class CodeAttention {
     with_scales(scores, scales + kInt4Tokens * sizeof(__nv_bfloat16),
                 [](float& x, float by, int) { x *= by; });
     row_scales.normalize<kHalves>(scores, [&](const auto& by) {
-      scale_rows<kHalves>(out_, by);
+      scale_rows(sums_, by);
       scale_rows<kHalves>(zero_points_, by);
     });
     add_value_codes(scores, codes);
@@ -55,7 +60,7 @@ class CodeAttention {
 
   // Turns the sums of codes into sums of values, in the layout of a 16-bit cache's accumulators.
   // The recent tokens can then be added to them, and the combine kernel needs no rotation.
-  __device__ void rotate_back() {
+  __device__ void rotate_back(Accumulator (&out)[kSize / 8]) const {
     constexpr int kDimBlocks = kSize / 16;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -65,7 +70,7 @@ class CodeAttention {
       float x[kDimBlocks][2][2];
 #pragma unroll
       for (int i = 0; i < 4 * kDimBlocks; ++i) {
-        const float sum = out_[i / 2].at[2 * half + i % 2];
+        const float sum = kHalves == 1 ? sums_[i / 4].at[i % 4] : sums_[i / 2].at[2 * half + i % 2];
         x[i / 4][i / 2 % 2][i % 2] = sum * (i / 2 % 2 ? unit : unit * 256) - zero_point;
       }
       hadamard<4 * kDimBlocks>([&](int i) -> float& { return x[i / 4][i / 2 % 2][i % 2]; });
@@ -77,7 +82,7 @@ class CodeAttention {
       // It is now dimension 8i + 2t + parity.
 #pragma unroll
       for (int i = 0; i < 2 * kDimBlocks; ++i) {
-        float* const pair = out_[i].at + 2 * half;
+        float* const pair = out[i].at + 2 * half;
         pair[0] = x[i / 2][0][i % 2], pair[1] = x[i / 2][1][i % 2];
         flip_signs<2>(pair, signs_from<0, kSize>(i / 4 * 32) >> 2 * lane_column() >> i % 4 * 8);
       }
@@ -85,6 +90,16 @@ class CodeAttention {
   }
 
  private:
+  // Returns the queries' remainders in this block of 16 dimensions and the next, as a left operand.
+  __device__ Fragment remainders(int dim_block) const {
+    const uint32_t *a = queries_.remainders[dim_block], *b = queries_.remainders[dim_block + 1];
+    return {{a[0], a[kHalves - 1], b[0], b[kHalves - 1]}};
+  }
+
+  __device__ static uint32_t* stored_remainders(int dim_block) {
+    return Int4Group<kSize>::memory().remainders[dim_block / 2][threadIdx.x].at;
+  }
+
   // Returns each half's product with the tile's centre. The high and the low bytes are the even and
   // the odd columns. A centre can be far larger than the keys' spread around it, so this product
   // also uses the queries' remainders.
@@ -110,8 +125,8 @@ class CodeAttention {
           add(sums[0], {{a[0], a[1], b[0], b[1]}});
           add(sums[1], {{a[2], a[3], b[2], b[3]}});
         }
-        a = queries_.remainders[vector + i], b = queries_.remainders[vector + i + 1];
-        add(sums[kHalves], {{a[0], a[kHalves - 1], b[0], b[kHalves - 1]}});
+        add(sums[kHalves], kStoresRemainders<kSize> ? load<4>(stored_remainders(vector + i))
+                                                    : remainders(vector + i));
       }
     }
     const float step = center_step(static_cast<uint8_t>(tile[kTile.center_low()]));
@@ -161,6 +176,8 @@ class CodeAttention {
 #pragma unroll
     for (int run = 0; run < kKeys / kMmaKeys; ++run) {
       const Fragment p = rounded<__half>(weights + 2 * run);
+      // With one half, the odd dimensions use the idle rows 8 to 15, which saves registers.
+      const Fragment for_odd = kHalves == 1 ? Fragment{{0, p.at[0], 0, p.at[2]}} : p;
       mma<__half>(zero_points_[0], p, kZeroPoints, kZeroPoints);
 #pragma unroll
       for (int vector = 0; vector < F::kHeadVectors; vector += 2) {
@@ -169,8 +186,8 @@ class CodeAttention {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const uint32_t mask = kLow << i % 2 * 8;
-          mma<__half>(out_[2 * vector + i], p, and_or(v.at[i & 2], mask, kMinus),
-                      and_or(v.at[i | 1], mask, kMinus));
+          mma<__half>(sums_[(2 * vector + i) * kHalves / 2], i % 2 ? for_odd : p,
+                      and_or(v.at[i & 2], mask, kMinus), and_or(v.at[i | 1], mask, kMinus));
         }
       }
     }
@@ -187,8 +204,7 @@ class CodeAttention {
 
   const Queries<F>& queries_;
   Softmax& softmax_;
-  Output& out_;
-  Accumulator zero_points_[1] = {};
+  Accumulator sums_[kSize / 16 * kHalves] = {}, zero_points_[1] = {};
 };
 
 }  // namespace kvslice

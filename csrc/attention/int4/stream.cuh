@@ -11,17 +11,28 @@ template <int kSize>
 constexpr int kStageTiles = kStageBytes / (kInt4Tokens * kSize);
 constexpr int kInt4StageBytes = kStageTiles<64> * Int4Tile{64}.bytes();
 
+// With long heads, the queries' remainders do not fit in the registers, and take a stage's room.
+template <int kSize>
+constexpr bool kStoresRemainders = kSize == kLongestWholeHead;
+
 // Only Hopper has the shared memory for three stages.
-template <bool kIsHopper>
-using Int4Memory = StagedMemory<kIsHopper ? 3 : 2, kInt4StageBytes>;
-constexpr int kInt4Buffers = sizeof(Int4Memory<kHasWgmma>::stages) / kInt4StageBytes;
+template <int kSize, bool kIsHopper = kHasWgmma>
+constexpr int kInt4Buffers = kIsHopper && !kStoresRemainders<kSize> ? 3 : 2;
+
+template <int kSize, bool kIsHopper = kHasWgmma>
+struct Int4Memory : StagedMemory<kInt4Buffers<kSize, kIsHopper>, kInt4StageBytes> {
+  int blocks[kWarpgroup];  // Each thread copies from this block next.
+  alignas(kVectorBytes) Fragment remainders[kStoresRemainders<kSize> ? kSize / 32 : 1][kWarpgroup];
+};
+static_assert(sizeof(Int4Memory<kLongestWholeHead>) <= 99 * 1024, "sm_86 gives no more");
 
 // A thread block is one warpgroup.
+template <int kSize>
 struct Int4Group {
   int kv_head;
 
-  __device__ Int4Memory<kHasWgmma>& memory() const {
-    return *reinterpret_cast<Int4Memory<kHasWgmma>*>(dynamic_shared_memory());
+  __device__ static Int4Memory<kSize>& memory() {
+    return *reinterpret_cast<Int4Memory<kSize>*>(dynamic_shared_memory());
   }
   __device__ void sync() const { __syncthreads(); }
 };
@@ -65,62 +76,76 @@ template <int kSize>
 class Int4Stream {
  public:
   // The stream covers the first `count` items in shared memory.
-  __device__ Int4Stream(const AttentionArgs& args, const RecentCache& recent, Int4Group group,
-                        int count)
+  __device__ Int4Stream(const AttentionArgs& args, const RecentCache& recent,
+                        Int4Group<kSize> group, int count)
       : args_(args), recent_(recent), group_(group), items_(count) {
     look_up();
+    await_copies<0>();
   }
 
-  // Starts to copy the next stage, if there is one, and always commits one cp.async group.
+  // Starts to copy the next stage, if there is one. The last group of copies that this commits
+  // holds only that stage, and all the earlier groups must be complete before the next call.
   __device__ void fetch(int buffer) {
     const uint32_t to = shared_address(group_.memory().stages[buffer]);
-    if (rows_ >= kInt4Tokens) {
-      copy_codes(to);
-    } else if (rows_ != kNothing) {
-      copy_recent(to);
+    const Source source = next_;
+    const int block = group_.memory().blocks[thread_index()];
+    look_up();
+    if (source.rows >= kInt4Tokens) {
+      copy_codes(to, source, checked(args_.blocks, block));
+    } else if (source.rows != kNothing) {
+      copy_recent(to, source, source.rows ? checked(recent_.blocks, block) : -1);
     }
     commit_copies();
-    look_up();
   }
 
  private:
   static constexpr int kTeam = kWarpgroup / kStageTiles<kSize>;
   static constexpr int kNothing = -1, kSharedTile = kInt4Tokens + 1;
 
+  // This describes a thread's copy within its block. `rows` is at most 16 for recent tokens.
+  struct Source {
+    int rows;
+    uint32_t slot;
+  };
+
   __device__ static uint32_t team() { return thread_index() / kTeam; }
 
-  // Issues the load of the block that this thread copies from next, and does not wait for it.
+  // Finds what this thread copies next. Its block's number goes to shared memory, because the
+  // compiler would wait for a load into a register at the start of the mainloop.
   __device__ void look_up() {
-    rows_ = kNothing;
-    if (item_ == items_) return;
-    const WorkItem& item = group_.memory().items[item_];
-    const Int4Stages<kSize> stages(item);
-    const bool is_codes = stage_ < stages.of_codes;
-    int key;
-    if (is_codes) {
-      key = stages.code_key(item, stage_) + team() * kInt4Tokens;
-      const bool is_read_again = is_shared(item) || args_.shape.max_query_len > item.tokens;
-      if (key < stages.boundary) rows_ = is_read_again ? kSharedTile : kInt4Tokens;
-    } else {
-      key = stages.recent_key(stage_ - stages.of_codes) + team() * kMmaKeys;
-      rows_ = min(max(item.end - key, 0), kMmaKeys);
+    next_.rows = kNothing;
+    if (item_ < items_) {
+      const WorkItem item = group_.memory().items[item_];
+      const Int4Stages<kSize> stages(item);
+      const auto find = [&](const BlockTable& table, const Divider& block_size, int key) {
+        const Division place = divide(key, block_size);
+        next_.slot = place.remainder;
+        copy_word_async(shared_address(group_.memory().blocks + thread_index()),
+                        address(table, item.request, place.quotient), next_.rows > 0);
+      };
+      if (stage_ < stages.of_codes) {
+        const int key = stages.code_key(item, stage_) + team() * kInt4Tokens;
+        const bool is_read_again = is_shared(item) || args_.shape.max_query_len > item.tokens;
+        if (key < stages.boundary) next_.rows = is_read_again ? kSharedTile : kInt4Tokens;
+        find(args_.table, args_.block_size, min(key, item.end - 1));
+      } else {
+        const int key = stages.recent_key(stage_ - stages.of_codes) + team() * kMmaKeys;
+        next_.rows = min(max(item.end - key, 0), kMmaKeys);
+        find(recent_.table, recent_.block_size, min(key, item.end - 1));
+      }
+      if (++stage_ == stages.of_codes + stages.of_recent) ++item_, stage_ = 0;
     }
-    if (++stage_ == stages.of_codes + stages.of_recent) ++item_, stage_ = 0;
-    if (rows_ <= 0) return;
-    const Division place = divide(key, is_codes ? args_.block_size : recent_.block_size);
-    slot_ = place.remainder;
-    block_ = entry(is_codes ? args_.table : recent_.table, item.request, place.quotient);
+    commit_copies();
   }
 
-  __device__ void copy_codes(uint32_t to) const {
+  __device__ void copy_codes(uint32_t to, Source source, int block) const {
     constexpr Int4Tile kTile{kSize};
     constexpr int kRowVectors = kSize / kVectorBytes, kPassRows = kTeam / kRowVectors;
     constexpr int kPassBytes = kTeam * kVectorBytes;
-    const int block = checked(args_.blocks, block_);
     const uint32_t own = thread_index() % kTeam;
-    const uint64_t policy = l2_policy(/*is_read_once=*/rows_ != kSharedTile);
+    const uint64_t policy = l2_policy(/*is_read_once=*/source.rows != kSharedTile);
     const char* const from = address(args_.key, max(block, 0), 0, group_.kv_head) +
-                             slot_ / kInt4Tokens * kTile.bytes() + own * kVectorBytes;
+                             source.slot / kInt4Tokens * kTile.bytes() + own * kVectorBytes;
     to += team() * kTile.bytes();
     // The swizzle repeats after 8 rows, which are two passes.
     const auto place = [&](int pass) {
@@ -140,12 +165,12 @@ class Int4Stream {
   }
 
   // Rows past the item's end become zeros, because the cache may hold NaN there.
-  __device__ void copy_recent(uint32_t to) const {
+  __device__ void copy_recent(uint32_t to, Source source, int block) const {
     using Stage = Swizzled<Int4Stages<kSize>::kRecentKeys>;
-    const int block = rows_ ? checked(recent_.blocks, block_) : -1, rows = block < 0 ? 0 : rows_;
+    const int rows = block < 0 ? 0 : source.rows;
     const uint32_t vector = thread_index() % kTeam;
     const PagedCache& cache = vector < kTeam / 2 ? recent_.key : recent_.value;
-    const char* const from = address(cache, max(block, 0), rows ? slot_ : 0, group_.kv_head) +
+    const char* const from = address(cache, max(block, 0), rows ? source.slot : 0, group_.kv_head) +
                              vector % (kTeam / 2) * kVectorBytes;
     to += Stage::offset(team() * kMmaKeys, vector);
 #pragma unroll
@@ -156,12 +181,10 @@ class Int4Stream {
 
   const AttentionArgs& args_;
   const RecentCache& recent_;
-  const Int4Group group_;
+  const Int4Group<kSize> group_;
   const int items_;
   int item_ = 0, stage_ = 0;  // This stage is looked up next.
-  // These describe this thread's next copy. `rows_` is at most 16 for a run of recent tokens.
-  int block_ = 0, rows_;
-  uint32_t slot_ = 0;
+  Source next_ = {};
 };
 
 }  // namespace kvslice

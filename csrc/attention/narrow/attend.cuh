@@ -285,32 +285,34 @@ __device__ inline WorkItem empty_item(Warpgroup group) {
   return item;
 }
 
-// Puts `prepare(item)` in shared memory for a batch of a partition's items at a time, and calls
-// `run` with their number.
-template <class Group, class Prepare, class Run>
-__device__ inline void for_each_batch(const AttentionArgs& args, Group group, const WorkItem& first,
-                                      Prepare prepare, Run run) {
-  const int count = 1 + first.stop - first.next;
-#pragma unroll 1
-  for (int done = 0; done < count; done += kItemsAtOnce) {
-    if (done) group.sync();
-    const int some = min(count - done, kItemsAtOnce), index = done + thread_index();
-    if (thread_index() < some) {
-      const WorkItem item = index ? args.plan.items[first.next + index - 1] : first;
-      group.memory().items[thread_index()] = prepare(item);
-    }
-    group.sync();
-    run(some);
+// Puts `prepare(item)` in shared memory for the next of a partition's `count` items, and returns
+// their number.
+template <class Group, class Prepare>
+__device__ inline int load_items(const AttentionArgs& args, Group group, const WorkItem& first,
+                                 int done, int count, Prepare prepare) {
+  if (done) group.sync();
+  const int some = min(count - done, kItemsAtOnce), index = done + thread_index();
+  if (thread_index() < some) {
+    const WorkItem item = index ? args.plan.items[first.next + index - 1] : first;
+    group.memory().items[thread_index()] = prepare(item);
   }
+  group.sync();
+  return some;
 }
 
+// Runs a partition's items.
 template <class F>
 __device__ inline void run_narrow_items(const AttentionArgs& args, Warpgroup group,
                                         const WorkItem& first) {
-  for_each_batch(
-      args, group, first,
-      [&](const WorkItem& item) { return item.tokens ? item : empty_item(group); },
-      [&](int count) { NarrowAttention<F>(args, group, count).run(); });
+  const auto or_empty = [&](const WorkItem& item) {
+    return item.tokens ? item : empty_item(group);
+  };
+  const int count = 1 + first.stop - first.next;
+#pragma unroll 1
+  for (int done = 0; done < count; done += kItemsAtOnce) {
+    const int some = load_items(args, group, first, done, count, or_empty);
+    NarrowAttention<F>(args, group, some).run();
+  }
 }
 
 }  // namespace kvslice
