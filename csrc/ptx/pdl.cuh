@@ -25,9 +25,4 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// L1 is not coherent, so call this only after `pdl_wait`.
-__device__ inline void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 }  // namespace kvslice

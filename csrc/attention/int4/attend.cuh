@@ -29,13 +29,8 @@ class Int4Attention {
       if (i == 0 && item.tokens) pdl_wait();
       Queries<Codes> queries(args_, pointers);
       const ItemInputs inputs(args_, item, group_.kv_head);
-#pragma unroll 1
-      for (int buffer = 0; i == 0 && buffer < kBuffers - 1; ++buffer) {
-        await_copies<1>();
-        stream_.fetch(buffer);
-      }
+      if (i == 0) stream_.fetch(0);
       next_stage();
-      if (i + 1 < count_) prefetch_inputs(group_.memory().items[i + 1]);
       Softmax softmax(args_, item, inputs.publish(args_, group_.memory()));
       rows <= kWarpRows / 2 ? attend<1>(item, queries, softmax) : attend<2>(item, queries, softmax);
     }
@@ -45,7 +40,6 @@ class Int4Attention {
   using Codes = CodeTraits<kSize>;
   using Recent = RecentTraits<kSize>;
   using Stages = Int4Stages<kSize>;
-  static constexpr int kBuffers = kInt4Buffers<kSize>;
 
   // A warp holds whole heads, as the rotation needs, and ends with a 16-bit cache's accumulators.
   struct Results : Codes {
@@ -56,22 +50,10 @@ class Int4Attention {
 
   // Waits for the next stage, and starts a copy into the buffer that all warps have finished with.
   __device__ void next_stage() {
-    await_copies<kBuffers - 2>();
+    await_copies<0>();
     group_.sync();
     stream_.fetch(buffer_);
-    buffer_ = buffer_ == kBuffers - 1 ? 0 : buffer_ + 1;
-  }
-
-  // An item's own loads would queue behind the copies that are then in flight.
-  __device__ void prefetch_inputs(const WorkItem& item) const {
-    constexpr int kRowLines = kSize * sizeof(uint16_t) / kLineBytes;
-    const auto [token, head] = divide(thread_index() / kRowLines, args_.group);
-    if (token >= item.tokens) return;
-    prefetch_to_l1(args_.plan.members + item.first_member + token);
-    if (is_shared(item)) return;
-    prefetch_to_l1(address<uint16_t>(args_.query, item.first_token + token,
-                                     group_.kv_head * args_.group.divisor + head,
-                                     thread_index() % kRowLines * (kSize / kRowLines)));
+    buffer_ ^= 1;
   }
 
   __device__ char* stage() const { return group_.memory().stages[buffer_]; }
@@ -151,7 +133,7 @@ class Int4Attention {
   const Int4Group<kSize> group_;
   const int count_;
   Int4Stream<kSize> stream_;
-  int buffer_ = kBuffers - 1;  // This buffer holds the current stage.
+  int buffer_ = 1;  // This buffer holds the current stage.
 };
 
 // As in `attend_paged`, the plan and the tables are read before the wait for the previous kernel.

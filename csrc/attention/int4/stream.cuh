@@ -11,16 +11,13 @@ template <int kSize>
 constexpr int kStageTiles = kStageBytes / (kInt4Tokens * kSize);
 constexpr int kInt4StageBytes = kStageTiles<64> * Int4Tile{64}.bytes();
 
-// With long heads, the queries' remainders do not fit in the registers, and take a stage's room.
+// With long heads, the queries' remainders do not fit in the registers.
 template <int kSize>
 constexpr bool kStoresRemainders = kSize == kLongestWholeHead;
 
-// Only Hopper has the shared memory for three stages.
-template <int kSize, bool kIsHopper = kHasWgmma>
-constexpr int kInt4Buffers = kIsHopper && !kStoresRemainders<kSize> ? 3 : 2;
-
-template <int kSize, bool kIsHopper = kHasWgmma>
-struct Int4Memory : StagedMemory<kInt4Buffers<kSize, kIsHopper>, kInt4StageBytes> {
+// Hopper has room for a third stage, but that was up to 10% slower on an H200.
+template <int kSize>
+struct Int4Memory : StagedMemory<2, kInt4StageBytes> {
   int blocks[kWarpgroup];  // Each thread copies from this block next.
   alignas(kVectorBytes) Fragment remainders[kStoresRemainders<kSize> ? kSize / 32 : 1][kWarpgroup];
 };
@@ -80,11 +77,11 @@ class Int4Stream {
                         Int4Group<kSize> group, int count)
       : args_(args), recent_(recent), group_(group), items_(count) {
     look_up();
+    commit_copies();
     await_copies<0>();
   }
 
-  // Starts to copy the next stage, if there is one. The last group of copies that this commits
-  // holds only that stage, and all the earlier groups must be complete before the next call.
+  // Starts to copy the next stage, if there is one. Wait for these copies before the next call.
   __device__ void fetch(int buffer) {
     const uint32_t to = shared_address(group_.memory().stages[buffer]);
     const Source source = next_;
@@ -135,7 +132,6 @@ class Int4Stream {
       }
       if (++stage_ == stages.of_codes + stages.of_recent) ++item_, stage_ = 0;
     }
-    commit_copies();
   }
 
   __device__ void copy_codes(uint32_t to, Source source, int block) const {

@@ -125,7 +125,7 @@ struct Costs {
   __device__ int wide_item() const { return by_cache(600, 350, 750); }
   __device__ int narrow_item(bool is_beside_wide) const {
     // On kvslice_int4 this includes the recent tokens, which take 4 bytes an element.
-    if (shape.is_int4()) return 60 + shape.head_size / 2;
+    if (shape.is_int4()) return 140 + shape.head_size / 2;
     return is_beside_wide ? by_cache(64, 70, 100) : by_cache(32, 32, 100);
   }
 
