@@ -28,6 +28,7 @@ def test_no_prompt_of_the_default_workloads_can_hit_the_prefix_cache():
         ("document", 40, (30720,), (20, 80), (128, 128)),
         ("rollouts", 12, (), (2048, 5120), (256, 256)),
         ("long-turns", 128, (12288,), (500, 1500), (200, 200)),
+        ("reasoning", 128, (), (500, 500), (1024, 4096)),
     ],
 )
 def test_sizes(name, requests, prefixes, own, outputs):

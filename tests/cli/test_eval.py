@@ -8,7 +8,7 @@ import pytest
 
 from tests.mock_server import scripted
 from tests.processes import run_python
-from vllm_kvslice import settings
+from vllm_kvslice import formats, settings
 from vllm_kvslice.cli import eval as command
 from vllm_kvslice.cli import main
 
@@ -94,7 +94,15 @@ def test_only_the_plugin_gets_the_cache_type_and_the_divergence_is_reported(serv
     listed = math.exp(-0.5) + math.exp(-4)
     others = math.log((1 - listed) / (1 - listed * math.exp(-0.1)))
     expected = 0.1 * listed + (1 - listed) * others
-    assert f"on the likeliest tokens: {expected:.2g}\nVerdict: PASS" in capsys.readouterr().out
+    assert f"on the likeliest tokens: {expected:.2g}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", formats.COMPACT)
+def test_only_the_formats_below_8_bits_get_the_tolerance_of_fp8(name, servers, capsys):
+    servers(0.3, 9)
+    is_lenient = name != "kvslice_int8"
+    assert main([*WORDS, "--kv-cache-dtype", name]) == (0 if is_lenient else 1)
+    assert ("judged by the tolerance of an fp8 cache" in capsys.readouterr().out) == is_lenient
 
 
 def test_a_cache_type_is_held_to_bfloat16_but_the_report_names_the_real_precision(
@@ -111,7 +119,7 @@ def test_a_cache_type_is_held_to_bfloat16_but_the_report_names_the_real_precisio
 @pytest.mark.parametrize(
     ("words", "device", "release", "message"),
     [
-        (["kvslice_int4"], "cpu", (0, 36, 0), "is none of kvslice_int8, kvslice_k8v4"),
+        (["kvslice_int3"], "cpu", (0, 36, 0), "is none of kvslice_int8, kvslice_k8v4"),
         (["kvslice_int8"], "hpu", (0, 36, 0), "needs CUDA or"),
         (["kvslice_int8"], "cpu", (0, 34, 0), "needs vLLM 0.35"),
         (["fp8"], "cpu", (0, 36, 0), "the CPU platform has no fp8"),

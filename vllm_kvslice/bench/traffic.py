@@ -34,6 +34,7 @@ class Traffic:
             self._document(),
             self._rollouts(),
             self._long_turns(),
+            self._reasoning(),
             self.arrivals("steady"),
         )
         return {workload.name: workload for workload in every}
@@ -121,6 +122,11 @@ class Traffic:
         about = f"128 long turns on one prefix of {prefix:,} tokens, 64 at once"
         work = _at_once("long-turns", about, own, [self._output(200)] * 128, (prefix,))
         return replace(work, concurrency=64)
+
+    def _reasoning(self) -> Workload:
+        prompt, outputs = self._short(500), _spread(self._output(_K), self._output(4 * _K), 128)
+        about = f"128 prompts of {prompt:,} tokens, each with up to {max(outputs):,} of output"
+        return _at_once("reasoning", about, [prompt] * 128, outputs)
 
     def _long(self, tokens: float) -> int:
         return math.ceil(tokens * self.long / LONG)

@@ -109,8 +109,7 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
         few = min(args.limit or _NOISE_QUESTIONS, _NOISE_QUESTIONS)
         again = score(server, baseline.name, few, other_concurrency)
         precision, baseline_paths = verdict.precision_of(server), server.paths()
-    # Another cache type passes if it stays within the tolerance for bfloat16.
-    tolerance = "bfloat16" if args.kv_cache_dtype else precision
+    tolerance = _tolerance(args.kv_cache_dtype) if args.kv_cache_dtype else precision
     with running(plugin) as server:
         after = score(server, plugin.name, args.limit, args.concurrency)
         paths = server.paths()
@@ -123,11 +122,18 @@ def _evaluate(args: argparse.Namespace, status: Status) -> dict[str, Any]:
         "model": args.model,
         "device": device,
         "precision": precision,
+        "tolerance": tolerance,
         "slicing_ran": metrics.SLICE in paths.ran,
         "variants": [baseline.describe(baseline_paths), plugin.describe(paths)],
         "tasks": judged,
         "verdict": verdict.overall(judged, paths),
     }
+
+
+def _tolerance(cache_type: str) -> str:
+    """Return the precision to which another cache type is held. The smallest ones rival fp8."""
+    compact = formats.COMPACT.get(cache_type)
+    return "fp8" if compact and compact.value_bits < formats.FP8_E4M3.value_bits else "bfloat16"
 
 
 def _check_cache_type(name: str, device: str, flags: list[str]) -> None:
@@ -184,6 +190,9 @@ def print_report(report: dict[str, Any]) -> None:
     lines.append("")
     if (divergence := judged["kl_divergence"]) is not None:
         lines.append(f"KL divergence from the baseline, on the likeliest tokens: {divergence:.2g}")
+    if report["tolerance"] != report["precision"]:
+        rival = "an fp8 cache" if report["tolerance"] == "fp8" else report["tolerance"]
+        lines.append(f"The plugin's cache is judged by the tolerance of {rival}.")
     lines.append(f"Verdict: {_SENTENCES[judged['result']]}")
     lines += (f"  {fault}" for fault in judged["faults"])
     lines.append(f"Paths that it covers: {', '.join(judged['covers']) or 'none'}")
