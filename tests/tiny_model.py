@@ -5,7 +5,7 @@ import torch
 VOCABULARY = 512
 
 
-def save(folder, head_size=32):
+def save(folder, head_size=32, layer_types=("full_attention", "sliding_attention")):
     """A Llama with grouped queries, one layer of full attention and one with a window."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import MinistralConfig, MinistralForCausalLM, PreTrainedTokenizerFast
@@ -22,7 +22,7 @@ def save(folder, head_size=32):
         initializer_range=0.25,  # sharp attention, so that each key matters
         tie_word_embeddings=False,
         sliding_window=700,
-        layer_types=["full_attention", "sliding_attention"],
+        layer_types=list(layer_types),
         eos_token_id=0,
     )
     torch.manual_seed(0)

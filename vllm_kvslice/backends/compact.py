@@ -1,11 +1,11 @@
 """This module registers the compact cache formats with vLLM, on each device that can serve them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from vllm_kvslice import formats
 from vllm_kvslice.backends import compact_refusal
-from vllm_kvslice.limits import BLOCK_MULTIPLE
 
 PACKED_LAYOUT = (
     "BLHNC"  # Each block holds its layers' pages side by side, so their sizes may differ.
@@ -34,6 +34,48 @@ def compact_format(config: Any) -> str | None:
     """Return the name of the compact format that the model or its draft model uses, if any."""
     draft = getattr(config.speculative_config, "kv_cache_dtype", None)
     return next((x for x in (config.cache_config.cache_dtype, draft) if x in formats.COMPACT), None)
+
+
+class CompactImpl:
+    """This base marks an impl for a compact cache, and lets `change_format` build it again."""
+
+    arguments: tuple[Sequence[Any], Mapping[str, Any]]
+    recent: Any = None  # This is the `Companion` of a layer whose format has recent tokens.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        impl = super().__new__(cls, *args, **kwargs)
+        impl.arguments = args, kwargs
+        return impl
+
+
+def can_change_format(layer: Any) -> bool:
+    """Return False if the model chose the backend or derived its own, as for chunked attention."""
+    return layer.get_attn_backend().__name__ in formats.COMPACT
+
+
+def change_format(config: Any, layer: Any, cache_type: str) -> None:
+    """Set the fields in which vLLM's `Attention` differs when it is built with this cache type."""
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import get_attn_backend
+
+    args, kwargs = layer.impl.arguments
+    args = [cache_type if each is layer.kv_cache_dtype else each for each in args]
+    with set_current_vllm_config(config):
+        layer.attn_backend = get_attn_backend(
+            layer.head_size,
+            layer.dtype,
+            cache_type,
+            has_sink=layer.has_sink,
+            attn_type=layer.attn_type,
+            has_sliding_window=layer.sliding_window is not None,
+        )
+        layer.impl = layer.attn_backend.get_impl_cls()(*args, **kwargs)
+    layer.backend = AttentionBackendEnum[layer.attn_backend.get_name()]
+    layer.kv_cache_dtype = cache_type
+    if cache_type not in formats.COMPACT:
+        layer.kv_cache_torch_dtype = layer.dtype
+    layer.impl.process_weights_after_loading(layer.dtype)
 
 
 class CompactBytes:
@@ -67,15 +109,15 @@ class CompactBytes:
             spec, state_content_bytes=formats.COMPACT[cls.name].token_bytes(spec.head_size)
         )
 
-    @staticmethod
-    def get_supported_kernel_block_sizes(*_: Any, **__: Any) -> list[Any]:
+    @classmethod
+    def get_supported_kernel_block_sizes(cls, *_: Any, **__: Any) -> list[Any]:
         from vllm.v1.attention.backend import MultipleOf
 
-        return [MultipleOf(BLOCK_MULTIPLE)]
+        return [MultipleOf(formats.COMPACT[cls.name].tile_tokens)]
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        """Return the layouts that keep a head's tokens adjacent, as a tile of 16 tokens needs."""
+        """Return the layouts that keep a head's tokens adjacent, as a tile needs."""
         from vllm.v1.attention.backends.utils import KVCacheLayout
 
         if cls.is_packed:

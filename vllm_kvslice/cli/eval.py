@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_kvslice import backends, formats, metrics, settings
+from vllm_kvslice.backends import recent
 from vllm_kvslice.cli._options import add_count
 from vllm_kvslice.cli._output import Status, plain_console, print_result, table
 from vllm_kvslice.cli._serving import add_vllm_arguments, describe
@@ -144,12 +145,14 @@ def _check_cache_type(name: str, device: str, flags: list[str]) -> None:
         raise UserError(f"{_CACHE_TYPE} {name} is none of {', '.join(formats.COMPACT)}")
     if name in formats.COMPACT and device == "hpu":
         raise UserError(f"{name} needs CUDA or {settings.CPU}=1")
+    if recent.keeps_recent_tokens(name) and device != "cpu":
+        raise UserError(f"{name} needs {settings.CPU}=1")
     if name not in ("auto", *formats.COMPACT) and device == "cpu":
-        raise UserError(
-            f"the CPU platform has no {name} cache, only {' and '.join(formats.COMPACT)}"
-        )
+        raise UserError(f"the CPU platform has no {name} cache, only {', '.join(formats.COMPACT)}")
     if name in formats.COMPACT and backends.vllm_release() < backends.COMPACT_VLLM:
         raise UserError(f"{name} needs vLLM 0.35 or later")
+    if recent.keeps_recent_tokens(name) and backends.vllm_release() < recent.OLDEST_VLLM:
+        raise UserError(f"{name} needs vLLM 0.36 or later")
 
 
 def _load_tasks(args: argparse.Namespace, device: str, status: Status) -> dict[str, Any]:

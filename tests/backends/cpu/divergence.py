@@ -20,7 +20,8 @@ from tests.tiny_model import enlarge_key_channels, next_token_logprobs, round_at
 from vllm_kvslice import formats
 from vllm_kvslice.ops.reference import encode
 
-SET_UPS = [*(("float32", name) for name in formats.COMPACT), ("bfloat16", "auto")]
+# Long steps would hide kvslice_int4's codes, so scripts/int4_accuracy.py measures that format.
+SET_UPS = [("float32", formats.INT8.name), ("float32", formats.K8V4.name), ("bfloat16", "auto")]
 
 
 def make_uneven(model, channels=(3, 20), factor=8, layers=None):
@@ -30,11 +31,11 @@ def make_uneven(model, channels=(3, 20), factor=8, layers=None):
         enlarge_key_channels(model.model.layers[layer].self_attn, rows, factor)
 
 
-def served_logprobs(folder, tokens, dtype, cache_dtype):
+def served_logprobs(folder, tokens, dtype, cache_dtype, step=512):
     """For every position. vLLM's own prompt logprobs would be a Python object for each token."""
     from vllm import LLM, SamplingParams
 
-    limits = {"max_model_len": len(tokens) + 1, "max_num_batched_tokens": 512, "max_num_seqs": 1}
+    limits = {"max_model_len": len(tokens) + 1, "max_num_batched_tokens": step, "max_num_seqs": 1}
     llm = LLM(folder, dtype=dtype, kv_cache_dtype=cache_dtype, skip_tokenizer_init=True, **limits)
     (model,), states = llm.apply_model(lambda model: model), []
     model.register_forward_hook(lambda module, inputs, out: states.append(out))

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.processes import CPU, run_python
+from tests.recent_tokens import record_steps
 from vllm_kvslice import metrics
 from vllm_kvslice.explain import probe
 from vllm_kvslice.servers.counters import Counters
@@ -20,7 +21,7 @@ def generate(folder, engine, batches, environment, explain=False):
     return replies, Paths.from_counters(Counters.parse(replies["metrics"]), output)
 
 
-def _reply(output):
+def _reply(output, steps):
     (choice,) = output.outputs
 
     def chosen(tokens, rows):
@@ -31,6 +32,9 @@ def _reply(output):
         "logprobs": chosen(choice.token_ids, choice.logprobs),
         "prompt_logprobs": chosen(output.prompt_token_ids[1:], (output.prompt_logprobs or [])[1:]),
         "cached": output.num_cached_tokens,
+        "steps": next(
+            x for r, x in steps.items() if r.request_id.split("-")[0] == output.request_id
+        ),
     }
 
 
@@ -40,12 +44,14 @@ def _main(path):
     from vllm.v1.metrics.prometheus import get_prometheus_registry
 
     job = pickle.loads(path.read_bytes())
+    steps = record_steps()
     llm = LLM(**job["engine"], disable_log_stats=False)
     replies, at_start = {}, metrics.read()
     for name, requests in job["batches"].items():
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
         parameters = [SamplingParams(**given) for _, given in requests]
-        replies[name] = [_reply(each) for each in llm.generate(prompts, parameters, use_tqdm=False)]
+        outputs = llm.generate(prompts, parameters, use_tqdm=False)
+        replies[name] = [_reply(each, steps) for each in outputs]
     counts = [each.value for each in llm.get_metrics() if each.name == "vllm:num_preemptions"]
     served = generate_latest(get_prometheus_registry()).decode()
     totals = {"preemptions": sum(counts), "at start": at_start, "metrics": served}
@@ -59,6 +65,13 @@ def _main(path):
             each.backend.name,
         ]
         for each in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+        if hasattr(each, "impl")
+    ]
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    totals["pages"] = [
+        (spec.block_size, spec.page_size_bytes)
+        for group in scheduler.kv_cache_config.kv_cache_groups
+        for spec in getattr(group, "kv_cache_specs", {}).values()
     ]
     if job["explain"]:  # Here, since a process of its own would import vLLM again.
         model, options = job["engine"].pop("model"), job["engine"].items()

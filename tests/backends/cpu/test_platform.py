@@ -11,6 +11,7 @@ import torch
 from tests import tiny_model
 from tests.processes import CPU, run_python
 from vllm_kvslice import backends, settings
+from vllm_kvslice.backends import recent
 
 pytestmark = pytest.mark.vllm
 
@@ -45,6 +46,11 @@ LAYERS = {
 
 
 COMPACT = ["a --block-size that 16 does not divide", "heads of size 96"]
+INT4 = {
+    "hybrid KV cache manager is off": {"disable_hybrid_kv_cache_manager": True},
+    "--block-size that 64 divides": {"block_size": 32},
+    "--prefix-match-unit that 64 divides": {"prefix_match_unit": 32},
+}
 HAS_COMPACT = backends.vllm_release() >= backends.COMPACT_VLLM
 
 
@@ -77,7 +83,13 @@ def _try_everything(folder):
         errors["a --block-size that 16 does not divide"] = error(configure, **int8, block_size=24)
         errors["heads of size 96"] = error(compact.Impl, 1, 96, 1.0, 1, **plain | int8)
         spec = SimpleNamespace(dtype=torch.uint8, head_size=128, head_size_v=64)
-        errors["values of another size"] = error(compact.Int8Backend.customize_spec, spec)
+        for cause, arguments in INT4.items():
+            errors[cause] = error(configure, kv_cache_dtype="kvslice_int4", **arguments)
+        with patch.object(backends, "vllm_release", lambda: (0, 35, 0)):
+            errors["vLLM 0.36 or later"] = error(configure, kv_cache_dtype="kvslice_int4")
+        errors["values of another size"] = error(
+            compact.BACKENDS["kvslice_int8"].customize_spec, spec
+        )
     else:
         errors["no hook"] = error(configure, **int8)
     cache = config.cache_config
@@ -101,6 +113,13 @@ def test_refuses_by_name(tried, name):
 @pytest.mark.skipif(not HAS_COMPACT, reason="this vLLM lacks the hook")
 def test_a_compact_cache_refuses_values_of_another_size(tried):
     assert "does not support values of another size" in tried["errors"]["values of another size"]
+
+
+@pytest.mark.skipif(backends.vllm_release() < recent.OLDEST_VLLM, reason="this vLLM is too old")
+@pytest.mark.parametrize("cause", [*INT4, "vLLM 0.36 or later"])
+def test_int4_refuses_an_engine_that_would_mishandle_its_recent_tokens(tried, cause):
+    _, _, refused = tried["errors"][cause].partition("kvslice_int4 cannot be served because")
+    assert cause in refused, tried["errors"][cause]
 
 
 @pytest.mark.skipif(HAS_COMPACT, reason="this vLLM has the hook")

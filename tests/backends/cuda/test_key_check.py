@@ -12,6 +12,7 @@ from vllm_kvslice import backends, log
 from vllm_kvslice.backends import compact, key_check
 from vllm_kvslice.backends.cuda.adapters.compact import BACKENDS
 from vllm_kvslice.backends.cuda.adapters.flash import KVSliceFlashBackend
+from vllm_kvslice.backends.key_check import probe
 
 pytestmark = pytest.mark.skipif(
     backends.vllm_release() < backends.COMPACT_VLLM, reason="this vLLM lacks the hook"
@@ -61,6 +62,19 @@ def test_a_spoiled_layer_becomes_what_vllm_builds_for_a_skipped_one(config):
 def test_layers_that_share_a_cache_change_together(config, noise):
     key_check.apply(config, INT8, noise)
     assert cache_types(config) == [INT8, INT8, "auto", "auto"]
+
+
+def test_int4_has_a_limit_of_its_own(config):
+    key_check.apply(config, "kvslice_int4", {"layers.0": 0.24, "layers.1": 0.26})
+    assert config.cache_config.kv_cache_dtype_skip_layers == ["1"]
+
+
+@pytest.mark.parametrize("tokens", [40, 128])
+def test_int4_is_judged_on_its_centred_keys(tokens):
+    key = torch.randn(tokens, 2, 64, generator=torch.manual_seed(0))
+    shifted = key + 40 * torch.eye(64)[7]
+    plain, biased = (probe._mean_squared_errors("kvslice_int4", x).mean() for x in (key, shifted))
+    assert 0.001 < plain < 0.005 and biased < 1.2 * plain
 
 
 def test_the_heads_of_all_ranks_and_the_layers_of_all_stages_count():

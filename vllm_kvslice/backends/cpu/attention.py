@@ -1,5 +1,6 @@
 """The CPU backend writes the cache with the reference op, and attends one request at a time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -23,20 +24,25 @@ _NO_SCALE = torch.ones(())
 
 @dataclass(frozen=True)
 class Request:
+    row: int  # the request's index in the batch
     tokens: slice  # the request's tokens in the flattened batch
     length: int  # the context length plus the query length
     blocks: torch.Tensor
 
+    @property
+    def context_len(self) -> int:
+        return self.length - (self.tokens.stop - self.tokens.start)
+
     def first_key(self, window: int | None) -> int:
         """Return the position of the earliest key that any of the request's queries attends to."""
-        context_len = self.length - (self.tokens.stop - self.tokens.start)
-        return 0 if window is None else max(0, context_len - window + 1)
+        return 0 if window is None else max(0, self.context_len - window + 1)
 
 
 @dataclass
 class Metadata:
     requests: list[Request]
     tiling: Tiling
+    batch: CommonAttentionMetadata
 
 
 class KVSliceCpuBackend(AttentionBackend):
@@ -107,7 +113,7 @@ class Builder(AttentionMetadataBuilder[Metadata]):
         starts = batch.query_start_loc[: batch.num_reqs + 1].tolist()
         lengths = batch.seq_lens.tolist()
         requests = [
-            Request(slice(start, end), lengths[index], batch.block_table_tensor[index])
+            Request(index, slice(start, end), lengths[index], batch.block_table_tensor[index])
             for index, (start, end) in enumerate(pairwise(starts))
             if end > start
         ]
@@ -115,9 +121,9 @@ class Builder(AttentionMetadataBuilder[Metadata]):
             for request in requests:
                 query_len = request.tokens.stop - request.tokens.start
                 for window in self.windows:
-                    context_len = request.length - request.first_key(window) - query_len
+                    context_len = request.context_len - request.first_key(window)
                     self.tiling.count(query_len, context_len, window, layers=(self, window))
-        return Metadata(requests, self.tiling)
+        return Metadata(requests, self.tiling, batch)
 
 
 class Impl(AttentionImpl[Metadata]):
@@ -180,10 +186,11 @@ class Impl(AttentionImpl[Metadata]):
         """Attend with `query` into `output`, both [tokens, H, D]. New keys are already cached."""
         if attn_metadata is None:  # The profiling run has no metadata.
             return output.zero_()
-        for request in attn_metadata.requests:
+        gathered = self.keys_and_values(key, value, kv_cache, attn_metadata)
+        for request, keys_and_values in zip(attn_metadata.requests, gathered, strict=True):
             result = attend(
                 query[request.tokens].transpose(0, 1)[None],
-                *self._gather(kv_cache, request),
+                *keys_and_values,
                 attn_metadata.tiling,
                 scale=self.scale,
                 window=self.window,
@@ -191,6 +198,12 @@ class Impl(AttentionImpl[Metadata]):
             )
             output[request.tokens] = result[0].transpose(0, 1)
         return output
+
+    def keys_and_values(
+        self, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, step: Metadata
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield each request's keys and values, given the step's own and the cache."""
+        return (self._gather(kv_cache, request) for request in step.requests)
 
     def _gather(
         self, kv_cache: torch.Tensor, request: Request

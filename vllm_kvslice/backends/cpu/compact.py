@@ -1,15 +1,17 @@
 """On a compact cache, the CPU backend dequantises a request's blocks and then attends as usual."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from vllm_kvslice.backends.compact import CompactBytes
+from vllm_kvslice import ops
+from vllm_kvslice.backends.compact import CompactBytes, CompactImpl
 from vllm_kvslice.backends.cpu import attention
 from vllm_kvslice.backends.cpu.limits import refuse
-from vllm_kvslice.backends.key_check import CompactImpl
 from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import compact
+from vllm_kvslice.ops.recent import RecentCache, boundary
 
 
 class Impl(CompactImpl, attention.Impl):
@@ -40,10 +42,55 @@ class Impl(CompactImpl, attention.Impl):
         return torch.cat(halves, dim=-1).unflatten(0, (count, block_size)).transpose(1, 2)
 
 
+class TiledImpl(Impl):
+    """This impl writes the cache for recent tokens, and encodes each tile once it is complete."""
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        recent = self.recent
+        key, value = key.to(recent.dtype), value.to(recent.dtype)
+        attention.Impl.do_kv_cache_update(self, layer, key, value, recent.kv_cache, recent.slots())
+
+    def keys_and_values(
+        self,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        step: attention.Metadata,
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        tiles, batch = kv_cache.transpose(1, 2), step.batch
+        held = RecentCache(*self._split(self.recent.kv_cache.transpose(1, 2)), self.recent.table())
+        # This precedes all attention, because a prefix hit may read another request's new tiles.
+        ops.encode_tiles(
+            *(tiles, held.keys, held.values, batch.block_table_tensor, held.table),
+            *(batch.seq_lens, batch.query_start_loc),
+            tokens=len(key),
+            key=key.to(held.keys.dtype),
+            value=value.to(held.keys.dtype),
+        )
+        for request in step.requests:
+            row, context, size = request.row, request.context_len, tiles.shape[1]
+            coded = torch.arange(boundary(context, held.table[row].tolist(), held.keys.shape[1]))
+            slots = request.blocks[coded // size].long() * size + coded % size
+            parts = (
+                compact.read(self.cache_format, tiles, slots, self.head_size),
+                held.read(row, range(len(coded), context)),
+                (key[request.tokens], value[request.tokens]),
+            )
+            keys, values = (torch.cat(x).transpose(0, 1)[None] for x in zip(*parts, strict=True))
+            yield keys, values
+
+
 class _Backend(CompactBytes, attention.KVSliceCpuBackend):
-    @staticmethod
-    def get_impl_cls() -> type[Impl]:
-        return Impl
+    @classmethod
+    def get_impl_cls(cls) -> type[Impl]:
+        return TiledImpl if COMPACT[cls.name].recent_tokens else Impl
 
 
 BACKENDS = _Backend.for_each_format(globals())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from vllm.config import VllmConfig
 
 from vllm_kvslice import formats, settings
+from vllm_kvslice.backends import recent
 from vllm_kvslice.limits import BLOCK_MULTIPLE
 
 
@@ -45,3 +46,4 @@ def check_engine(config: VllmConfig) -> None:
             "dual-batch overlap": parallel.enable_dbo,
         }
     )
+    recent.require_support(config, cache_dtype)

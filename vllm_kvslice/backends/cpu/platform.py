@@ -7,6 +7,7 @@ import psutil
 from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
 
+from vllm_kvslice.backends import recent
 from vllm_kvslice.backends.cpu import internals
 
 # Importing vllm.config here would be circular, because it needs the platform.
@@ -38,6 +39,17 @@ class KVSliceCpuPlatform(CpuPlatform):
         name = attn_selector_config.kv_cache_dtype
         backend = compact.BACKENDS.get(name, attention.KVSliceCpuBackend)
         return f"{backend.__module__}.{backend.__name__}"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        recent.add_companions(vllm_config)
+        super().update_block_size_for_backend(vllm_config)
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
+        if recent.keeps_recent_tokens(vllm_config.cache_config.cache_dtype):
+            return f"{recent.__name__}.pages.Builder"
+        return super().get_kv_cache_config_builder_cls(vllm_config)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

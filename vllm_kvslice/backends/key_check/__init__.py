@@ -10,26 +10,22 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from vllm_kvslice import formats, log
-from vllm_kvslice.backends import compact_refusal
-from vllm_kvslice.backends.compact import compact_format
+from vllm_kvslice import log
+from vllm_kvslice.backends import compact_refusal, recent
+from vllm_kvslice.backends.compact import (
+    CompactImpl,
+    can_change_format,
+    change_format,
+    compact_format,
+)
 
 # A format may add noise of at most this standard deviation to a layer's attention scores. The
 # layers of SmolLM2 and SmolLM3 have 0.003 to 0.03. Each layer that is at the limit adds about
 # 0.00006 of KL divergence.
 MAX_SCORE_NOISE = 0.05
+# In kvslice_int4, those layers have up to 0.13, and the worse half of Pythia's have 0.3 to 27.
+MAX_TILED_SCORE_NOISE = 0.25
 _SKIP_FLAG = "--kv-cache-dtype-skip-layers"
-
-
-class CompactImpl:
-    """This base marks an impl for a compact cache, and lets the check build it again in 16 bits."""
-
-    arguments: tuple[Sequence[Any], Mapping[str, Any]]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        impl = super().__new__(cls, *args, **kwargs)
-        impl.arguments = args, kwargs
-        return impl
 
 
 def install() -> None:
@@ -38,6 +34,7 @@ def install() -> None:
 
     def load_model(wrapper: Any, *args: Any, **kwargs: Any) -> None:
         wrapper.worker.load_model(*args, **kwargs)
+        recent.substitute_formats(wrapper.worker.vllm_config)
         _check(wrapper.worker)
 
     WorkerWrapperBase.load_model = load_model
@@ -76,8 +73,9 @@ def apply(config: Any, name: str, noise: Mapping[str, float]) -> None:
     """Give 16 bits to the layers with too much noise, as if the user had skipped them."""
     from vllm.model_executor.models.utils import extract_layer_index
 
+    limit = MAX_TILED_SCORE_NOISE if recent.keeps_recent_tokens(name) else MAX_SCORE_NOISE
     # A noise of NaN fails this comparison too.
-    spoiled = {layer for layer, value in noise.items() if not value <= MAX_SCORE_NOISE}
+    spoiled = {layer for layer, value in noise.items() if not value <= limit}
     if not spoiled:
         worst = max(noise.values())
         log.info_once(f"{name} holds every layer's keys: it adds at most {worst:.2g} to the scores")
@@ -95,17 +93,17 @@ def apply(config: Any, name: str, noise: Mapping[str, float]) -> None:
     skipped = [*dict.fromkeys([*cache.kv_cache_dtype_skip_layers, *numbers])]
     problem = (
         f"would add noise of up to {max(noise[each] for each in spoiled):.2g} to the attention "
-        f"scores of layers {', '.join(numbers)}, where the limit is {MAX_SCORE_NOISE}"
+        f"scores of layers {', '.join(numbers)}, where the limit is {limit}"
     )
     remedy = f"{_SKIP_FLAG} {' '.join(skipped)}"
     # In two cases the user must pass the flag. Under elastic expert parallelism, a replica that
     # joins later sees only the flags. And a backend that the model has derived from ours, as for
     # chunked attention, cannot be rebuilt from vLLM's.
-    is_derived = any(x.attn_backend.__name__ not in formats.COMPACT for x in changing.values())
-    if config.parallel_config.enable_elastic_ep or is_derived:
+    is_fixed = not all(map(can_change_format, changing.values()))
+    if config.parallel_config.enable_elastic_ep or is_fixed:
         raise compact_refusal(name, f"it {problem}. Add {remedy}")
     for layer in changing.values():
-        _use_16_bits(layer)
+        change_format(config, layer, "auto")
     cache.kv_cache_dtype_skip_layers = skipped
     log.warning_once(f"{name} {problem}. Those layers keep 16 bits, as with {remedy}")
 
@@ -113,24 +111,3 @@ def apply(config: Any, name: str, noise: Mapping[str, float]) -> None:
 def cache_owner(layer: Any) -> str:
     """Return the name of the layer that writes the cache which this layer reads."""
     return layer.kv_sharing_target_layer_name or layer.layer_name
-
-
-def _use_16_bits(layer: Any) -> None:
-    """Set the fields in which vLLM's `Attention` differs when it is built as a skipped layer."""
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum
-    from vllm.v1.attention.selector import get_attn_backend
-
-    args, kwargs = layer.impl.arguments
-    args = ["auto" if each is layer.kv_cache_dtype else each for each in args]
-    layer.attn_backend = get_attn_backend(
-        layer.head_size,
-        layer.dtype,
-        "auto",
-        has_sink=layer.has_sink,
-        attn_type=layer.attn_type,
-        has_sliding_window=layer.sliding_window is not None,
-    )
-    layer.backend = AttentionBackendEnum[layer.attn_backend.get_name()]
-    layer.kv_cache_dtype, layer.kv_cache_torch_dtype = "auto", layer.dtype
-    layer.impl = layer.attn_backend.get_impl_cls()(*args, **kwargs)
-    layer.impl.process_weights_after_loading(layer.dtype)

@@ -17,10 +17,10 @@ from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionType
 
-from vllm_kvslice.backends.key_check import CompactImpl, cache_owner
-from vllm_kvslice.formats import COMPACT
-from vllm_kvslice.limits import BLOCK_MULTIPLE
-from vllm_kvslice.ops import compact
+from vllm_kvslice.backends.compact import CompactImpl
+from vllm_kvslice.backends.key_check import cache_owner
+from vllm_kvslice.formats import COMPACT, INT4
+from vllm_kvslice.ops import compact, int4
 
 _TOKENS = 128
 
@@ -125,8 +125,16 @@ class _PlainAttention:
 def _mean_squared_errors(name: str, key: Tensor) -> Tensor:
     """Return, as [T, Hkv], how far each key moves when the format stores it."""
     tokens, heads, size = key.shape
-    cache = compact.zeros(name, tokens // BLOCK_MULTIPLE + 1, BLOCK_MULTIPLE, heads, size)
-    cache, slots = cache.to(key.device), torch.arange(tokens, device=key.device)
-    compact.write(COMPACT[name], key, key, cache, slots)
-    stored, _ = compact.read(COMPACT[name], cache, slots, size)
+    tile = COMPACT[name].tile_tokens
+    cache = compact.zeros(name, -(-tokens // tile), tile, heads, size, device=key.device)
+    slots = torch.arange(len(cache) * tile, device=key.device)
+    if name == INT4.name:
+        # Most of a long request's tiles lie around their mean key, and hold no attention sink.
+        others = key[(slots % tokens).clamp(min=min(1, tokens - 1))]
+        int4.write(others, others, cache, slots, start=tile)
+    else:
+        compact.write(COMPACT[name], key, key, cache, slots[:tokens])
+    stored, _ = compact.read(COMPACT[name], cache, slots[:tokens], size)
+    if name == INT4.name:
+        stored[0] = key[0]  # The first tile takes this key as its centre.
     return (stored - key).square().mean(-1)

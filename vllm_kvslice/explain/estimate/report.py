@@ -28,7 +28,8 @@ _MOST_COMPARED = 4000
 def caches() -> list[str]:
     """Return the cache types with which vLLM must have built the model for an estimate."""
     has_compact = backends.vllm_release() >= backends.COMPACT_VLLM
-    return ["auto", "fp8", *(formats.COMPACT if has_compact else ())]
+    on_cuda = [name for name, each in formats.COMPACT.items() if not each.recent_tokens]
+    return ["auto", "fp8", *(on_cuda if has_compact else ())]
 
 
 def build(explained: Explained, trace: Trace) -> dict[str, Any]:

@@ -15,13 +15,12 @@ from vllm.v1.attention.backend import (
 )
 
 from vllm_kvslice import formats, settings
-from vllm_kvslice.backends import compact_refusal
-from vllm_kvslice.backends.compact import CompactBytes
+from vllm_kvslice.backends import compact_refusal, recent
+from vllm_kvslice.backends.compact import CompactBytes, CompactImpl
 from vllm_kvslice.backends.cuda import models, private
 from vllm_kvslice.backends.cuda.adapters import require_served
 from vllm_kvslice.backends.cuda.adapters.builder import KVSliceBuilder
 from vllm_kvslice.backends.cuda.adapters.impl import KVSliceImpl
-from vllm_kvslice.backends.key_check import CompactImpl
 from vllm_kvslice.limits import BLOCK_MULTIPLE
 
 
@@ -112,6 +111,7 @@ def choose(selected: Any, layer: Any) -> str:
     other = selected and selected.name != backend.get_name() and selected.name
     has_odd_blocks = (layer.block_size or 0) % BLOCK_MULTIPLE
     obstacles = {
+        "only the CPU platform serves it": recent.keeps_recent_tokens(name),
         "the model has multi-head latent attention (MLA)": layer.use_mla,
         f"it needs heads of {' or '.join(map(str, sizes))}, not {size}": size not in sizes,
         f"it needs a --block-size that {BLOCK_MULTIPLE} divides": has_odd_blocks,
