@@ -123,7 +123,6 @@ def test_a_cache_type_is_held_to_bfloat16_but_the_report_names_the_real_precisio
         (["kvslice_int8"], "hpu", (0, 36, 0), "needs CUDA or"),
         (["kvslice_int8"], "cpu", (0, 34, 0), "needs vLLM 0.35"),
         (["kvslice_int4"], "cpu", (0, 35, 0), "needs vLLM 0.36"),
-        (["kvslice_int4"], "cuda", (0, 36, 0), "needs VLLM_KVSLICE_CPU=1"),
         (["fp8"], "cpu", (0, 36, 0), "the CPU platform has no fp8"),
         (["fp8", "--vllm", "--kv_cache_dtype=fp8"], "cuda", (0, 36, 0), "or after it for both"),
     ],

@@ -151,6 +151,7 @@ def test_an_estimate_ends_with_the_command_to_run(explain, answers, trace, tmp_p
     assert (traffic["speedup"]["auto"] == 1) >= (name == "mla")
     assert caveat in str(traffic["caveats"]) and "stock_fp8" in traffic["speedup"]
     assert ("kvslice_int8" in traffic["speedup"]) == (IS_NEWEST and name != "mla")
+    assert ("kvslice_int4" in traffic["speedup"]) == (IS_NEWEST and name != "mla")
     assert ("no figure for kvslice_int8" in str(traffic["caveats"])) == (
         IS_NEWEST and name == "mla"
     )

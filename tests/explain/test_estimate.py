@@ -137,6 +137,14 @@ def test_a_hybrid_model_gains_little_on_recorded_traffic(name, measured):
     assert found["kvslice_int8"] == pytest.approx(measured, rel=0.05)
 
 
+def test_int4_gains_most_on_long_outputs_and_its_figure_is_marked_as_unmeasured():
+    explained = qwen3_4b(caches=DENSE | {"kvslice_int4": (39_168, 17_547_264, 64)})
+    long, short = (report.build(explained, as_trace(name)) for name in ("reasoning", "decode32"))
+    assert long["speedup"]["kvslice_int4"] > long["speedup"]["kvslice_k8v4"]
+    assert short["speedup"]["kvslice_int4"] < short["speedup"]["kvslice_k8v4"]
+    assert "kvslice_int4 has not been compared" in long["caveats"][-1]
+
+
 def test_a_hybrid_models_larger_block_ends_prefix_hits_early():
     found = report.build(qwen3_5_4b(), as_trace("system-prompt"))["speedup"]
     assert found["kvslice_int8"] < 1 < found["auto"]

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -20,6 +21,7 @@ from tests.gpu.generate import NEW_TOKENS
 from tests.gpu.runs import ENGINE, EXPLAINED, RUNS, SECOND
 from tests.processes import ROOT
 from vllm_kvslice import metrics
+from vllm_kvslice.backends import recent
 
 DISTURBED = "Error in memory profiling"  # Another process freed memory meanwhile.
 TIMEOUT = 420
@@ -133,23 +135,31 @@ class Engines:
 
     def error_of_the_format(self, name):
         """The same for that float32 model itself, once its cache is the run's compact one."""
-        with models.caching_in(RUNS[name][2]["kv_cache_dtype"]):
-            compacted = self._exact_logprobs(name)
-        return self._distance(compacted, self._exact_logprobs(name))
+        return self._distance(self._logprobs_in_the_format(name), self._exact_logprobs(name))
 
-    def _exact_logprobs(self, name):
+    def distance_from_the_format(self, name):
+        return self._distance(self.result(name)["logprobs"], self._logprobs_in_the_format(name))
+
+    @cache  # noqa: B019
+    def _logprobs_in_the_format(self, name):
+        cache_type, steps = RUNS[name][2]["kv_cache_dtype"], self.result(name)["steps"]
+        if recent.keeps_recent_tokens(cache_type):
+            return self._exact_logprobs(
+                name, lambda model, tokens: models.reading_tiles(model, name, steps[tuple(tokens)])
+            )
+        return self._exact_logprobs(name, lambda *_: models.caching_in(cache_type))
+
+    def _exact_logprobs(self, name, caching=lambda model, tokens: nullcontext()):
         result = self.result(name)
         self.waves[-1].result()  # This takes GPU memory, which would disturb a profiling run.
         model = self.models[RUNS[name][0]].to("cuda" if torch.cuda.is_available() else "cpu")
         by_lora = {False: model, True: models.with_lora(model)}
         requests = zip(result["prompts"], result["tokens"], result["has_lora"], strict=True)
-        with torch.no_grad():
-            logits = [
-                by_lora[lora](torch.tensor([prompt + tokens[:-1]], device=model.device))
-                .logits[0, -NEW_TOKENS:]
-                .clone()
-                for prompt, tokens, lora in requests
-            ]
+        logits = []
+        for prompt, tokens, lora in requests:
+            inputs = torch.tensor([prompt + tokens[:-1]], device=model.device)
+            with torch.no_grad(), caching(by_lora[lora], prompt + tokens):
+                logits.append(by_lora[lora](inputs).logits[0, -NEW_TOKENS:].clone())
         return torch.stack(logits).log_softmax(-1).cpu()
 
     @staticmethod

@@ -8,6 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from tests.gpu import models
+from tests.recent_tokens import record_steps
 from tests.tiny_model import VOCABULARY, random_prompt
 from vllm_kvslice import metrics, settings
 from vllm_kvslice.explain import layers
@@ -30,7 +31,9 @@ CROWD = [
 
 # Under a small budget of tokens, each of these arrives while the earlier ones decode.
 TURNS = [[random_prompt(3000, 60) + random_prompt(20 + 7 * i, 61 + i) for i in range(16)]]
-TRAFFIC = {None: BATCHES, "crowd": CROWD, "turns": TURNS}
+# The second batch starts with a prompt that is all in whole blocks, and all cached.
+REPEATS = [[LONG[:3008], *BATCHES[0]], [LONG[:3008], *BATCHES[1]]]
+TRAFFIC = {None: BATCHES, "crowd": CROWD, "turns": TURNS, "repeats": REPEATS}
 
 
 def add_sinks():
@@ -117,7 +120,7 @@ def main(spec, result_file):
     kind = Path(spec["model"]).name
     if "sinks" in kind:
         add_sinks()
-    if spec.get("speculative_config", {}).get("method") == "draft_model":
+    if spec.get("speculative_config", {}).get("method") in ("draft_model", "eagle"):
         spec["speculative_config"]["model"] = spec["model"]
     if spec.pop("splits_mixed_steps", False):  # These models have too few keys to earn it.
         from vllm_kvslice.backends.cuda import router
@@ -129,6 +132,7 @@ def main(spec, result_file):
     scheduled = record_calls(Scheduler, "schedule", describe_step)
     registry._run_in_subprocess = lambda work: work()  # It would import vLLM a second time.
     topk_topp_sampler.HAS_TRITON = False  # No run uses that kernel, which compiles for minutes.
+    steps_by_request = record_steps()
     decoding_layers = record_decoding_layers()
     llm = LLM(**spec)
     at_start, compiled_at_start = metrics.read(), flash_4_kernels()
@@ -156,6 +160,8 @@ def main(spec, result_file):
             has_lora += [each is not None for each in loras for _ in range(params.n)]
             if "kv_offloading_size" in spec:  # So a later hit can only be a reload.
                 assert llm.reset_prefix_cache()
+            if "enable_sleep_mode" in spec:
+                llm.sleep(), llm.wake_up()
     samples = [sample for output in outputs for sample in output.outputs]
     steps = [step for sample in samples for step in sample.logprobs]
     query_lens = [tokens for step, _ in scheduled for tokens in step]
@@ -163,6 +169,7 @@ def main(spec, result_file):
     result = {
         "prompts": [list(output.prompt_token_ids) for output in outputs for _ in output.outputs],
         "has_lora": has_lora,
+        "steps": {tuple(request.all_token_ids): x for request, x in steps_by_request.items()},
         "tokens": [list(sample.token_ids) for sample in samples],
         "logprobs": torch.tensor([[step[t].logprob for t in range(VOCABULARY)] for step in steps]),
         "kernels": sorted({event.key for event in profile.key_averages()}),

@@ -1,6 +1,7 @@
 """Small random models with sharp attention, so that every cached key shows in the output."""
 
 import json
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from unittest import mock
@@ -8,7 +9,9 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 
+from tests import recent_tokens
 from tests.tiny_model import VOCABULARY, enlarge_key_channels
+from vllm_kvslice.backends import recent
 from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import compact
 
@@ -65,6 +68,7 @@ MODELS = {
             "layer_types": ["linear_attention", "full_attention"] * 2,
             "linear_num_key_heads": 2,
             "linear_num_value_heads": 4,
+            "mtp_num_hidden_layers": 1,
         },
     ),
     "sinks": ("qwen3", {"head_dim": 64, "num_attention_heads": 16}),
@@ -106,16 +110,41 @@ def caching_in(name):
     """Within it, Transformers' models read their keys and values from a compact format."""
     from transformers import Cache
 
-    def update(self, key, value, *_, **__):
-        _, heads, tokens, size = key.shape
-        cache = compact.zeros(name, -(-tokens // 16), 16, heads, size, device=key.device)
-        slots = torch.arange(tokens, device=key.device)
-        compact.write(COMPACT[name], key[0].transpose(0, 1), value[0].transpose(0, 1), cache, slots)
-        return [
-            each.transpose(0, 1)[None] for each in compact.read(COMPACT[name], cache, slots, size)
-        ]
+    return mock.patch.object(Cache, "update", lambda _, *rows, **__: _stored(name, *rows[:2]))
 
-    return mock.patch.object(Cache, "update", update)
+
+def _stored(name, key, value):
+    _, heads, tokens, size = key.shape
+    cache = compact.zeros(name, -(-tokens // 16), 16, heads, size, device=key.device)
+    slots = torch.arange(tokens, device=key.device)
+    compact.write(COMPACT[name], key[0].transpose(0, 1), value[0].transpose(0, 1), cache, slots)
+    return [each.transpose(0, 1)[None] for each in compact.read(COMPACT[name], cache, slots, size)]
+
+
+@contextmanager
+def reading_tiles(model, name, steps):
+    """Within it, the model reads kvslice_int4 as a request with these steps did in a run."""
+    from transformers import AttentionInterface
+
+    hit, run_has_skipped = steps[0][1], "skipping" in name
+    # Another request computed the hit, in steps of about this length.
+    earlier = [(0, start, min(start + 1024, hit), not start) for start in range(0, hit, 1024)]
+    edges = recent_tokens.boundaries(earlier + steps)
+
+    def attend(module, query, key, value, mask, scaling, sliding_window=None, softcap=None, **_):
+        is_skipped = run_has_skipped and module.layer_idx == 1
+        if sliding_window and not is_skipped:
+            key, value = _stored(recent.SUBSTITUTE.name, key, value)
+        own = {} if sliding_window or is_skipped else edges
+        sinks = SINKS.to(query.device) if "sinks" in name else None
+        rows = query[0], key[0], value[0]
+        out = recent_tokens.attention(*rows, scaling, own, softcap, sinks, sliding_window)
+        return out.transpose(0, 1)[None], None
+
+    AttentionInterface.register("tiles", attend)
+    before, model.config._attn_implementation = model.config._attn_implementation, "tiles"
+    yield
+    model.config._attn_implementation = before
 
 
 def lora_weights(model):

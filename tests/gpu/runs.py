@@ -1,6 +1,7 @@
 """The engines that the GPU tests start. A run is compared with "<its first word> stock"."""
 
 from vllm_kvslice import backends
+from vllm_kvslice.backends import recent
 
 STOCK = {"VLLM_KVSLICE_ENABLED": "0"}
 PAGED = {"VLLM_KVSLICE_LAYOUT": "paged"}
@@ -184,6 +185,30 @@ if backends.vllm_release() >= backends.COMPACT_VLLM:
         "crowd int8": ("qwen3", {}, INT8 | CROWD),
         "crowd k8v4": ("qwen3", {}, CROWD | {"kv_cache_dtype": "kvslice_k8v4"}),
     }
-RUNS = ADAPTERS | COMPACT | FIRST | SECOND | DECODING
+
+# For test_int4_engine.py.
+INT4, TILED = {"kv_cache_dtype": "kvslice_int4"}, {}
+if backends.vllm_release() >= recent.OLDEST_VLLM:
+    # These drafters have random weights, so the target rejects nearly all that they propose.
+    UNTRAINED = {"num_speculative_tokens": 3, "draft_load_config": {"load_format": "dummy"}}
+    EAGLE, MTP = ({"speculative_config": UNTRAINED | {"method": x}} for x in ("eagle", "mtp"))
+    OFFLOADING = {"kv_offloading_size": 0.25, "traffic": "repeats"}
+    TILED = {
+        "qwen3.5 int4": ("qwen3.5", {}, INT4 | HYBRID),
+        "qwen3 int4": ("qwen3", {}, INT4 | {"splits_mixed_steps": True}),
+        "llama int4": ("llama", IN_PIECES, INT4 | {"enable_sleep_mode": True}),
+        "llama int4 eagle": ("llama", {}, INT4 | GRAPHS | EAGLE),
+        "gemma int4": ("gemma", {}, INT4 | GRAPHS),
+        "sinks int4": ("sinks", {}, INT4 | GRAPHS),
+        "plain int4 draft": ("qwen3", {}, INT4 | GRAPHS | {"speculative_config": DRAFT}),
+        "plain int4 ngram": ("qwen3", {}, INT4 | LONG_DRAFTS),
+        "plain int4 offloading": ("qwen3", {}, INT4 | GRAPHS | OFFLOADING),
+        "plain int4 skipping": ("qwen3", {}, INT4 | EAGER | SKIPPING),
+        "hybrid int4": ("qwen3.5", {}, INT4 | ONE_PREFIX),
+        "hybrid int4 mtp": ("qwen3.5", {}, INT4 | ONE_PREFIX | MTP),
+        "crowd int4": ("qwen3", {}, INT4 | CROWD),
+        "crowd int4 tight": ("qwen3", {}, INT4 | CROWD | {"num_gpu_blocks_override": 200}),
+    }
+RUNS = ADAPTERS | TILED | COMPACT | FIRST | SECOND | DECODING
 # `kvslice explain` is asked about these too, with the same flags.
 EXPLAINED = ["qwen3-fp8 fast", "window fast", "wide sliced"]

@@ -3,13 +3,13 @@
 import pytest
 
 from tests.gpu.generate import NEW_TOKENS
-from tests.gpu.runs import COMPACT
+from tests.gpu.runs import COMPACT, TILED
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not COMPACT, reason="this vLLM lacks the hook")]
 OURS = [name for name in COMPACT if not name.endswith("stock")]
 
 
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", [*OURS, *TILED])
 def test_the_engine_adds_no_error_to_that_of_bfloat16_and_of_the_format(engines, name):
     """These models' sharp attention makes even 8 bits cost more than bfloat16 does."""
     ours, stock = engines.error(name), engines.error(f"{name.split()[0]} stock")

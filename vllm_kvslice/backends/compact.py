@@ -61,7 +61,7 @@ def change_format(config: Any, layer: Any, cache_type: str) -> None:
 
     args, kwargs = layer.impl.arguments
     args = [cache_type if each is layer.kv_cache_dtype else each for each in args]
-    with set_current_vllm_config(config):
+    with set_current_vllm_config(getattr(layer.impl, "config", config)):  # A drafter has its own.
         layer.attn_backend = get_attn_backend(
             layer.head_size,
             layer.dtype,

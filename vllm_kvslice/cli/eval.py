@@ -145,8 +145,6 @@ def _check_cache_type(name: str, device: str, flags: list[str]) -> None:
         raise UserError(f"{_CACHE_TYPE} {name} is none of {', '.join(formats.COMPACT)}")
     if name in formats.COMPACT and device == "hpu":
         raise UserError(f"{name} needs CUDA or {settings.CPU}=1")
-    if recent.keeps_recent_tokens(name) and device != "cpu":
-        raise UserError(f"{name} needs {settings.CPU}=1")
     if name not in ("auto", *formats.COMPACT) and device == "cpu":
         raise UserError(f"the CPU platform has no {name} cache, only {', '.join(formats.COMPACT)}")
     if name in formats.COMPACT and backends.vllm_release() < backends.COMPACT_VLLM:

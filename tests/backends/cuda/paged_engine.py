@@ -7,7 +7,7 @@ import json
 import pickle
 import random
 import sys
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from itertools import accumulate, pairwise
 from pathlib import Path
 from unittest import mock
@@ -72,7 +72,7 @@ class Memory:
     def __init__(self, scheduler):
         groups = scheduler.kv_cache_config.kv_cache_groups
         is_mamba = ["Mamba" in group.manager_cls.__name__ for group in groups]
-        self.mamba, self.attention = is_mamba.index(True), is_mamba.index(False)
+        self.mamba, self.attention = is_mamba.index(any(is_mamba)), is_mamba.index(False)
         self.scheduler, self.size = scheduler, groups[self.attention].block_size
         self.unit = groups[self.mamba].block_size
         self.blocks, self.wrong_reads, self.partial_hits = defaultdict(dict), 0, 0
@@ -182,16 +182,18 @@ def answer(folder, model, flags, loads, environment):
         pool, sizes = plan(worker, core)
         found = engine.describe(worker, target)["capacity"]
         supports = map(support_of, survey.attention_layers(worker))
-        found["is_written"] = all(support.allows("write") for support in supports)
+        found["is_written"] = all(x.verdicts["write"].label in ("", "no_write") for x in supports)
     for load in loads:
         traffic = on_a_prefix(int(load)) if load.isdigit() else TRAFFIC[load]()
         # Older releases leave it to the worker where to save a state within a prefill.
         checks_memory = load == "forest" and backends.vllm_release() >= (0, 36, 0)
+        checks_memory &= core.model_config.is_hybrid
         found[load] = serve(core, pool, sizes, *traffic, checks_memory)
     return found | {
         "notes": notes,
         "layout": core.cache_config.kv_cache_layout,
         "groups": len(pool.kv_cache_groups),
+        "formats": Counter(layer.kv_cache_dtype for layer in survey.attention_layers(worker)),
         "has_sound_views": has_sound_views(core, pool),
     }
 

@@ -39,7 +39,7 @@ from vllm_kvslice.ops import compact
 pytestmark = pytest.mark.skipif(
     backends.vllm_release() < backends.COMPACT_VLLM, reason="this vLLM lacks the hook"
 )
-INT8, K8V4, INT4 = adapter.BACKENDS
+INT8, K8V4, _ = adapter.BACKENDS
 REFUSED = f"kvslice: --kv-cache-dtype {INT8} cannot be served because "
 LARGE_STEPS = setting("config.scheduler_config.max_num_batched_tokens", 1024)
 
@@ -247,12 +247,6 @@ def test_the_selector_refuses_in_one_line(platform, changes, cause):  # noqa: F8
     backends.install(settings.Settings())
     with pytest.raises(ValueError, match=f"^{REFUSED}[^\n]*{cause}[^\n]*$"):
         choose(platform, **changes)
-
-
-def test_int4_is_refused(platform):  # noqa: F811
-    backends.install(settings.Settings())
-    with pytest.raises(ValueError, match=f"{INT4} cannot be served because only the CPU platform"):
-        choose(platform, kv_cache_dtype=INT4)
 
 
 def test_the_paged_layout_is_refused(platform, monkeypatch):  # noqa: F811

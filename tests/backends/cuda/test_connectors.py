@@ -74,6 +74,17 @@ def test_only_these_of_vllms_connectors_start():
     assert set(KVConnectorFactory._registry) - refused == set(listed)
 
 
+@pytest.mark.parametrize(
+    "transfer", [*map(connector, allowed.CONNECTORS), tiered("fs"), GDS, nested(connector(NATIVE))]
+)
+def test_int4_takes_only_offloading_to_host_memory(transfer):
+    if transfer == connector(NATIVE):
+        assert configure(transfer, "kvslice_int4").kv_transfer_config.kv_connector == NATIVE
+    else:
+        with pytest.raises(ValueError, match="may lose its recent tokens"):
+            configure(transfer, "kvslice_int4")
+
+
 def manual():
     return (Path(__file__).parents[3] / "docs/connectors.md").read_text()
 

@@ -145,7 +145,12 @@ def test_fusion_changes_the_compile_cache_key_and_reaches_the_graph(platform, mo
     graph = torch.fx.symbolic_trace(lambda x: x + 1)
     compilation.split_graph(graph, ["vllm::unified_kv_cache_update"])
     split.assert_called_once_with(
-        graph, ["vllm::unified_kv_cache_update", "kvslice::rope_and_update"]
+        graph,
+        [
+            "vllm::unified_kv_cache_update",
+            "kvslice::rope_and_update_with_keys",
+            "kvslice::rope_and_update",
+        ],
     )
 
 

@@ -22,8 +22,11 @@ GPT_OSS = FAMILIES["gpt-oss"] | ALTERNATING
 GEMMA = FAMILIES.get("Gemma 4, text only", {}) | {"num_hidden_layers": 6}
 GEMMA["layer_types"] = ["sliding_attention"] * 5 + ["full_attention"]
 WINDOW = family("MistralForCausalLM", "mistral", 8, 8, 128, sliding_window=512, num_hidden_layers=4)
+DENSE = family("Qwen3ForCausalLM", "qwen3", 32, 8, 128, num_hidden_layers=12)
+SHARING = GEMMA | {"num_kv_shared_layers": 2, "global_head_dim": 256}
+SHARING["layer_types"] = ["sliding_attention", "full_attention", "full_attention"] * 2
 
-INT8, K8V4 = (["--kv-cache-dtype", f"kvslice_{name}"] for name in ("int8", "k8v4"))
+INT8, K8V4, INT4 = (["--kv-cache-dtype", f"kvslice_{name}"] for name in ("int8", "k8v4", "int4"))
 SKIPPING = [*INT8, "--kv-cache-dtype-skip-layers"]
 OFFLOADING = ["--kv-offloading-size", "1"]
 MTP = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 1})]
@@ -57,7 +60,20 @@ CASES = {
     "gemma": case(GEMMA),
     "gemma skipping": case(GEMMA, [*SKIPPING, "5"]),
 }
-if not IS_NEWEST:  # vLLM 0.35 fails an assertion of its own when it pads these pages.
+WITH_RECENT_TOKENS = {
+    "dense": case(DENSE, ["--block-size", "64"], LOADS[3:]),
+    "dense int4": case(DENSE, INT4, LOADS[3:]),
+    "dense int4 skipping": case(DENSE, [*INT4, SKIPPING[-1], "3"]),
+    "dense int4 offloading": case(DENSE, INT4 + OFFLOADING),
+    "hybrid int4": case(HYBRID, INT4, LOADS[3:]),
+    "hybrid int4 unit": case(HYBRID, [*INT4, "--prefix-match-unit", "64"], ["forest"]),
+    "drafted int4": case(HYBRID, INT4 + MTP, LOADS[:1]),
+    "gpt-oss int4": case(GPT_OSS, INT4),
+    "sharing int4": case(SHARING, INT4),
+}
+if IS_NEWEST:
+    CASES |= WITH_RECENT_TOKENS
+else:  # vLLM 0.35 fails an assertion of its own when it pads these pages.
     del CASES["gpt-oss offloading"], CASES["gpt-oss layout"]
     del CASES["gemma"], CASES["gemma skipping"]  # See families.py.
 
@@ -124,6 +140,7 @@ def test_a_plan_does_not_make_a_layer_unknown_to_its_adapter(results):
 def test_layers_are_packed_only_where_their_pages_differ(results):
     packed = {name for name, result in results.items() if result["layout"] == "BLHNC"}
     expected = {"hybrid skipping", "gpt-oss skipping", "gpt-oss windows", "gemma skipping"}
+    expected |= {"dense int4 skipping", "drafted int4", "sharing int4"}
     assert packed == expected & set(CASES)
 
 
@@ -157,3 +174,46 @@ def test_padding_that_must_stay_is_reported_with_a_better_choice(results, name, 
     assert ours["token_bytes"] == stock["token_bytes"]
     note = ours["notes"][0]
     assert "holds 1.00x" in note and "not 1.6" in note and f"do without {cause}" in note
+
+
+with_int4 = pytest.mark.skipif(not IS_NEWEST, reason="this vLLM is too old for kvslice_int4")
+
+
+@with_int4
+@pytest.mark.parametrize("name", ["dense int4", "hybrid int4", "drafted int4"])
+def test_recent_tokens_cost_no_prefix_hit_and_one_group(results, name):
+    ours, stock = with_stock(results, name)
+    for load in CASES[name][2]:
+        assert ours[load]["computed"] == stock[load]["computed"], load
+    assert ours["groups"] <= stock["groups"] + 1 and ours["notes"] == []
+
+
+@with_int4
+@pytest.mark.parametrize("name", ["hybrid int4", "hybrid int4 unit"])
+def test_a_hit_may_end_inside_a_block_of_tiles(results, name):
+    assert results[name]["forest"]["partial"] > 5 and results[name]["forest"]["wrong"] == 0
+
+
+@with_int4
+@pytest.mark.parametrize("name", ["dense int4", "dense int4 offloading"])
+@pytest.mark.parametrize(("tokens", "gain"), [(8192, 3.4), (32768, 3.6)])
+def test_int4_holds_that_many_times_the_tokens(results, name, tokens, gain):
+    ours, stock = (
+        x["request_bytes"] + tokens * x["token_bytes"] for x in with_stock(results, name)
+    )
+    assert stock / ours > gain
+
+
+@with_int4
+@pytest.mark.parametrize(
+    ("name", "formats", "token_bytes"),
+    [
+        ("gpt-oss int4", {"kvslice_int4": 6, "kvslice_int8": 6}, 6 * 8 * 70),
+        ("drafted int4", {"kvslice_int4": 4, "kvslice_int8": 1}, None),
+        ("sharing int4", {"kvslice_int4": 1, "kvslice_int8": 5}, None),
+        ("dense int4 skipping", {"kvslice_int4": 11, "auto": 1}, 8 * (11 * 136 + 512)),
+    ],
+)
+def test_other_layers_take_another_format_and_pad_no_tile(results, name, formats, token_bytes):
+    assert results[name]["formats"] == formats
+    assert token_bytes in (None, results[name]["token_bytes"])

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_kvslice import __version__, backends, formats, log
 from vllm_kvslice import settings as env
-from vllm_kvslice.backends import compact
+from vllm_kvslice.backends import compact, recent
 from vllm_kvslice.backends.cuda import connectors
 from vllm_kvslice.backends.cuda.support.verdicts import options
 
@@ -103,9 +103,10 @@ def _require_own_layers(config: Any) -> None:
         return
     layers = config.compilation_config.static_forward_context
     import_module(_COMPACT).require_own_layers(layers, name)
-    in_use = any(getattr(layer, "kv_cache_dtype", None) == name for layer in layers.values())
+    in_use = any(getattr(x, "kv_cache_dtype", None) in formats.COMPACT for x in layers.values())
     if not (in_use or config.cache_config.kv_cache_dtype_skip_layers):
         raise backends.compact_refusal(name, "the model has no attention layer that could use it")
+    recent.add_companions(config)
 
 
 def _missing_hook(adapter: str) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vllm_kvslice import log, metrics, ops
 from vllm_kvslice.backends.cuda import private, totals
-from vllm_kvslice.backends.cuda.bound import BoundLayer
+from vllm_kvslice.backends.cuda.bound import BoundLayer, KeysAndValues
 from vllm_kvslice.backends.cuda.router import most_decode_tokens
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.verdicts import SHARE, Support
@@ -23,7 +23,11 @@ def reserve(support: Support, device: torch.device) -> None:
     zeros = torch.zeros(3, dtype=torch.int32, device=device)
     inputs = zeros[1:, None], zeros[1:], zeros
     tokens = most_decode_tokens(support.engine)
-    floats = _plan(support, inputs, tokens, tokens, BLOCK_MULTIPLE).workspace_floats
+    cache_format = support.kind.format
+    recent = {"recent_table": inputs[0], "recent_block_size": BLOCK_MULTIPLE}
+    options = recent if cache_format.recent_tokens else {}
+    plan = _plan(support, inputs, tokens, tokens, cache_format.tile_tokens, **options)
+    floats = plan.workspace_floats
     if floats >= len(_workspaces.get(zeros.device, ())):
         _workspaces.pop(zeros.device, None)
         _workspaces[zeros.device] = torch.empty(floats, dtype=torch.float32, device=device)
@@ -35,7 +39,7 @@ def _plan(
     tokens: int,
     max_query_len: int,
     block_size: int,
-    key_counts: Tensor | None = None,
+    **options: Any,
 ) -> ops.AttentionPlan:
     kind, name = support.kind, support.kind.format.name
     return ops.plan_attention(
@@ -49,7 +53,7 @@ def _plan(
         cache_dtype=getattr(torch, name) if kind.format.vllm_can_read else name,
         window=kind.window,
         share=support.allows(SHARE),
-        key_counts=key_counts,
+        **options,
     )
 
 
@@ -64,6 +68,7 @@ class DecodeCall:
     plan: ops.AttentionPlan | None = None
     first_layer: BoundLayer | None = None
     forward_pass: Any = None
+    recent_table: Tensor | None = None  # vLLM may put the layers' recent tokens in several groups.
 
     def __init__(self, step: Step, requests: range, support: Support) -> None:
         common = step.common
@@ -78,20 +83,28 @@ class DecodeCall:
             log.info_once("our decode attention is in use")
             totals.count_this_step(common.seq_lens.device)
 
-    def make_plan(self, block_size: int) -> None:
+    def make_plan(self, block_size: int, recent_block_size: int = 0) -> None:
         # The inputs are cut only now, so that a step that replays a CUDA graph makes no views.
         (table, seq_lens, starts), count = self.inputs, self.requests
         inputs = table[:count], seq_lens[:count], starts[: count + 1]
-        counts = totals.on_device(table.device)
-        self.plan = _plan(self.support, inputs, self.tokens, self.max_query_len, block_size, counts)
+        self.plan = _plan(
+            *(self.support, inputs, self.tokens, self.max_query_len, block_size),
+            key_counts=totals.on_device(table.device),
+            recent_table=None if self.recent_table is None else self.recent_table[:count],
+            recent_block_size=recent_block_size,
+        )
         self.plan.workspace = _workspaces[table.device]
 
-    def attend(self, layer: BoundLayer, query: Tensor, kv_cache: Tensor, output: Tensor) -> None:
+    def attend(
+        self, layer: BoundLayer, query: Tensor, kv_cache: Tensor, output: Tensor, own: KeysAndValues
+    ) -> None:
         """Fill this call's tokens of `output`. Both it and `query` are the batch's [T, H, D]."""
-        forward_pass = private.forward_pass()
-        if self.plan is None or self.first_layer is layer or self.forward_pass is not forward_pass:
-            self.first_layer, self.forward_pass = layer, forward_pass
-            self.make_plan(kv_cache.shape[2])
+        forward_pass, recent = private.forward_pass(), layer.recent
+        table = recent and recent.table()
+        is_new_pass = self.first_layer is layer or self.forward_pass is not forward_pass
+        if self.plan is None or is_new_pass or self.recent_table is not table:
+            self.first_layer, self.forward_pass, self.recent_table = layer, forward_pass, table
+            self.make_plan(kv_cache.shape[2], recent.kv_cache.shape[2] if recent else 0)
         self.launch(layer, query, kv_cache, output)
 
     def launch(self, layer: BoundLayer, query: Tensor, kv_cache: Tensor, output: Tensor) -> None:
@@ -106,5 +119,6 @@ class DecodeCall:
             value_cache,
             self.plan,
             q_scale=layer.q_scale if query.itemsize == 1 else None,
+            recent=layer.recent and layer.recent_views(),
             **layer.options,
         )

@@ -10,9 +10,9 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig, MambaSpec
 
 from vllm_kvslice.backends.cuda import capacity, partial_hits
+from vllm_kvslice.backends.recent.pages import Layers, fit_windows, is_window
 
 _PAGE_ALIGNMENT = 128  # bytes. Every attention page is a multiple of this already.
-Layers = dict[str, Any]  # vLLM's KVCacheLayerConfig for each layer's name
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Builder(DefaultKVCacheConfigBuilder):
             if vllm_config.cache_config.enable_prefix_caching:
                 layers = partial_hits.grant(layers)
         if plan and plan.is_packed:
-            return _packed_groups(vllm_config, layers)
-        return super().get_kv_cache_groups(vllm_config, layers)
+            return _packed_groups(vllm_config, fit_windows(layers, min))
+        return super().get_kv_cache_groups(vllm_config, fit_windows(layers))
 
 
 def _lengthened(layer: Any, factor: int) -> Any:
-    if isinstance(layer.spec, MambaSpec):
+    if isinstance(layer.spec, MambaSpec) or is_window(layer):  # The window is of recent tokens.
         return layer
     return replace(layer, spec=replace(layer.spec, block_size=factor * layer.spec.block_size))
 

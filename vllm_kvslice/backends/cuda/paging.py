@@ -25,15 +25,19 @@ from vllm.v1.core.kv_cache_planning import can_share_block_table
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
 
 from vllm_kvslice import log
+from vllm_kvslice.backends import compact_refusal
 from vllm_kvslice.backends.compact import PACKED_LAYOUT, CompactBytes
 from vllm_kvslice.backends.cuda import capacity
-from vllm_kvslice.backends.cuda.grouping import Layers, PlannedLayer
+from vllm_kvslice.backends.cuda.grouping import PlannedLayer
+from vllm_kvslice.backends.recent.manager import RecentManager
+from vllm_kvslice.backends.recent.pages import Layers, has_recent_tokens, is_window
 
 _KNOWN_MANAGERS = (
     managers.FullAttentionManager,
     managers.SlidingWindowManager,
     managers.DFlashSlidingWindowManager,
     managers.MambaManager,
+    RecentManager,
 )
 # These settings give the cache that stock vLLM would have, for comparison.
 _STOCK: dict[str, Any] = {
@@ -65,12 +69,14 @@ def settle(config: Any, by_vllm: Callable[[Any], None]) -> None:
     layers = capacity.layer_configs(
         capacity.with_own_cache_config(stock, mamba_page_size_padded=None)
     )
+    if has_recent_tokens(layers):
+        _require_room_for_recent_tokens(config, layers)
     if all(map(_is_mamba, layers.values())) or not all(map(_is_known, layers.values())):
         log.info_once("the plugin does not know this mix of layers, so vLLM arranges the cache")
         by_vllm(config)
         return
     with _quietly():
-        as_stock = capacity.layer_configs(stock).items()
+        as_stock = _without_recent_tokens(capacity.layer_configs(stock)).items()
         plain = capacity.measure(stock, {name: _in_16_bits(config, x) for name, x in as_stock})
     plan = _plan(layers, stock.cache_config.block_size)
     obstacle = _obstacle(config) or (_packing_obstacle(config, plan) if plan.is_packed else None)
@@ -101,6 +107,24 @@ def _is_known(layer: Any) -> bool:
     return is_plain and layer.manager_cls in _KNOWN_MANAGERS
 
 
+def _without_recent_tokens(layers: Layers) -> Layers:
+    return {name: x for name, x in layers.items() if x.manager_cls is not RecentManager}
+
+
+def _require_room_for_recent_tokens(config: Any, layers: Layers) -> None:
+    """Allow only the mixes of layers in which every prefix hit ends between two tiles."""
+    own = _without_recent_tokens(layers).values()
+    obstacles = {
+        "the model groups its cache by itself": config.model_config.supports_kv_cache_grouping,
+        "the plugin does not know this mix of layers": not all(map(_is_known, own)),
+        "the model has both Mamba layers and sliding windows": (
+            any(map(_is_mamba, own)) and any(map(is_window, own))
+        ),
+    }
+    if cause := next((cause for cause, holds in obstacles.items() if holds), None):
+        raise compact_refusal(config.cache_config.cache_dtype, f"{cause}. Use kvslice_int8")
+
+
 def _obstacle(config: Any) -> str | None:
     """Return the setting, if any, under which the paging must stay vLLM's."""
     scheduler = config.scheduler_config
@@ -119,8 +143,10 @@ def _obstacle(config: Any) -> str | None:
 
 def _plan(layers: Layers, unit: int) -> _Plan:
     """Plan for `layers`, which have their real formats, in unpadded blocks of `unit` tokens."""
-    attention = {name: x for name, x in layers.items() if not _is_mamba(x)}
-    pages = [layer.spec.page_size_bytes for layer in attention.values()]
+    attention = {n: x for n, x in _without_recent_tokens(layers).items() if not _is_mamba(x)}
+    fits_windows = has_recent_tokens(layers)  # Then their blocks are divided to fit any page.
+    sizing = (x for x in attention.values() if not (fits_windows and is_window(x)))
+    pages = [layer.spec.page_size_bytes for layer in sizing]
     states = [layer.spec.page_size_bytes for layer in layers.values() if _is_mamba(layer)]
     state = max(states, default=0)
     # A sliding window cannot serve a hit that ends inside a block.

@@ -12,6 +12,8 @@ from vllm.v1.core import kv_cache_coordinator, kv_cache_utils
 from vllm.v1.core.kv_cache_utils import partial_hash_hits_enabled
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 
+from vllm_kvslice.backends.recent.manager import RecentManager
+
 
 def grant(layers: dict[str, Any]) -> dict[str, Any]:
     """Return these full-attention and Mamba layers with managers that allow partial hits."""
@@ -24,9 +26,10 @@ def grant(layers: dict[str, Any]) -> dict[str, Any]:
     for module in (kv_cache_utils, kv_cache_coordinator):
         vars(module)["partial_hash_hits_enabled"] = is_enabled
     ours = {FullAttentionManager: PartialHitManager, MambaManager: ResumingMambaManager}
-    return {
+    return layers | {
         name: replace(x, manager_config=replace(x.manager_config, manager_cls=ours[x.manager_cls]))
         for name, x in layers.items()
+        if x.manager_cls is not RecentManager  # It takes no part in hits.
     }
 
 

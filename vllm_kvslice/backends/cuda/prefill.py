@@ -15,10 +15,11 @@ from torch import Tensor
 from vllm.v1.attention.backends import fa_utils
 
 from vllm_kvslice import formats, log, metrics
-from vllm_kvslice.backends.cuda.bound import BoundLayer
+from vllm_kvslice.backends.cuda.bound import BoundLayer, KeysAndValues
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.features import LayerKind
 from vllm_kvslice.backends.cuda.support.verdicts import Support
+from vllm_kvslice.backends.cuda.tiles import Unencoded
 from vllm_kvslice.ops.slices import SKIPPED, ZEROS, gather_slots, merge_attention
 
 _FLASH_TILE_ROWS = 128
@@ -33,6 +34,8 @@ class _Layout(NamedTuple):
     """A layout says where a slice's keys lie in the cache, and where they go in the workspace."""
 
     slots: Tensor  # Each row of the workspace gets the key in this slot of the cache.
+    unencoded_slots: list[Tensor]  # A format with recent tokens has further caches.
+    recent_table: Tensor | None  # Layers with another such table need another layout.
     flash_arguments: dict[str, Any]  # These tell FlashAttention which rows each request has.
 
 
@@ -44,7 +47,9 @@ class _Slice:
         self.pages = pages  # The host knows only an upper bound of each request's pages.
         self.kept_layout: _Layout | None = None
 
-    def layout(self, page_size: int, block_size: int) -> _Layout:
+    def layout(
+        self, page_size: int, block_size: int, first_row: int, unencoded: Unencoded | None
+    ) -> _Layout:
         device, total = self.table.device, sum(self.pages)
         on_host = torch.tensor(self.pages, device="cpu", pin_memory=self.table.is_cuda)
         counts = on_host.to(device, non_blocking=True)
@@ -57,6 +62,8 @@ class _Slice:
         slots = self.table[requests[:, None], columns] * block_size + (keys % block_size).int()
         # FlashAttention reads whole pages, and a weight of 0 would not hide a stale NaN.
         slots.masked_fill_(keys >= self.stop[requests, None], ZEROS)
+        if unencoded:
+            slots = unencoded.redirect(requests + first_row, keys, slots)
         lengths = self.stop - self.first
         arguments: dict[str, Any] = {"max_seqlen_k": max(self.pages) * page_size}
         if len(self.pages) == 1:  # The keys are contiguous, which is fastest for every head size.
@@ -69,12 +76,14 @@ class _Slice:
             slots.masked_fill_((sources != pages)[:, None], SKIPPED)
             table = (first_pages[:, None] + index[: max(self.pages)]).clamp_(max=total - 1)
             arguments |= {"block_table": sources[table].int(), "seqused_k": lengths}
-        return _Layout(slots.flatten(), arguments)
+        cached, *others = (each.flatten() for each in slots.split(page_size, dim=1))
+        return _Layout(cached, others, unencoded.table if unencoded else None, arguments)
 
 
 class _Group(NamedTuple):
     """Adjacent requests form a group if they attend in the same calls of FlashAttention."""
 
+    first_row: int
     tokens: slice
     query_starts: Tensor
     max_query_len: int
@@ -86,7 +95,7 @@ class PrefillCall:
     """This call attends for adjacent requests of one step, in every layer of one kind."""
 
     def __init__(self, step: Step, requests: range, support: Support) -> None:
-        self.rules, self.kind = support.slicing, support.kind
+        self.step, self.rules, self.kind = step, support.slicing, support.kind
         self.groups = list(self._groups(step, requests, support.engine.decode_len))
         slices = sum(len(group.slices) for group in self.groups)
         self.keeps_layouts = slices <= _MAX_KEPT_SLICES
@@ -121,11 +130,15 @@ class PrefillCall:
                     end = min(start + rules.workspace_tokens, bound)
                     ends = context.clamp(max=start), context.clamp(max=end)
                     slices.append(_Slice(table, *ends, [rules.pages_for(end - start)]))
-            yield _Group(tokens, starts, longest, slices)
+            yield _Group(run.start, tokens, starts, longest, slices)
 
-    def attend(self, layer: BoundLayer, query: Tensor, kv_cache: Tensor, output: Tensor) -> None:
+    def attend(
+        self, layer: BoundLayer, query: Tensor, kv_cache: Tensor, output: Tensor, own: KeysAndValues
+    ) -> None:
         """Fill this call's tokens of `output`. Both it and `query` are the batch's [T, H, D]."""
-        self.launch(output, query, *layer.views(kv_cache), q_scale=layer.q_scale, **layer.options)
+        unencoded = layer.recent and Unencoded(self.step, layer, own)
+        options = {"q_scale": layer.q_scale, "unencoded": unencoded, **layer.options}
+        self.launch(output, query, *layer.views(kv_cache), **options)
 
     def launch(
         self,
@@ -140,6 +153,7 @@ class PrefillCall:
         q_scale: Tensor | None = None,
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
+        unencoded: Unencoded | None = None,
     ) -> None:
         """Attend as `ops.paged_attention` would. Only an fp8 query is multiplied by `q_scale`."""
         kind, stays_fp8 = self.kind, self.rules.stays_fp8
@@ -155,10 +169,15 @@ class PrefillCall:
         )
 
         def attend_to(group: _Group, queries: Tensor, part: _Slice, out: Any = None) -> _Result:
-            layout = part.kept_layout or part.layout(self.rules.page_size, key_cache.shape[1])
+            layout = part.kept_layout
+            if layout is None or (unencoded and unencoded.table is not layout.recent_table):
+                sizes = self.rules.page_size, key_cache.shape[1]
+                layout = part.layout(*sizes, group.first_row, unencoded)
             part.kept_layout = layout if self.keeps_layouts else None
             gathered = workspace.narrow(1, 0, len(layout.slots))
             gather(*gathered.unbind(), slots=layout.slots, cache_format=kind.format)
+            if unencoded:
+                unencoded.gather(gathered[0], gathered[1], layout.unencoded_slots)
             if "block_table" in layout.flash_arguments:
                 gathered = gathered.unflatten(1, (-1, self.rules.page_size))
             keys, values = gathered.unbind()
@@ -268,7 +287,8 @@ def claim_memory(support: Support, query: Tensor, out: Tensor) -> None:
     rules, kind, tokens = support.slicing, support.kind, support.slicing.workspace_tokens
     split_rows = 2 * _multiprocessors(out.device) * _FLASH_TILE_ROWS
     # These are the kept slots, the int64 tensors from which they are made, and the splits' results.
-    words = (_MAX_KEPT_SLICES + 8) * tokens + split_rows * (kind.head_size + 1)
+    caches = 3 if kind.format.recent_tokens else 1
+    words = (_MAX_KEPT_SLICES + 8) * caches * tokens + split_rows * (kind.head_size + 1)
     words += 4 * out.shape[0] * out.shape[1]  # Each row has up to four log-sum-exps.
     held = [_workspace(tokens, kind.kv_heads, query if rules.stays_fp8 else out)]
     held.append(out.new_empty(words, dtype=torch.float32))

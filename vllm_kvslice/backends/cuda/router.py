@@ -174,6 +174,8 @@ class Router:
         saves_a_gather = not self.vllm_can_read and batch.max_query_len <= _MAX_UNGATHERED_QUERY
         return (
             kind.head_size <= LONGEST_WIDE_HEAD
+            # Decode attention reads a query's own keys from the cache for recent tokens.
+            and batch.max_query_len <= (kind.format.recent_tokens or batch.max_query_len)
             and batch.count_tokens(prefills) <= _MAX_JOINING_TOKENS
             and (saves_a_gather or flops <= _MAX_JOINING_FLOPS)
             and self._fits(batch.requests, batch.tokens)

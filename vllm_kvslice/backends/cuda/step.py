@@ -65,6 +65,13 @@ class Step(Batch):
         return None if bounds is None else bounds.tolist()[: len(self.requests)]
 
     @cached_property
+    def on_device(self) -> tuple[Any, Any, Any]:
+        """These are the block table, the lengths and the query starts of just these requests."""
+        common, count = self.common, len(self.requests)
+        starts = common.query_start_loc[: count + 1]
+        return common.block_table_tensor[:count], common.seq_lens[:count], starts
+
+    @cached_property
     def has_image_tokens(self) -> bool:  # type: ignore[override]
         """Return whether a query token may lie in an image, whose tokens all attend to each other.
 

@@ -7,7 +7,7 @@ from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm_kvslice.formats import CacheFormat
 
 
-def keys_and_values(cache_format: CacheFormat, kv_cache: Tensor) -> tuple[Tensor, ...]:
+def keys_and_values(cache_format: CacheFormat, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
     """View [blocks, heads, block size, 2 * D] as keys and values [blocks, block size, heads, D].
 
     vLLM holds an fp8 cache as bytes, which come back as e4m3. A compact cache interleaves keys and

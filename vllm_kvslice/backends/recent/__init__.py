@@ -42,19 +42,24 @@ def substitute_formats(config: Any) -> None:
     """Move the layers that recent tokens do not suit to the format `SUBSTITUTE`.
 
     Besides those with a window, these are the layers that share a cache. The one that only reads
-    the cache does not get the step's own keys, which a long prefill finds nowhere else.
+    the cache does not get the step's own keys, which a long prefill finds nowhere else. A draft
+    model is small, and some drafters write their cache directly, so its layers move too.
     """
     layers = _layers(config)
-    owners = {layer.kv_sharing_target_layer_name for layer in layers}
+    every_layer = config.compilation_config.static_forward_context.values()
+    owners = {getattr(layer, "kv_sharing_target_layer_name", None) for layer in every_layer}
     unsuited = [
         layer
         for layer in layers
-        if layer.sliding_window or layer.kv_sharing_target_layer_name or layer.layer_name in owners
+        if layer.sliding_window
+        or layer.kv_sharing_target_layer_name
+        or layer.layer_name in owners
+        or layer.is_draft_layer
     ]
     if unsuited:
         log.info_once(
             f"{len(unsuited)} of {len(layers)} layers use {SUBSTITUTE.name} in place of "
-            f"{layers[0].kv_cache_dtype}, which is for full attention on a layer's own cache"
+            f"{layers[0].kv_cache_dtype}, which is not for windows, shared caches or drafters"
         )
     for layer in unsuited:
         change_format(config, layer, SUBSTITUTE.name)

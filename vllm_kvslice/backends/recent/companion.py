@@ -1,12 +1,18 @@
 """Presents a layer's recent tokens to vLLM as one more layer, which has a cache but never runs."""
 
+from math import gcd
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder, MultipleOf
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    MultipleOf,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from vllm_kvslice import formats
@@ -27,13 +33,16 @@ class Companion(torch.nn.Module, AttentionLayerBase):
         return RecentBackend
 
     def get_kv_cache_config(self, vllm_config: Any) -> Any:
-        """Ask for the tiles' block size, which `pages.fit_windows` then divides."""
-        size = vllm_config.cache_config.block_size
+        """Ask for the largest block that no prefix hit ends in. `pages.fit_windows` divides it."""
+        cache = vllm_config.cache_config
+        size = gcd(cache.block_size, cache.prefix_match_unit or 0)
         return RecentManager.layer_config(
             AttentionSpec(block_size=size, dtype=self.dtype, **self.shape),
             sliding_window=self.format.recent_tokens,
             tile_tokens=self.format.tile_tokens,
             max_in_flight_steps=vllm_config.max_concurrent_batches,
+            num_speculative_tokens=vllm_config.num_speculative_tokens,
+            num_lookahead_tokens=vllm_config.num_lookahead_tokens,
         )
 
     def slots(self) -> Tensor:
@@ -50,6 +59,8 @@ class _Metadata(NamedTuple):
 
 
 class _Builder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS  # vLLM keeps the table at one address.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 

@@ -4,6 +4,7 @@ vLLM gives all layers pages of equal bytes. With equal blocks, the 16-bit pages 
 and the cache would hold fewer tokens than a 16-bit one.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,12 +22,24 @@ class Builder(DefaultKVCacheConfigBuilder):
         return super().get_kv_cache_groups(vllm_config, fit_windows(layer_configs))
 
 
-def fit_windows(layers: Layers) -> Layers:
-    """In a model with recent tokens, divide each window's block until it fits the others' page."""
-    if not any(layer.manager_cls is RecentManager for layer in layers.values()):
+def has_recent_tokens(layers: Layers) -> bool:
+    return any(layer.manager_cls is RecentManager for layer in layers.values())
+
+
+def is_window(layer: Any) -> bool:
+    """Return True for a sliding window, and also for a cache of recent tokens."""
+    return issubclass(layer.manager_cls, SlidingWindowManager)
+
+
+def fit_windows(layers: Layers, pick: Callable[..., int] = max) -> Layers:
+    """In a model with recent tokens, divide each window's block until it fits the others' page.
+
+    `pick` chooses among unequal pages. vLLM pads them all to the largest, unless they are packed.
+    """
+    if not has_recent_tokens(layers):
         return layers
-    windows = {n: x for n, x in layers.items() if issubclass(x.manager_cls, SlidingWindowManager)}
-    page = max(x.spec.page_size_bytes for name, x in layers.items() if name not in windows)
+    windows = {name: layer for name, layer in layers.items() if is_window(layer)}
+    page = pick(x.spec.page_size_bytes for name, x in layers.items() if name not in windows)
     return layers | {name: replace(x, spec=_fitted(x.spec, page)) for name, x in windows.items()}
 
 

@@ -57,6 +57,8 @@ _OURS = Kernel(0.97, 0.84, shared=1, latency=5e-6)
 _OURS_COMPACT = {
     "kvslice_int8": Kernel(0.93, 0.64, shared=0.6, latency=5e-6),
     "kvslice_k8v4": Kernel(0.85, 0.65, shared=0.6, latency=5e-6),
+    # These are a trial kernel's rates. The latency includes the launch that encodes tiles.
+    "kvslice_int4": Kernel(0.85, 0.6, shared=0.55, latency=11e-6),
 }
 
 _HOPPER_MULTIPROCESSORS = 132
@@ -100,6 +102,10 @@ class Kind:
         self.pair_flops = 4 * (layer["query_heads"] or 0) * (layer["head_size"] or 0)
         # A gather reads each key from the cache, and writes it in 16 bits.
         self.gather_bytes = self.key_bytes + memory.key_bytes({**layer, "cache_dtype": "auto"})
+        # A decode reads its recent tokens in 16 bits. On average, half a tile of them is coded.
+        stored = memory.cache_format(layer)
+        recent = max(stored.recent_tokens - stored.tile_tokens / 2, 0)
+        self.recent_bytes = recent * (self.gather_bytes - 2 * self.key_bytes)
         is_fp8 = memory.cache_format(layer) == formats.FP8_E4M3
         ours = _OURS_COMPACT.get(layer["cache_dtype"], _OURS)
         self.kernels = {
@@ -148,7 +154,8 @@ class Kind:
         rate = rates.memory * kernel.memory
         if kernel.shared:
             products = shared * self.pair_flops / (rates.tensor * kernel.shared)
-            return kernel.latency + (keys - shared) * self.key_bytes / rate + products, shared
+            read = (keys - shared) * self.key_bytes + steps.decodes * self.recent_bytes
+            return kernel.latency + read / rate + products, shared
         # A neighbouring request has just read these keys, so they are still in L2.
         in_l2 = shared * steps.crowding
         reading = (keys - in_l2) / rate + in_l2 / rates.l2

@@ -28,8 +28,7 @@ _MOST_COMPARED = 4000
 def caches() -> list[str]:
     """Return the cache types with which vLLM must have built the model for an estimate."""
     has_compact = backends.vllm_release() >= backends.COMPACT_VLLM
-    on_cuda = [name for name, each in formats.COMPACT.items() if not each.recent_tokens]
-    return ["auto", "fp8", *(on_cuda if has_compact else ())]
+    return ["auto", "fp8", *(formats.COMPACT if has_compact else ())]
 
 
 def build(explained: Explained, trace: Trace) -> dict[str, Any]:
@@ -175,5 +174,7 @@ def _caveats(explained: Explained, has_text: bool, idle_share: float) -> Iterato
         yield f"There is no figure for {' or '.join(names)}: {cause.rstrip('.')}."
     if any("error" not in each for name, each in explained["caches"].items() if name != "auto"):
         yield "Smaller formats change the answers: judge that with `kvslice eval --kv-cache-dtype`."
+    if "error" not in explained["caches"].get(formats.INT4.name, {"error": None}):
+        yield f"The figure for {formats.INT4.name} has not been compared with a measured one."
     if has_text:
         yield f"The estimate counts {_BYTES_A_TOKEN} bytes of logged text as a token."

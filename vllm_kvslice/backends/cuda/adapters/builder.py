@@ -23,6 +23,7 @@ from vllm_kvslice.backends.cuda.support import features
 from vllm_kvslice.backends.cuda.support.features import Feature, LayerKind, Reason
 from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
 from vllm_kvslice.backends.cuda.support.verdicts import DECODE, SLICE, Support
+from vllm_kvslice.backends.cuda.tiles import EncodeCall
 from vllm_kvslice.limits import BLOCK_MULTIPLE
 from vllm_kvslice.metrics import STOCK
 
@@ -152,13 +153,16 @@ class KVSliceBuilder:
     def _divided_step(self, step: Step, routes: Mapping[LayerKind, Sequence[Segment]]) -> Any:
         parts = _stock_parts(step, routes)
         stock = {part: self._stock_call(step, part, is_alone=len(parts) == 1) for part in parts}
-        calls = {
+        calls: dict[LayerKind, list[Any]] = {
             kind: [
                 stock[run] if path == STOCK else _CALLS[path](step, run, self.routers[kind].support)
                 for path, run in router.calls(step, segments)
             ]
             for kind, segments in routes.items()
         }
+        for kind in calls:
+            if kind.format.recent_tokens:
+                calls[kind].insert(0, EncodeCall(step, kind.format.tile_tokens))
         # In the warm-up, the backend also runs on the whole step. Otherwise it would compile some
         # of its kernels only when real requests arrive.
         also_whole = self.compiles_for_shapes and self.is_warming_up

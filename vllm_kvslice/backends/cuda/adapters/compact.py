@@ -21,7 +21,6 @@ from vllm_kvslice.backends.cuda import models, private
 from vllm_kvslice.backends.cuda.adapters import require_served
 from vllm_kvslice.backends.cuda.adapters.builder import KVSliceBuilder
 from vllm_kvslice.backends.cuda.adapters.impl import KVSliceImpl
-from vllm_kvslice.limits import BLOCK_MULTIPLE
 
 
 class _NoAttention(AttentionImpl):
@@ -58,7 +57,7 @@ class _NoAttention(AttentionImpl):
 
 
 class KVSliceCompactImpl(CompactImpl, KVSliceImpl, _NoAttention):
-    stock, known_fields = _NoAttention, frozenset({"arguments"})
+    stock, known_fields = _NoAttention, frozenset({"arguments", "recent"})
 
 
 class KVSliceCompactBuilder(KVSliceBuilder, AttentionMetadataBuilder):
@@ -109,18 +108,20 @@ def choose(selected: Any, layer: Any) -> str:
     name, size = layer.kv_cache_dtype, layer.head_size
     backend, sizes = BACKENDS[name], formats.COMPACT[name].head_sizes
     other = selected and selected.name != backend.get_name() and selected.name
-    has_odd_blocks = (layer.block_size or 0) % BLOCK_MULTIPLE
+    tile, config = formats.COMPACT[name].tile_tokens, get_current_vllm_config_or_none()
+    has_odd_blocks = (layer.block_size or 0) % tile
+    if config is not None:
+        recent.require_support(config, name)
     obstacles = {
-        "only the CPU platform serves it": recent.keeps_recent_tokens(name),
         "the model has multi-head latent attention (MLA)": layer.use_mla,
         f"it needs heads of {' or '.join(map(str, sizes))}, not {size}": size not in sizes,
-        f"it needs a --block-size that {BLOCK_MULTIPLE} divides": has_odd_blocks,
+        f"it needs a --block-size that {tile} divides": has_odd_blocks,
         "the model's image tokens see each other. Add --language-model-only": layer.use_mm_prefix,
         f"only its own attention backend reads it, not {other}": other,
         f"{settings.LAYOUT} is paged": settings.load().layout != "flash",
     }
     causes = [cause for cause, holds in obstacles.items() if holds]
-    causes += filter(None, [models.obstacle(get_current_vllm_config_or_none())])
+    causes += filter(None, [models.obstacle(config)])
     causes += (f"vLLM finds: {cause}" for cause in private.objections(backend, layer))
     if causes:
         raise compact_refusal(name, causes[0])

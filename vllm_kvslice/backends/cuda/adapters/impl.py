@@ -142,7 +142,7 @@ class KVSliceImpl:
                 queries, out = (query[tokens], output[tokens]) if tokens.start else (query, output)
                 self.attend_as_stock(layer, queries, key, value, kv_cache, metadata, out)
             else:
-                call.attend(bound, query, kv_cache, output)
+                call.attend(bound, query, kv_cache, output, (key, value))
         return output
 
     def attend_as_stock(
@@ -160,9 +160,8 @@ class KVSliceImpl:
 
 
 def _write(layer: BoundLayer, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-    key_cache, value_cache = layer.views(kv_cache)
-    name, k_scale, v_scale = layer.kv_cache_dtype, layer.k_scale, layer.v_scale
-    ops.reshape_and_cache_flash(key, value, key_cache, value_cache, slots, name, k_scale, v_scale)
+    destination = layer.destination(kv_cache, slots)
+    ops.reshape_and_cache_flash(key, value, *destination, layer.k_scale, layer.v_scale)
 
 
 def _is_capturing(tensor: Tensor) -> bool:

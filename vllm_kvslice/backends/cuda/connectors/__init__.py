@@ -38,7 +38,7 @@ def install() -> None:
 
 def _guard(config: Any) -> None:
     if name := compact_format(config):
-        if cause := allowed.obstacle(config):
+        if cause := allowed.obstacle(config) or allowed.obstacle_to_recent_tokens(config):
             raise backends.compact_refusal(name, cause)
         for connector in allowed.configured(config):
             if add_fingerprint := fingerprints.HOOKS.get(connector["kv_connector"]):

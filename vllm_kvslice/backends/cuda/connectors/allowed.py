@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vllm_kvslice import backends
+from vllm_kvslice.backends import recent
 
 # This maps each setting to its allowed values, or to None if any value is allowed.
 Allowed = Mapping[str, tuple[object, ...] | None]
@@ -88,6 +89,24 @@ def obstacle(config: Any) -> str | None:
     causes = (cause for each in configured(config) for cause in _obstacles(each, config))
     cause = next(causes, None)
     return cause and f"{cause}, or choose another --kv-cache-dtype"
+
+
+def obstacle_to_recent_tokens(config: Any) -> str | None:
+    """Return why the connectors cannot take the model's cache type, if that has recent tokens.
+
+    A peer would need the unfinished tile, which only the cache for recent tokens holds. Offloading
+    loads whole blocks of tiles, like a prefix hit.
+    """
+    if not recent.keeps_recent_tokens(config.cache_config.cache_dtype):
+        return None
+    for connector in configured(config):
+        name, spec = connector["kv_connector"], _extras(connector).get("spec_name")
+        if name != "OffloadingConnector" or spec not in (None, "CPUOffloadingSpec"):
+            return (
+                f"{spec or name} may lose its recent tokens. Offload to host memory with "
+                "--kv-offloading-size, or use kvslice_int8"
+            )
+    return None
 
 
 def configured(config: Any) -> Iterator[Mapping[str, Any]]:

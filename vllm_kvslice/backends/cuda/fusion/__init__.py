@@ -57,9 +57,11 @@ def rewrite(module: GraphModule, splitting_ops: list[str]) -> list[str]:
         support = support_of(layers.get(name))
         if support and support.allows(FUSION):
             with suppress(Mismatch):
-                _fuse(attention, write, name, match.find(attention), as_table)
+                found, with_keys = match.find(attention), support.kind.format.recent_tokens > 0
+                _fuse(attention, write, name, found, as_table, with_keys)
     module.recompile()
-    return [*splitting_ops, op.NAME] if _STOCK_WRITE in splitting_ops else splitting_ops
+    ours = op.NAME_WITH_KEYS, op.NAME
+    return [*splitting_ops, *ours] if _STOCK_WRITE in splitting_ops else splitting_ops
 
 
 def _add(graph: Graph, function: Callable[..., Any], *args: Any) -> Node:
@@ -79,7 +81,12 @@ def _as_table(graph: Graph, angles: rope.Table | rope.PerToken, query: Node) -> 
 
 
 def _fuse(
-    attention: Node, write: Node, name: str, found: match.Match, as_table: Callable[..., Any]
+    attention: Node,
+    write: Node,
+    name: str,
+    found: match.Match,
+    as_table: Callable[..., Any],
+    with_keys: bool,
 ) -> None:
     """Insert the fused op. The replaced nodes become unused, and the compiler drops them."""
     graph = attention.graph
@@ -97,9 +104,14 @@ def _fuse(
             *(found.query.weight, found.key.weight, found.query.epsilon),
             *(found.quantizes_query, name),
         )
-        fused = graph.call_function(torch.ops.kvslice.rope_and_update.default, args)
-    fused.meta["example_value"] = op.result_like(*map_arg(args, example))
+        if with_keys:
+            both = graph.call_function(torch.ops.kvslice.rope_and_update_with_keys.default, args)
+            both.meta["example_value"] = op.results_like(*map_arg(args, example))
+            fused, key = (_add(graph, operator.getitem, both, index) for index in range(2))
+        else:  # Attention then ignores `key`, and reads the keys from the cache.
+            fused = graph.call_function(torch.ops.kvslice.rope_and_update.default, args)
+            fused.meta["example_value"] = op.result_like(*map_arg(args, example))
     attention.update_arg(0, fused)
-    attention.update_arg(1, key)  # Attention ignores this, and reads the keys from the cache.
+    attention.update_arg(1, key)
     attention.update_kwarg("kv_cache_dummy_dep", None)
     graph.erase_node(write)
