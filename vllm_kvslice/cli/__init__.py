@@ -21,6 +21,7 @@ _COMMANDS = {
     "check": "report the set-up and prove the results on this device",
     "bench": "measure this hardware",
     "eval": "score stock vLLM and the plugin with lm-eval",
+    "tasks": "print the folder of our lm-eval tasks, for lm_eval --include_path",
     "demo": "serve a small model and ask it about a long document",
 }
 _BENCHMARKS = {
