@@ -9,7 +9,8 @@ from vllm_kvslice.evaluation.compare import TASKS, TASKS_FOLDER
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "To score gsm8k from a FOLDER that holds test.jsonl and train.jsonl, give lm_eval these: "
-        """--include_path "$(kvslice tasks)" --tasks kvslice_gsm8k --metadata '{"data": "FOLDER"}'"""
+        '--include_path "$(kvslice tasks)" --tasks kvslice_gsm8k '
+        """--metadata '{"data": "FOLDER"}'"""
     )
 
 
