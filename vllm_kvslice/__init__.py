@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vllm_kvslice import ops
     from vllm_kvslice.slicing.attention import sliced_attention
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__", "ops", "sliced_attention"]
 
 
