@@ -2,10 +2,16 @@
 PYTHON ?= python3
 NEWEST_VLLM := 0.36.0
 OLDEST_VLLM := 0.26.0
+# A release is built against the oldest torch that it must load on, with that torch's CUDA toolkit.
+DIST_TORCH := 2.11.0
+DIST_CUDA := 13.0.2
+# auditwheel refuses a wheel that does not meet this tag. With auto it picks the oldest that is met.
+DIST_PLATFORM ?= auto
 
 VENV := .venv
 OLDEST := $(VENV)/oldest
 GAUDI := $(VENV)/gaudi
+BUILDER := $(VENV)/builder
 ON_OLDEST := vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python
@@ -23,7 +29,7 @@ NOT_ON_GAUDI = $(if $(GAUDI_SITE),$(error The tests use vLLM's PyPI wheel: delet
 # Without cached bytecode every process takes three times as long to import vLLM.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test lint test-newest test-oldest test-engine test-serving test-rest test-gpu test-gaudi
+.PHONY: help demo test lint test-newest test-oldest test-engine test-serving test-rest test-gpu test-gaudi dist audit
 .DELETE_ON_ERROR:
 
 help:
@@ -32,6 +38,7 @@ help:
 	@echo "make test-oldest  the tests that use vLLM, on $(OLDEST_VLLM)"
 	@echo "make test-gpu     the tests that need a CUDA device, then compute-sanitizer"
 	@echo "make test-gaudi   the real vllm-gaudi engine on the CPU; set PYTHON to one that has vllm-gaudi"
+	@echo "make dist         build the sdist and a manylinux wheel for every default GPU, in dist/"
 
 demo: $(VENV)/.plugin
 	@$(BIN)/kvslice demo
@@ -84,6 +91,23 @@ test-gaudi:
 	$(GAUDI)/bin/uv pip install --quiet --python $(GAUDI) pytest
 	$(GAUDI)/bin/pytest -p no:vllm_gaudi_compat -m gaudi tests/backends/hpu tests/slicing
 
+# uv builds the wheel from the sdist, so nothing that an earlier build left in the tree gets into it.
+dist: $(BUILDER)/.tools
+	rm -rf dist build/dist
+	KVSLICE_BUILD_CUDA=1 KVSLICE_CUDA_ARCHS= KVSLICE_LINE_INFO=0 \
+		CUDA_HOME="$$($(BUILDER)/bin/python -c '$(SITE)')/nvidia/cu$(firstword $(subst ., ,$(DIST_CUDA)))" \
+		$(BIN)/uv build --python $(BUILDER) --no-build-isolation --out-dir build/dist
+	mkdir dist && cp build/dist/*.tar.gz dist
+	@$(MAKE) --no-print-directory audit
+
+# torch loads the three excluded libraries. auditwheel would copy any other that is not the system's
+# into the wheel, so it gets no folder to search, and fails instead. It writes the wheel even then,
+# so the recipe deletes it.
+audit: $(BUILDER)/.tools
+	PATH="$(abspath $(BUILDER))/bin:$$PATH" auditwheel repair --plat $(DIST_PLATFORM) --ldpaths '' \
+		--exclude libtorch_cpu.so --exclude libtorch_cuda.so --exclude 'libcudart.so.*' \
+		--wheel-dir dist build/dist/*.whl || { rm -f dist/*.whl; exit 1; }
+
 $(BIN)/uv:
 	$(PYTHON) -m venv $(if $(GAUDI_SITE),--system-site-packages) $(VENV)
 	$(BIN)/python -m pip install --quiet --ignore-installed uv
@@ -118,4 +142,12 @@ $(OLDEST)/.vllm: $(VENV)/.vllm pyproject.toml
 # It compiles nothing: the binary that .venv built into the tree must load here too.
 $(OLDEST)/.plugin: $(OLDEST)/.vllm $(VENV)/.tools
 	KVSLICE_BUILD_CUDA=0 $(INSTALL) $(OLDEST) --reinstall-package vllm-kvslice $(EDITABLE) .
+	@touch $@
+
+# The build reads torch's files and never imports it, so torch's several GB of dependencies stay out.
+$(BUILDER)/.tools: Makefile | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(BUILDER)
+	$(INSTALL) $(BUILDER) --no-deps torch==$(DIST_TORCH)
+	$(INSTALL) $(BUILDER) 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==$(DIST_CUDA)' \
+		'auditwheel>=6.8.2' patchelf 'setuptools>=77'
 	@touch $@
