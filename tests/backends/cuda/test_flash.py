@@ -288,6 +288,8 @@ def test_all_layers_use_one_workspace_which_is_reserved_for_the_largest_step(mon
     monkeypatch.setattr(decode, "_workspaces", {})
     with engine({}, WINDOW) as running:
         (reserved,) = decode._workspaces.values()
+        for layer in running.layers:  # This happens again when weights are reloaded.
+            decode.reserve(layer.impl.bound.support, reserved.device)
         metadata, _ = build(running, common := batch(*DECODES))
         for layer in running.layers:
             assert_attends_rightly(layer, metadata, common)

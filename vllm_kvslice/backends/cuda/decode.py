@@ -28,7 +28,8 @@ def reserve(support: Support, device: torch.device) -> None:
     options = recent if cache_format.recent_tokens else {}
     plan = _plan(support, inputs, tokens, tokens, cache_format.tile_tokens, **options)
     floats = plan.workspace_floats
-    if floats >= len(_workspaces.get(zeros.device, ())):
+    # A buffer that is large enough must stay, because CUDA graphs may hold its address.
+    if zeros.device not in _workspaces or floats > len(_workspaces[zeros.device]):
         _workspaces.pop(zeros.device, None)
         _workspaces[zeros.device] = torch.empty(floats, dtype=torch.float32, device=device)
 
