@@ -191,6 +191,7 @@ def answer(folder, model, flags, loads, environment):
         found[load] = serve(core, pool, sizes, *traffic, checks_memory)
     return found | {
         "notes": notes,
+        "settled": f"{worker.cache_config.block_size} {worker.cache_config.skip_page_size_padded}",
         "layout": core.cache_config.kv_cache_layout,
         "groups": len(pool.kv_cache_groups),
         "formats": Counter(layer.kv_cache_dtype for layer in survey.attention_layers(worker)),

@@ -29,6 +29,8 @@ SHARING["layer_types"] = ["sliding_attention", "full_attention", "full_attention
 INT8, K8V4, INT4 = (["--kv-cache-dtype", f"kvslice_{name}"] for name in ("int8", "k8v4", "int4"))
 SKIPPING = [*INT8, "--kv-cache-dtype-skip-layers"]
 OFFLOADING = ["--kv-offloading-size", "1"]
+STAGES = ["--pipeline-parallel-size", "2"]
+SKIPPED_IN_A_STAGE = {"dense": ["1", "0", "0 1"], "hybrid": ["7", "3"]}
 MTP = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 1})]
 # A number is the length of a prefix that all requests share.
 LOADS = ["6144", "500", "1000", "5000", "forest", "conversation"]
@@ -57,6 +59,12 @@ CASES = {
     "gpt-oss layout": case(GPT_OSS, [*SKIPPING, "0", "11"], VLLM_KV_CACHE_LAYOUT="LBHNC"),
     "window": case(WINDOW),
     "window skipping": case(WINDOW, [*SKIPPING, "0"]),
+    # A pipeline stage may start with a 16-bit layer, or have no other kind.
+    **{
+        f"{name} stage {skipped}": case(model, [*K8V4, *STAGES, SKIPPING[-1], *skipped.split()])
+        for name, model in (("dense", DENSE | {"num_hidden_layers": 2}), ("hybrid", HYBRID))
+        for skipped in SKIPPED_IN_A_STAGE[name]
+    },
     "gemma": case(GEMMA),
     "gemma skipping": case(GEMMA, [*SKIPPING, "5"]),
 }
@@ -131,6 +139,11 @@ def test_the_saving_stays_beside_16_bit_layers(results, name):
     assert ours["typical_padding"] < 0.1 * ours["typical_bytes"]
     assert ours["typical_bytes"] < 0.75 * stock["typical_bytes"]
     assert ours["prefix_hit_unit"] <= stock["prefix_hit_unit"]
+
+
+@pytest.mark.parametrize(("model", "skipped"), SKIPPED_IN_A_STAGE.items())
+def test_pipeline_stages_choose_one_block_whichever_layers_keep_16_bits(results, model, skipped):
+    assert len({results[f"{model} stage {each}"]["settled"] for each in skipped}) == 1
 
 
 def test_a_plan_does_not_make_a_layer_unknown_to_its_adapter(results):

@@ -13,12 +13,14 @@ vLLM gives all layers pages of equal bytes, which costs a compact cache in two w
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from math import ceil
 from statistics import mean
 from typing import Any
 
 from vllm import envs
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_planning import can_share_block_table
@@ -28,6 +30,7 @@ from vllm_kvslice import log
 from vllm_kvslice.backends import compact_refusal
 from vllm_kvslice.backends.compact import PACKED_LAYOUT, CompactBytes
 from vllm_kvslice.backends.cuda import capacity
+from vllm_kvslice.backends.cuda.adapters.compact import BACKENDS
 from vllm_kvslice.backends.cuda.grouping import PlannedLayer
 from vllm_kvslice.backends.recent.manager import RecentManager
 from vllm_kvslice.backends.recent.pages import Layers, has_recent_tokens, is_window
@@ -73,7 +76,7 @@ def settle(config: Any, by_vllm: Callable[[Any], None]) -> None:
         _require_room_for_recent_tokens(config, layers)
     if all(map(_is_mamba, layers.values())) or not all(map(_is_known, layers.values())):
         log.info_once("the plugin does not know this mix of layers, so vLLM arranges the cache")
-        by_vllm(config)
+        _leave_to_vllm(config, by_vllm)
         return
     with _quietly():
         as_stock = _without_recent_tokens(capacity.layer_configs(stock)).items()
@@ -83,7 +86,7 @@ def settle(config: Any, by_vllm: Callable[[Any], None]) -> None:
     cache = config.cache_config
     # With no prefix-cache hits to keep, vLLM's smaller block pads a Mamba state less.
     if obstacle or (plan.factor > 1 and not plan.is_packed and not cache.enable_prefix_caching):
-        by_vllm(config)
+        _leave_to_vllm(config, by_vllm)
     else:
         cache.block_size, cache.mamba_block_size = plan.unit, stock.cache_config.mamba_block_size
         CompactBytes.is_packed = plan.is_packed
@@ -92,6 +95,33 @@ def settle(config: Any, by_vllm: Callable[[Any], None]) -> None:
     _report(config, capacity.measure(config), plain, obstacle)
     for warning in warnings:
         log.warning_once(warning)
+
+
+class _CompactLayer(AttentionLayerBase):
+    """This stand-in only names the backend of a compact format."""
+
+    def __init__(self, cache_type: str) -> None:
+        self.cache_type = cache_type
+
+    def get_attn_backend(self) -> Any:
+        return BACKENDS[self.cache_type]
+
+    def get_kv_cache_config(self, vllm_config: Any) -> None:
+        return None
+
+
+def _leave_to_vllm(config: Any, by_vllm: Callable[[Any], None]) -> None:
+    """Let vLLM choose the block size, but for the compact format's real page.
+
+    vLLM asks the first attention layer's backend for that page. If that layer keeps 16 bits, the
+    answer is wrong, and two pipeline stages would choose different blocks.
+    """
+    cache_type, config = config.cache_config.cache_dtype, copy(config)
+    if cache_type in BACKENDS:  # Otherwise only the draft model is compact.
+        compilation = config.compilation_config = copy(config.compilation_config)
+        first = {"compact": _CompactLayer(cache_type)}
+        compilation.static_forward_context = first | compilation.static_forward_context
+    by_vllm(config)
 
 
 def _is_mamba(layer: Any) -> bool:
