@@ -1,7 +1,8 @@
 """The CPU backend writes the cache with the reference op, and attends one request at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ from vllm_kvslice.backends.cpu.limits import refuse
 from vllm_kvslice.backends.cpu.request import Tiling, attend
 
 _NO_SCALE = torch.ones(())
+_REMEMBERED_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -203,26 +205,32 @@ class Impl(AttentionImpl[Metadata]):
         self, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, step: Metadata
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yield each request's keys and values, given the step's own and the cache."""
-        return (self._gather(kv_cache, request) for request in step.requests)
+        gather = self.gatherer(kv_cache)
+        for request in step.requests:
+            # The blocks before the window may now belong to another request.
+            yield gather(request, request.first_key(self.window), request.length)
 
-    def _gather(
-        self, kv_cache: torch.Tensor, request: Request
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the request's keys and values, each [1, Hkv, n, D].
+    def gatherer(
+        self, kv_cache: torch.Tensor
+    ) -> Callable[[Request, int, int], tuple[torch.Tensor, torch.Tensor]]:
+        """Return a function that gives a range of a request's keys and values, each [1, Hkv, n, D].
 
-        Tokens before the window are left out, because their blocks may now belong to another
-        request.
+        It remembers the latest blocks, so that a shared prefix is dequantised once in a step.
         """
-        block_size = kv_cache.shape[2]
-        first = request.first_key(self.window)
-        skipped, offset = divmod(first, block_size)
-        blocks = request.blocks[skipped : -(-request.length // block_size)]
-        tokens = self.read(kv_cache.index_select(0, blocks)).transpose(0, 1).flatten(1, 2)
-        return self._split(tokens[None, :, offset : offset + request.length - first])
+        size = kv_cache.shape[2]
+        read = lru_cache(_REMEMBERED_TOKENS // size)(lambda block: self.read(kv_cache[block]))
 
-    def read(self, blocks: torch.Tensor) -> torch.Tensor:
-        """Return these cache blocks as [B, Hkv, N, 2D]. A compact cache dequantises them here."""
-        return blocks
+        def gather(request: Request, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+            first, offset = divmod(start, size)
+            blocks = request.blocks[first : max(-(-stop // size), first + 1)].tolist()
+            tokens = torch.cat([read(block) for block in blocks], dim=1)
+            return self._split(tokens[None, :, offset : offset + stop - start])
+
+        return gather
+
+    def read(self, block: torch.Tensor) -> torch.Tensor:
+        """Return a cache block as [Hkv, N, 2D]. A compact cache dequantises it here."""
+        return block
 
     def _split(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return cache[..., : self.head_size], cache[..., self.head_size :]

@@ -31,15 +31,10 @@ class Impl(CompactImpl, attention.Impl):
     ) -> None:
         compact.write(self.cache_format, key, value, kv_cache.transpose(1, 2), slot_mapping)
 
-    def read(self, blocks: torch.Tensor) -> torch.Tensor:
-        count, _, block_size, _ = blocks.shape
-        halves = compact.read(
-            self.cache_format,
-            blocks.transpose(1, 2),
-            torch.arange(count * block_size),
-            self.head_size,
-        )
-        return torch.cat(halves, dim=-1).unflatten(0, (count, block_size)).transpose(1, 2)
+    def read(self, block: torch.Tensor) -> torch.Tensor:
+        as_cache, slots = block.transpose(0, 1)[None], torch.arange(block.shape[1])
+        halves = compact.read(self.cache_format, as_cache, slots, self.head_size)
+        return torch.cat([half.transpose(0, 1) for half in halves], dim=-1)
 
 
 class TiledImpl(Impl):
@@ -74,16 +69,17 @@ class TiledImpl(Impl):
             key=key.to(held.keys.dtype),
             value=value.to(held.keys.dtype),
         )
+        gather = self.gatherer(kv_cache)
         for request in step.requests:
-            row, context, size = request.row, request.context_len, tiles.shape[1]
-            coded = torch.arange(boundary(context, held.table[row].tolist(), held.keys.shape[1]))
-            slots = request.blocks[coded // size].long() * size + coded % size
-            parts = (
-                compact.read(self.cache_format, tiles, slots, self.head_size),
-                held.read(row, range(len(coded), context)),
-                (key[request.tokens], value[request.tokens]),
+            row, context = request.row, request.context_len
+            coded = boundary(context, held.table[row].tolist(), held.keys.shape[1])
+            recent = held.read(row, range(coded, context))
+            keys, values = (
+                torch.cat([old, *(x.transpose(0, 1)[None] for x in (new, own[request.tokens]))], 2)
+                for old, new, own in zip(
+                    gather(request, 0, coded), recent, (key, value), strict=True
+                )
             )
-            keys, values = (torch.cat(x).transpose(0, 1)[None] for x in zip(*parts, strict=True))
             yield keys, values
 
 
