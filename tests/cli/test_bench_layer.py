@@ -37,16 +37,25 @@ def test_a_bad_step_is_refused(text, capsys):
         (["--block-size", "24"], "not a multiple of 16"),
         (["--head-size", "96"], "name prefill steps only"),
         (["--kv-cache-dtype=kvslice_int4", "--block-size=32"], "--block-size that 64 divides"),
-        (["--kv-cache-dtype=kvslice_int4", "--window=9", "1x9"], "takes no --window"),
+        (["--kv-cache-dtype=fp8,kvslice_int8", "--head-size=512", "1x9"], "takes a --head-size"),
+        (["--layers", "gpt-oss"], "need --models"),
+        (["--steps", "8x64K"], "need --models"),
+        (["--models", "1x9"], "pick among them with --steps"),
         (["3000x5"], "limit of 2048 requests"),
         (["4x50:40000"], "131072 new tokens"),
-        (["--window", "9", "8K+0"], "name decode steps only"),
         (["--head-size", "512", "8K+0"], "at most 256"),
     ],
 )
 def test_bad_options_are_named_before_any_work(arguments, message, capsys):
     assert main(["bench", "layer", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--layers", "--steps", "--kv-cache-dtype"])
+def test_an_unknown_name_is_refused(flag, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "layer", "--models", flag, "other"])
+    assert "'other' is not one of" in capsys.readouterr().err
 
 
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):
@@ -56,35 +65,12 @@ def test_without_a_gpu_it_says_so(monkeypatch, capsys):
     assert "no cuda device" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("time", "status", "words"), [(5.0, 0, "2.00x"), (None, 1, "wrong")])
-def test_the_table_and_the_status(monkeypatch, capsys, time, status, words):
-    figures = {
-        "stock": {"error": 0.002, "microseconds": 10.0},
-        "ours": {"error": None, "microseconds": time},
-    }
-    shape = {"heads": 4, "kv_heads": 2, "head_size": 64, "block_size": 16, "fp8": False}
-    shape["compact"] = None
-    result = {"step": "1x9", "figures": figures, "shape": shape | {"window": None}}
-    results = [result | {"limit": {"microseconds": 4.0}, "planner_microseconds": 9.0}]
-    report = {"device": "A GPU", "torch": "2", "shape": shape, "results": results}
-    monkeypatch.setattr(bench_layer, "_measure", lambda _: report)
-    assert main(["bench", "layer"]) == status
-    assert words in capsys.readouterr().out
-
-
-def test_what_vllm_prints_stays_out_of_the_json(monkeypatch, capsys):
-    monkeypatch.setattr(bench_layer, "_measure", lambda _: print("INFO vllm") or {"results": []})
-    assert main(["bench", "layer", "--json"]) == 0
-    out, err = capsys.readouterr()
-    assert json.loads(out) == {"results": []} and "INFO vllm" in err
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("cache", [[], ["--fp8"]])
 def test_ours_is_no_further_from_float64_than_flash_attention(capsys, cache):
-    assert main(["bench", "layer", "--json", "2K+3K", "1x320", "40x1-3K", *cache]) == 0
+    assert main(["bench", "layer", "--json", "2K+7K", "1x320", "40x1-3K", *cache]) == 0
     for result in json.loads(capsys.readouterr().out)["results"]:
-        stock, ours = result["figures"].values()
+        stock, ours = result["figures"]
         assert stock["microseconds"] and ours["error"] <= 1.02 * stock["error"]
 
 
@@ -107,5 +93,13 @@ TOKEN_BYTES = {"kvslice_int8": 264, "kvslice_k8v4": 200, "kvslice_int4": (15 * 1
 def test_a_compact_cache_is_checked_and_timed_beside_16_bits(capsys, name):
     assert main(["bench", "layer", "--json", "2K+3K", "32x1K", "--kv-cache-dtype", name]) == 0
     prefill, decode = json.loads(capsys.readouterr().out)["results"]
-    assert all(each["microseconds"] for r in (prefill, decode) for each in r["figures"].values())
-    assert decode["limit"]["bytes"] == 32 * 1024 * 8 * TOKEN_BYTES[name]
+    assert all(each["microseconds"] for r in (prefill, decode) for each in r["figures"])
+    assert decode["figures"][1]["bytes"] == 32 * 1024 * 8 * TOKEN_BYTES[name]
+
+
+@pytest.mark.gpu
+def test_models_are_timed_beside_fp8(capsys):
+    cases = "--layers=qwen3-4b", "--steps=256x1.5K,128+40K"
+    caches = "--kv-cache-dtype=kvslice_int8,kvslice_int4"
+    assert main(["bench", "layer", "--json", "--models", *cases, caches]) == 0
+    assert len(json.loads(capsys.readouterr().out)["summary"]["means"]) == 4

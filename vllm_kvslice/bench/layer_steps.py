@@ -1,6 +1,13 @@
-"""This module describes the steps that `kvslice bench layer` times, without importing torch."""
+"""This module describes the cases and results of `kvslice bench layer`, without torch."""
 
+import math
 from dataclasses import dataclass
+
+from vllm_kvslice.backends.recent import SUBSTITUTE
+from vllm_kvslice.formats import CacheFormat
+
+# A figure is of stock vLLM's kernel, of the path that the router picks, or of one that it does not.
+PEER, ROUTED, ALTERNATIVE = "peer", "routed", "alternative"
 
 # Each line is query heads, KV heads, head size, window, and the steps in that shape.
 SURVEY = (
@@ -26,10 +33,11 @@ class Shape:
     kv_heads: int
     head_size: int
     block_size: int
-    fp8: bool
     window: int | None = None
-    # Only our kernels use this format. FlashAttention still reads 16 bits.
-    compact: str | None = None
+
+    def __str__(self) -> str:
+        window = f", window {self.window}" if self.window else ""
+        return f"{self.heads}/{self.kv_heads} x {self.head_size}{window}"
 
 
 @dataclass(frozen=True)
@@ -42,4 +50,48 @@ class Batch:
     longest: int
     prefixes: int = 1
     prefix_len: int = 0
-    is_decode: bool = True  # If false, sliced prefill serves the batch.
+    is_decode: bool = True  # In a decode, any tokens after the first are a draft to verify.
+
+
+@dataclass(frozen=True)
+class Case:
+    """A case is one step on one layer."""
+
+    layer: str
+    step: str
+    shape: Shape
+    batch: Batch
+    is_held_out: bool = False  # Kernels must not be tuned on such a case.
+
+
+@dataclass(frozen=True)
+class Options:
+    caches: tuple[CacheFormat, ...]
+    compact_peer: CacheFormat  # Beside a compact cache, FlashAttention reads this format.
+    chunk_sizes: tuple[int, ...] = ()
+    all_paths: bool = False  # The paths that the router does not pick are timed too.
+    is_timed: bool = True
+
+    def caches_for(self, shape: Shape) -> list[CacheFormat]:
+        """Return the formats that a server gives this layer, under each of `caches`."""
+        used = (SUBSTITUTE if shape.window and x.recent_tokens else x for x in self.caches)
+        return list(dict.fromkeys(used))
+
+    def peer_of(self, cache: CacheFormat) -> CacheFormat:
+        return cache if cache.vllm_can_read else self.compact_peer
+
+
+@dataclass
+class Figure:
+    """A figure is what one kernel did in one case. A wrong result is not timed."""
+
+    cache: str
+    kernel: str
+    role: str  # This is PEER, ROUTED or ALTERNATIVE.
+    error: float = math.inf  # This is the worst head's distance from float64.
+    failure: str | None = None
+    microseconds: float | None = None
+    speed: float | None = None  # This is the peer's time over this kernel's.
+    bytes: int | None = None  # The step reads this many distinct bytes.
+    limit_microseconds: float | None = None
+    planner_microseconds: float | None = None
