@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -161,7 +162,10 @@ def main(spec, result_file):
             if "kv_offloading_size" in spec:  # So a later hit can only be a reload.
                 assert llm.reset_prefix_cache()
             if "enable_sleep_mode" in spec:
-                llm.sleep(), llm.wake_up()
+                # vLLM asserts that free memory grew, but the other engines allocate meanwhile.
+                with mock.patch("torch.accelerator.get_memory_info", return_value=(1, 1)):
+                    llm.sleep()
+                llm.wake_up()
     samples = [sample for output in outputs for sample in output.outputs]
     steps = [step for sample in samples for step in sample.logprobs]
     query_lens = [tokens for step, _ in scheduled for tokens in step]

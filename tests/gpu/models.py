@@ -192,6 +192,8 @@ def save(name, folder):
             parameter.data.uniform_(1, 2)
             if name == "gemma4":  # Its logits have no other scale.
                 parameter.data *= len(parameter) ** -0.25
+            elif name == "qwen3.5":  # Its norms multiply by 1 + weight.
+                parameter.data -= 1
         parameter.data = parameter.data.bfloat16().float()
     if name == "huge keys":
         enlarge_key_channels(model.model.layers[1].self_attn, [3, 67], 128)
