@@ -79,3 +79,9 @@ def test_a_hit_holds_nothing_and_must_end_between_two_tiles(manager):
     assert [block.is_null for block in manager.req_to_blocks["0"]] == [True] * (2 * TILE // BLOCK)
     with pytest.raises(RuntimeError, match="ends inside a tile"):
         manager.add_local_computed_blocks("1", [], TILE // 2, 0)
+
+
+def test_an_offloaded_prompt_may_stop_one_token_short_of_its_last_tile(manager):
+    manager.add_local_computed_blocks("0", [], TILE, 2 * TILE - 1)
+    manager.allocate_new_blocks("0", 3 * TILE, 3 * TILE)
+    assert [block.is_null for block in manager.req_to_blocks["0"]] == [True] * (3 * TILE // BLOCK)
