@@ -10,9 +10,28 @@ from vllm_kvslice.cli._options import number, whole_number
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.traces import trace
 from vllm_kvslice.traces.fields import MAX_TOKENS
-from vllm_kvslice.traces.lines import SECONDS
+from vllm_kvslice.traces.lines import ASSUMED_OUTPUT_TOKENS, SECONDS
 
 MAX_ROUNDS = 1000
+FORMATS_HELP = f"""\
+the lines of a trace:
+  A trace holds at most {trace.MAX_LINES:,} lines and {trace.MAX_BYTES >> 20} MiB. Each round starts
+  with a cold cache. Lines with the same session_id are turns, and each waits
+  for the one before it.
+
+  A line of block ids has input_length, output_length and hash_ids. Two
+  requests share a block only if its id and all the ids before it are equal.
+  Its timestamp is in milliseconds. In AIPerf's traces, a turn with a delay
+  holds only its new tokens. In Bailian's, times are in seconds, and
+  parent_chat_id names the previous turn's chat_id.
+
+  A logged request has messages or a prompt, either in the line itself or under
+  body, request, request_body, payload or proxy_server_request. The system
+  prompt, tools, n and cache_salt are kept, but not the sampling parameters.
+  Its time is timestamp, created_at, created or startTime, in ISO 8601 or
+  counted from 1970. Its output length is completion_tokens, output_tokens or
+  output_length, in the line or its usage. Without those, it is
+  max_completion_tokens or max_tokens, or else {ASSUMED_OUTPUT_TOKENS}."""
 
 
 def _time_unit(text: str) -> str:
@@ -43,8 +62,8 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "recorded traffic",
-        "These flags apply to every trace. After a file, words such as concurrency=16 set them "
-        "for that trace alone, and name= and rounds= set its name and its rounds.",
+        "These flags apply to every trace. After a file, words such as concurrency=16\n"
+        "set them for that trace alone. name= and rounds= set its name and its rounds.",
     )
     group.add_argument(
         "--trace",

@@ -27,13 +27,15 @@ _MIN_RATE = 0.01
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = f"{_workloads_help()}\n\n{_traces.FORMATS_HELP}"
     parser.add_argument("model", help="a name on the hub, or a folder")
     parser.add_argument(
         "--workloads",
         nargs="+",
         type=_workload,
         metavar="NAME[:ROUNDS]",
-        help=f"of {', '.join(_NAMES)} (default without --trace: {', '.join(_DEFAULT)})",
+        help=f"the workloads below, or {_CUSTOM} (default without --trace: {', '.join(_DEFAULT)})",
     )
     add_count(parser, "--rounds", 1, MAX_ROUNDS, "timed runs of each workload on each server", 5)
     add_count(parser, "--long-tokens", 16, _MAX_TOKENS, "scales long prompts and prefixes", LONG)
@@ -49,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         nargs="+",
         metavar=("NAME", "VARIABLE=VALUE"),
-        help="a set-up to compare, where vllm='FLAGS' adds flags of vllm serve; repeatable "
-        "(default: your environment)",
+        help="a server to compare with stock vLLM. Give it variables, and add flags of vllm serve "
+        "as vllm='FLAGS'; repeatable (default: the plugin in your environment)",
     )
     parser.add_argument(
         "--only",
@@ -69,7 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _traces.add_arguments(parser)
     custom = parser.add_argument_group(
         f"made-up traffic, as the workload '{_CUSTOM}'",
-        "It takes --concurrency and --requests too.",
+        "This is the workload 'steady' with your own sizes. It also takes\n"
+        "--concurrency and --requests.",
     )
     add_count(custom, "--prefix-tokens", 0, _MAX_TOKENS, "length of each prefix (default: 6K)")
     add_count(custom, "--prefixes", 0, MAX_REQUESTS, "number of shared prefixes (default: 4)")
@@ -80,6 +83,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="requests a second, with --concurrency as a cap (default: each when another ends)",
     )
     add_vllm_arguments(parser)
+
+
+def _workloads_help() -> str:
+    lines = ["workloads, at the default lengths:"]
+    for name, workload in (workloads() | Traffic().workloads()).items():
+        outputs = [n for i, n in enumerate(workload.outputs) if i not in workload.partial]
+        lengths = " to ".join(f"{n:,}" for n in sorted({min(outputs), max(outputs)}))
+        lines.append(f"  {name:<15}{workload.description} (output: {lengths})")
+    return "\n".join(lines)
 
 
 def _workload(text: str) -> tuple[str, int | None]:

@@ -31,6 +31,13 @@ _MAX_MODEL_SIZE = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Without a model, the command judges a plain Llama in bfloat16. A path counts as active if "
+        "it may serve any layer, and the requirement 'kernels' needs no GPU. A write must equal "
+        "the PyTorch reference exactly. Attention and the fused write may have a relative L2 error "
+        "of 0.005 in their worst head or token. That limit is 0.001 for decodes in float16, and "
+        "0.02 on Gaudi."
+    )
     parser.add_argument(
         "model", nargs="?", help="judge this model's layers: a name on the hub, or a folder"
     )

@@ -21,6 +21,12 @@ _WORDS = {True: Text("on", "green"), False: Text("off"), None: Text("maybe", "ye
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Each path is on, off, or 'maybe' if only a real start can tell. Heads are counted for one "
+        "rank. A multimodal model is judged with its media on, unless your flags turn them off. "
+        "--gpu assumes that the server has our kernels, FlashInfer's and DeepGEMM's. On Gaudi, the "
+        "report gives only the layers' shapes and whether slicing is on."
+    )
     parser.add_argument("model", help="a name on the hub, or a folder with a config.json")
     parser.add_argument("--gpu", type=str.upper, choices=GPUS, help="default: this machine")
     _traces.add_arguments_for_one(parser)

@@ -38,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def number(option: str, low: int, text: str) -> None:
         parser.add_argument(option, type=whole_number(low), metavar="N", help=text)
 
+    parser.epilog = (
+        "A hybrid model's server may have other buckets than those listed. The estimate of memory "
+        "is for one rank, and leaves out FusedSDPA's own workspace."
+    )
     number("--query", 1, "new tokens in the step; without it the buckets are listed")
     number("--context", 0, "tokens that are already cached (default: 0)")
     number("--window", 1, "plan a sliding-window layer (default: --model's window)")
