@@ -1,43 +1,45 @@
-"""`python -m scripts.support_table` rewrites the README's table of models by GPU."""
+"""`python -m scripts.support_table` rewrites the README's table of what each model can use."""
 
 import re
+from collections import defaultdict
 
 from tests.explain.asking import ask_all
 from tests.explain.families import FAMILIES
 from tests.processes import ROOT
 from vllm_kvslice import settings
+from vllm_kvslice.explain.gpus import GPUS
 
 README = ROOT / "README.md"
-TABLE = re.compile(r"^\| Model family \|.*\n(?:\|.*\n)+", re.MULTILINE)
-COLUMNS = {"A100, L40S": ("A100", "L40S"), "H100, H200": ("H100", "H200"), "B200": ("B200",)}
+TABLE = re.compile(r"^\| Models \|.*\n(?:\|.*\n)+", re.MULTILINE)
+HEADER = f"| Models | `{settings.FAST}=1` | Compact caches |\n|---|---|---|\n"
 QUESTIONS = {
     (family, gpu): (config, gpu, [], {settings.FAST: "1"})
     for family, config in FAMILIES.items()
-    for gpus in COLUMNS.values()
-    for gpu in gpus
+    for gpu in GPUS
 }
 
 
-def cell(layers):
-    """Name the paths that serve the model. A star marks one that serves only some layers."""
-    if isinstance(layers, str):
-        assert layers.startswith("vLLM cannot"), layers
-        return "not served by vLLM"
-    names = []
-    for name in layers[0]["paths"]:
-        serves = [layer["paths"][name]["active"] is not False for layer in layers]
-        names += [name if all(serves) else rf"{name}\*"] * any(serves)
-    return ", ".join(names) or "none"
+def cells(layers):
+    """Say whether the options and a compact cache work on every layer of a model."""
+    # The table has no words for a model whose layers disagree on the options.
+    (is_served,) = {
+        layer["paths"][path]["active"] is not False
+        for layer in layers
+        for path in ("write", "decode", "share")
+    }
+    takes_compact = all(layer.get("takes_compact") for layer in layers)
+    return "Supported" if is_served else "No effect", "Supported" if takes_compact else "Refused"
 
 
 def render(answers):
-    rows = [["Model family", *COLUMNS]]
+    rows = defaultdict(list)
     for family in FAMILIES:
-        # GPUs share a column only as long as they get the same answer.
-        cells = ({cell(answers[family, gpu]) for gpu in gpus} for gpus in COLUMNS.values())
-        rows.append([family, *(only for (only,) in cells)])
-    header, *body = (f"| {' | '.join(row)} |\n" for row in rows)
-    return "".join([header, "|---" * len(rows[0]) + "|\n", *body])
+        each = [answers[family, gpu] for gpu in GPUS]
+        assert all(x.startswith("vLLM cannot") for x in each if isinstance(x, str)), each
+        # The table has no column for GPUs, so all those on which vLLM runs the model must agree.
+        (only,) = {cells(layers) for layers in each if not isinstance(layers, str)}
+        rows[only].append(re.sub(r", (text only|with images)", r" (\1)", family))
+    return HEADER + "".join(f"| {', '.join(x)} | {' | '.join(row)} |\n" for row, x in rows.items())
 
 
 if __name__ == "__main__":

@@ -27,8 +27,8 @@ def points():
         for cache in errors
         if cache != PER_TOKEN
     }
-    sentence = (DOCS / "speed.md").read_text().partition("`int8_per_token_head` gives")[2]
-    pairs = re.findall(r"([\d.]+)x on `(\w+)`", sentence.partition("\n\n")[0])
+    sentence = (DOCS / "speed.md").read_text().partition("`int8_per_token_head`")[2]
+    pairs = re.findall(r"([\d.]+)x\son\s`(\w+)`", sentence.partition("\n\n")[0])
     found[PER_TOKEN] = {name: float(speed) for speed, name in pairs}
     return {cache: (float(errors[cache].split()[0]), each) for cache, each in found.items()}
 
