@@ -56,24 +56,26 @@ class TileEncoder {
     const auto key_words = fetch(args_.key, recent.key);
     const auto value_words = fetch(args_.value, recent.value);
     tile_ = int4_tile<kSize>(args_.tiles, {uint32_t(block), slot.remainder}, blockIdx.y);
-    Int4Run keys = rotated(key_words, 1);
+    Int4Run keys = rotated(key_words, false);
     subtract_center(keys, job.first_key == 0);
-    store_keys(keys, value_codes(rotated(value_words, value_sign(row_))));
+    store_keys(keys, value_codes(rotated(value_words, value_sign(row_) < 0)));
   }
 
  private:
   using Codes = Pack<int, kInt4Run>;
   static constexpr int kWarps = kThreads / kWarp;
 
-  __device__ Int4Run rotated(const Words<2 * kInt4Run>& words, float sign) const {
+  __device__ Int4Run rotated(const Words<2 * kInt4Run>& words, bool is_negated) const {
     Int4Run x;
 #pragma unroll
     for (int i = 0; i < kInt4Run; ++i) {
       const auto pair = args_.dtype == Dtype::kHalf ? unpack_pair<__half>(words.at[i / 2])
                                                     : unpack_pair<__nv_bfloat16>(words.at[i / 2]);
-      x.at[i] = pair.at[i % 2] * (sign * kInverseRoot<kSize>);
+      x.at[i] = pair.at[i % 2] * kInverseRoot<kSize>;
     }
-    flip_signs<kInt4Run>(x.at, signs_from<0, kSize>(dim_));
+    // If the key and the value had the same signs, the compiler would keep a mask for each element
+    // from one to the other, and spill.
+    flip_signs<kInt4Run>(x.at, signs_from<0, kSize>(dim_) ^ (is_negated ? ~0u : 0));
     hadamard<kLanes>(x);
     return x;
   }
