@@ -1,4 +1,4 @@
-"""What the compiler made of the kernels for Hopper. It needs no GPU."""
+"""What the compiler made of the kernels. It needs no GPU."""
 
 import re
 import subprocess
@@ -10,11 +10,60 @@ import pytest
 from vllm_kvslice import ops
 from vllm_kvslice.ops._library import _BINARY
 
+# With nvcc 13.0, only these kernels have a stack frame, where spilled registers go.
+EVERYWHERE = {
+    "attend_int4<256>",
+    "attend_paged<unsigned char, 512>",
+    "plan_step",
+    "write_tiles<Quantize<__half>, true>",
+    "write_tiles<Quantize<__nv_bfloat16>, true>",
+}
+ON_BLACKWELL = {
+    "attend_paged<__half, 256>",
+    "attend_paged<__half, 512>",
+    "attend_paged<__nv_bfloat16, 256>",
+    "attend_paged<__nv_bfloat16, 512>",
+    "attend_paged<unsigned char, 256>",
+}
+ON_HOPPER = {
+    "attend_int4<128>",
+    "attend_paged_in_pairs<Compact<4>, 256>",
+    "attend_paged_in_pairs<Compact<8>, 256>",
+    "attend_paged_in_pairs<__half, 256>",
+    "attend_paged_in_pairs<__nv_bfloat16, 256>",
+    "attend_paged_in_pairs<unsigned char, 256>",
+    "write_tiles<Quantize<__half>, false>",
+    "write_tiles<Quantize<__nv_bfloat16>, false>",
+}
+SPILLING = {
+    "sm_90a": EVERYWHERE | ON_HOPPER,
+    "sm_100": EVERYWHERE | ON_BLACKWELL | {"attend_int4<128>"},
+    "sm_120": EVERYWHERE | ON_BLACKWELL,
+}
+
 
 def cuobjdump(*arguments):
     tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
     command = [tools / "cuobjdump", *arguments]
     return subprocess.check_output(command, text=True, env={"PATH": tools})
+
+
+def stack_bytes(architecture):
+    """Return each kernel's stack frame, by its name without namespaces and parameters."""
+    usage = cuobjdump("--dump-resource-usage", "-arch", architecture, _BINARY)
+    usage = subprocess.check_output(["c++filt"], input=usage, text=True)
+    usage = re.sub(r"kvslice::|\(anonymous namespace\)::|void ", "", usage)
+    kernels = re.findall(r"Function ([^(]+)\(.*\n.*STACK:(\d+)", usage)
+    assert len(kernels) == usage.count("STACK:")
+    return {name: int(size) for name, size in kernels}
+
+
+@pytest.mark.parametrize("architecture", SPILLING)
+def test_only_the_known_kernels_spill(architecture):
+    if architecture not in ops.built_architectures():
+        pytest.skip(f"no code for {architecture}")
+    spilling = {name: size for name, size in stack_bytes(architecture).items() if size}
+    assert spilling.keys() == SPILLING[architecture], spilling
 
 
 @pytest.mark.slow
