@@ -18,7 +18,7 @@ import torch
 
 from tests.gpu import models
 from tests.gpu.generate import NEW_TOKENS
-from tests.gpu.runs import ENGINE, EXPLAINED, RUNS, SECOND
+from tests.gpu.runs import ENGINE, EXPLAINED, RUNS, SECOND, WAVES
 from tests.processes import ROOT
 from vllm_kvslice import metrics
 from vllm_kvslice.backends import recent
@@ -34,8 +34,7 @@ class Engines:
         needed = dict.fromkeys(RUNS[name][0] for name in self.names)
         self.models = {name: models.save(name, folder / name) for name in needed}
         self.pool = ThreadPoolExecutor(1)
-        first = [name for name in RUNS if name not in SECOND]
-        self.waves = [self.pool.submit(self.run_all, wave) for wave in (first, SECOND)]
+        self.waves = [self.pool.submit(self.run_all, wave) for wave in WAVES]
 
     def close(self):
         self.is_closing = True
@@ -100,7 +99,7 @@ class Engines:
     def log(self, name):
         if name not in self.names:
             pytest.skip(f"KVSLICE_TEST_RUNS leaves out {name}")
-        self.waves[name in SECOND].result()
+        self.waves[[name in wave for wave in WAVES].index(True)].result()
         return (self.folder / f"{name}.log").read_text()
 
     @cache  # noqa: B019  (one object lives as long as the tests)

@@ -35,8 +35,8 @@ PROFILED = {
     "enforce_eager": True,
 }
 # As in plain `vllm serve`, which from vLLM 0.34 maps the cache's blocks only as they are used.
-# Only one run can have it: vLLM would take another's cache for memory that it had used itself.
-NO_CACHE_SIZE = {"block_size": 16, "kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
+# A wave can have only one such run, because vLLM would count another's cache as its own memory.
+NO_CACHE_SIZE = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
 # One graph serves prefills and decodes alike.
 FULL_GRAPHS = {"compilation_config": ENGINE["compilation_config"] | {"cudagraph_mode": "FULL"}}
 
@@ -64,7 +64,7 @@ SECOND = {
     "qwen3 stock again": FIRST["qwen3 stock"],
     "qwen3 flash again": FIRST["qwen3 flash"],
     "qwen3 fast again": FIRST["qwen3 fast"],
-    "qwen3 unsized fast": ("qwen3", FAST, NO_CACHE_SIZE),
+    "qwen3 unsized fast": ("qwen3", FAST, NO_CACHE_SIZE | {"block_size": 16}),
     "qwen3 broken": ("qwen3", {}, {"broken": True, "enforce_eager": True}),
     "wide stock": ("40 heads", STOCK, PROFILED),
     "wide sliced": ("40 heads", FAST, PROFILED),
@@ -205,11 +205,15 @@ if backends.vllm_release() >= recent.OLDEST_VLLM:
         "plain int4 ngram": ("qwen3", {}, INT4 | LONG_DRAFTS),
         "plain int4 offloading": ("qwen3", {}, INT4 | GRAPHS | OFFLOADING),
         "plain int4 skipping": ("qwen3", {}, INT4 | EAGER | SKIPPING),
+        "plain int4 unsized": ("qwen3", {}, INT4 | GRAPHS | NO_CACHE_SIZE),
         "hybrid int4": ("qwen3.5", {}, INT4 | ONE_PREFIX),
         "hybrid int4 mtp": ("qwen3.5", {}, INT4 | ONE_PREFIX | MTP),
         "crowd int4": ("qwen3", {}, INT4 | CROWD),
         "crowd int4 tight": ("qwen3", {}, INT4 | CROWD | {"num_gpu_blocks_override": 200}),
     }
 RUNS = ADAPTERS | TILED | COMPACT | FIRST | SECOND | DECODING
+# Each wave starts when the one before it has ended.
+THIRD = ["plain int4 unsized"]
+WAVES = [[name for name in RUNS if name not in [*SECOND, *THIRD]], SECOND, THIRD]
 # `kvslice explain` is asked about these too, with the same flags.
 EXPLAINED = ["qwen3-fp8 fast", "window fast", "wide sliced"]

@@ -42,6 +42,10 @@ def test_a_small_workspace_merges_and_sleep_drops_the_prefixes(engines):
     assert engines.result("llama int4")["cached_tokens"] == 3000 // 64 * 64  # within one batch
 
 
+def test_one_engine_has_the_cache_of_plain_vllm_serve(engines):
+    assert engines.result("plain int4 unsized")["extensible_cache"]
+
+
 def test_a_hit_is_as_long_as_the_tiles_allow(engines):
     assert engines.result("qwen3 int4")["cached_tokens"] == 3000 // 64 * 64 + 4800
 
