@@ -1,8 +1,7 @@
 """The CPU backend writes the cache with the reference op, and attends one request at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -17,11 +16,11 @@ from vllm.v1.attention.backend import (
 )
 
 from vllm_kvslice import metrics, ops, settings
+from vllm_kvslice.backends.cpu.gatherer import Gatherer
 from vllm_kvslice.backends.cpu.limits import refuse
 from vllm_kvslice.backends.cpu.request import Tiling, attend
 
 _NO_SCALE = torch.ones(())
-_REMEMBERED_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -204,29 +203,12 @@ class Impl(AttentionImpl[Metadata]):
     def keys_and_values(
         self, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, step: Metadata
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yield each request's keys and values, given the step's own and the cache."""
-        gather = self.gatherer(kv_cache)
+        """Yield each request's keys and values, which are valid until the next are yielded."""
+        gatherer = Gatherer(kv_cache, self.read, step.batch.max_seq_len)
         for request in step.requests:
             # The blocks before the window may now belong to another request.
-            yield gather(request, request.first_key(self.window), request.length)
-
-    def gatherer(
-        self, kv_cache: torch.Tensor
-    ) -> Callable[[Request, int, int], tuple[torch.Tensor, torch.Tensor]]:
-        """Return a function that gives a range of a request's keys and values, each [1, Hkv, n, D].
-
-        It remembers the latest blocks, so that a shared prefix is dequantised once in a step.
-        """
-        size = kv_cache.shape[2]
-        read = lru_cache(_REMEMBERED_TOKENS // size)(lambda block: self.read(kv_cache[block]))
-
-        def gather(request: Request, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
-            first, offset = divmod(start, size)
-            blocks = request.blocks[first : max(-(-stop // size), first + 1)].tolist()
-            tokens = torch.cat([read(block) for block in blocks], dim=1)
-            return self._split(tokens[None, :, offset : offset + stop - start])
-
-        return gather
+            start = request.first_key(self.window)
+            yield self._split(gatherer.gather(request.blocks, start, request.length))
 
     def read(self, block: torch.Tensor) -> torch.Tensor:
         """Return a cache block as [Hkv, N, 2D]. A compact cache dequantises it here."""

@@ -8,6 +8,7 @@ import torch
 from vllm_kvslice import ops
 from vllm_kvslice.backends.compact import CompactBytes, CompactImpl
 from vllm_kvslice.backends.cpu import attention
+from vllm_kvslice.backends.cpu.gatherer import Gatherer
 from vllm_kvslice.backends.cpu.limits import refuse
 from vllm_kvslice.formats import COMPACT
 from vllm_kvslice.ops import compact
@@ -69,18 +70,14 @@ class TiledImpl(Impl):
             key=key.to(held.keys.dtype),
             value=value.to(held.keys.dtype),
         )
-        gather = self.gatherer(kv_cache)
+        gatherer = Gatherer(kv_cache, self.read, batch.max_seq_len)
         for request in step.requests:
             row, context = request.row, request.context_len
             coded = boundary(context, held.table[row].tolist(), held.keys.shape[1])
             recent = held.read(row, range(coded, context))
-            keys, values = (
-                torch.cat([old, *(x.transpose(0, 1)[None] for x in (new, own[request.tokens]))], 2)
-                for old, new, own in zip(
-                    gather(request, 0, coded), recent, (key, value), strict=True
-                )
-            )
-            yield keys, values
+            own = key[request.tokens], value[request.tokens]
+            later = (torch.cat(halves, -1).transpose(0, 1) for halves in (recent, own))
+            yield self._split(gatherer.gather(request.blocks, 0, coded, *later))
 
 
 class _Backend(CompactBytes, attention.KVSliceCpuBackend):
