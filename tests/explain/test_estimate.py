@@ -23,6 +23,7 @@ WORKLOADS = workloads() | Traffic().workloads()
 # By cache type: a token's bytes in all layers, a request's bytes of Mamba states, and the block.
 DENSE = {"auto": 147_456, "fp8": 73_728, "kvslice_int8": 76_032, "kvslice_k8v4": 57_600}
 DENSE = {name: (size, 0, 64) for name, size in DENSE.items()}
+WITH_INT4 = DENSE | {"kvslice_int4": (39_168, 17_547_264, 64)}
 # The hybrid model was measured with the blocks that vLLM picks by itself.
 HYBRID = {"auto": (32_768, 31_457_280, 320), "fp8": (16_384, 28_311_552, 576)}
 HYBRID |= {"kvslice_int8": (16_640, 28_753_920, 576)}
@@ -71,10 +72,11 @@ def qwen3_5_4b(caches=HYBRID):
     return qwen3_4b(layer=layer, caches=caches, **sizes)
 
 
-def recorded(name):
+def recorded(name, **changes):
     if not (folder := os.environ.get("KVSLICE_TEST_TRACES")):
         pytest.skip("set KVSLICE_TEST_TRACES to a folder with rag, chat and agents.jsonl")
-    return trace.load(Path(folder, f"{name}.jsonl"), trace.Options(max_output=1024, **TRACES[name]))
+    options = trace.Options(max_output=1024, **TRACES[name] | changes)
+    return trace.load(Path(folder, f"{name}.jsonl"), options)
 
 
 def as_trace(name):
@@ -137,12 +139,23 @@ def test_a_hybrid_model_gains_little_on_recorded_traffic(name, measured):
     assert found["kvslice_int8"] == pytest.approx(measured, rel=0.05)
 
 
-def test_int4_gains_most_on_long_outputs_and_its_figure_is_marked_as_unmeasured():
-    explained = qwen3_4b(caches=DENSE | {"kvslice_int4": (39_168, 17_547_264, 64)})
+@pytest.mark.parametrize(
+    ("name", "over_fp8"), [("rag", 1.15), ("system-prompt", 1.59), ("decode32", 0.89)]
+)
+def test_int4_is_within_a_twentieth_of_what_was_measured(name, over_fp8):
+    work = recorded(name, concurrency=128) if name in TRACES else as_trace(name)
+    found = report.build(qwen3_4b("H200", caches=WITH_INT4, cache_bytes=25 * 2**29), work)[
+        "speedup"
+    ]
+    assert found["kvslice_int4"] / found["stock_fp8"] == pytest.approx(over_fp8, rel=0.05)
+
+
+def test_int4_gains_most_on_long_outputs_and_its_figure_has_a_caveat():
+    explained = qwen3_4b(caches=WITH_INT4)
     long, short = (report.build(explained, as_trace(name)) for name in ("reasoning", "decode32"))
     assert long["speedup"]["kvslice_int4"] > long["speedup"]["kvslice_k8v4"]
     assert short["speedup"]["kvslice_int4"] < short["speedup"]["kvslice_k8v4"]
-    assert "kvslice_int4 has not been compared" in long["caveats"][-1]
+    assert "kvslice_int4 rests on only three" in long["caveats"][-1]
 
 
 def test_a_hybrid_models_larger_block_ends_prefix_hits_early():

@@ -57,8 +57,8 @@ _OURS = Kernel(0.97, 0.84, shared=1, latency=5e-6)
 _OURS_COMPACT = {
     "kvslice_int8": Kernel(0.93, 0.64, shared=0.6, latency=5e-6),
     "kvslice_k8v4": Kernel(0.85, 0.65, shared=0.6, latency=5e-6),
-    # These are a trial kernel's rates. The latency includes the launch that encodes tiles.
-    "kvslice_int4": Kernel(0.85, 0.6, shared=0.55, latency=11e-6),
+    # The latency is fitted to a server's short steps, so it includes the launch that encodes tiles.
+    "kvslice_int4": Kernel(0.85, 0.6, shared=0.55, latency=28e-6),
 }
 
 _HOPPER_MULTIPROCESSORS = 132
