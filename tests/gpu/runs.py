@@ -199,7 +199,6 @@ if backends.vllm_release() >= recent.OLDEST_VLLM:
         "llama int4": ("llama", IN_PIECES, INT4 | {"enable_sleep_mode": True}),
         "llama int4 eagle": ("llama", {}, INT4 | GRAPHS | EAGLE),
         "gemma int4": ("gemma", {}, INT4 | GRAPHS),
-        "gemma int4 offloading": ("gemma", {}, INT4 | GRAPHS | OFFLOADING),
         "sinks int4": ("sinks", {}, INT4 | GRAPHS),
         "plain int4 draft": ("qwen3", {}, INT4 | GRAPHS | {"speculative_config": DRAFT}),
         "plain int4 ngram": ("qwen3", {}, INT4 | LONG_DRAFTS),

@@ -73,9 +73,8 @@ def test_drafts_were_verified(engines, name):
     assert engines.result(name)["drafted_tokens"] > NEW_TOKENS
 
 
-@pytest.mark.parametrize("name", ["plain int4 offloading", "gemma int4 offloading"])
-def test_a_wholly_offloaded_prompt_resumes_at_its_last_token(engines, name):
-    prompt, steps = tuple(REPEATS[1][0]), engines.result(name)["steps"]
+def test_a_wholly_offloaded_prompt_resumes_at_its_last_token(engines):
+    prompt, steps = tuple(REPEATS[1][0]), engines.result("plain int4 offloading")["steps"]
     starts = [own[0][1] for tokens, own in steps.items() if tokens[:-NEW_TOKENS] == prompt]
     assert len(prompt) - 1 in starts
 

@@ -288,7 +288,8 @@ def test_the_selector_refuses_an_engine_without_the_hybrid_manager():
     [
         ([], True, "groups its cache by itself"),
         ([CrossAttentionManager], False, "does not know this mix"),
-        ([MambaManager, SlidingWindowManager], False, "both Mamba layers and sliding windows"),
+        ([MambaManager, SlidingWindowManager], False, "sliding windows beside Mamba layers"),
+        ([SlidingWindowManager], False, "cannot offload a model or drafter that has sliding"),
     ],
 )
 def test_layers_whose_hits_could_end_inside_a_tile_are_refused(managers, has_own_groups, cause):
@@ -296,11 +297,12 @@ def test_layers_whose_hits_could_end_inside_a_tile_are_refused(managers, has_own
     specs = {MambaManager: MambaSpec(TILE, (), ())}
     layers = {x: SimpleNamespace(manager_cls=x, spec=specs.get(x, attention)) for x in managers}
     config = mock.Mock(**{"model_config.supports_kv_cache_grouping": has_own_groups})
+    config.kv_transfer_config = "offload" in cause or None
     with pytest.raises(ValueError, match=cause):
         paging._require_room_for_recent_tokens(config, layers)
 
 
 def test_drafts_of_a_whole_tile_are_refused():
-    refusal = pytest.raises(ValueError, match="fewer than 63 speculative tokens")
+    refusal = pytest.raises(ValueError, match="num_speculative_tokens must be at least 1 lower")
     with refusal, serving(speculating(TILE - 1)):
         pass

@@ -77,11 +77,12 @@ def test_a_long_step_holds_only_its_end_and_a_decode_only_what_it_reads(manager)
 def test_a_hit_holds_nothing_and_must_end_between_two_tiles(manager):
     manager.add_local_computed_blocks("0", [], 2 * TILE, 0)
     assert [block.is_null for block in manager.req_to_blocks["0"]] == [True] * (2 * TILE // BLOCK)
-    with pytest.raises(RuntimeError, match="ends inside a tile"):
-        manager.add_local_computed_blocks("1", [], TILE // 2, 0)
+    for local, offloaded in [(TILE // 2, 0), (TILE, TILE // 2)]:
+        with pytest.raises(RuntimeError, match="ends inside a tile"):
+            manager.add_local_computed_blocks("1", [], local, offloaded)
 
 
-def test_an_offloaded_prompt_may_stop_one_token_short_of_its_last_tile(manager):
-    manager.add_local_computed_blocks("0", [], TILE, 2 * TILE - 1)
+def test_a_wholly_offloaded_prompt_holds_nothing_for_its_last_token(manager):
+    manager.add_local_computed_blocks("0", [], TILE, 2 * TILE)
     manager.allocate_new_blocks("0", 3 * TILE, 3 * TILE)
     assert [block.is_null for block in manager.req_to_blocks["0"]] == [True] * (3 * TILE // BLOCK)

@@ -144,11 +144,16 @@ def _without_recent_tokens(layers: Layers) -> Layers:
 def _require_room_for_recent_tokens(config: Any, layers: Layers) -> None:
     """Allow only the mixes of layers in which every prefix hit ends between two tiles."""
     own = _without_recent_tokens(layers).values()
+    has_windows = any(map(is_window, own))
     obstacles = {
         "the model groups its cache by itself": config.model_config.supports_kv_cache_grouping,
         "the plugin does not know this mix of layers": not all(map(_is_known, own)),
-        "the model has both Mamba layers and sliding windows": (
-            any(map(_is_mamba, own)) and any(map(is_window, own))
+        "the model or its drafter has sliding windows beside Mamba layers": (
+            has_windows and any(map(_is_mamba, own))
+        ),
+        # The connector ends a hit at any block of a window, and those are shorter than a tile.
+        "it cannot offload a model or drafter that has sliding windows": (
+            has_windows and config.kv_transfer_config
         ),
     }
     if cause := next((cause for cause, holds in obstacles.items() if holds), None):

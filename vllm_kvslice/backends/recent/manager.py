@@ -39,10 +39,6 @@ class RecentManager(DFlashSlidingWindowManager):
     ) -> None:
         hit = num_local_computed_tokens + num_external_computed_tokens
         tile = self.manager_config.params.tile_tokens
-        if num_external_computed_tokens:
-            # Beside a sliding window, offloading stops one token short of a whole prompt. It still
-            # loads the last tile whole.
-            hit = round_up(hit, tile)
         if hit % self.block_size or hit % tile:
             # The tokens before the hit's end would seem to be held, though nothing wrote them.
             raise RuntimeError(f"kvslice: a prefix hit of {hit} tokens ends inside a tile or block")

@@ -210,7 +210,8 @@ def _decode_obstacle(support: Support) -> Reason | None:
     if kind.format.vllm_can_read:
         return None if engine.generates else Reason("pooling", "a pooling model has no decodes")
     if kind.format.recent_tokens and engine.decode_len >= (tile := kind.format.tile_tokens):
-        return Reason("long_drafts", f"it needs fewer than {tile - 1} speculative tokens")
+        excess = engine.decode_len - tile + 1
+        return Reason("long_drafts", f"num_speculative_tokens must be at least {excess} lower")
     # A CUDA graph cannot hold a gather, so on a compact cache all of its decodes must fit one call.
     if engine.max_requests > limits.MAX_REQUESTS:
         return Reason("large_batch", f"it needs a --max-num-seqs of {limits.MAX_REQUESTS} or less")
