@@ -37,6 +37,13 @@ def test_demo():
     assert "query tokens by path: slice " in done.stdout
 
 
+@pytest.mark.parametrize(("command", "has_hint"), [(["explain", "m"], True), (["tasks"], False)])
+def test_a_stray_flag_is_pointed_to_vllm_where_that_exists(capsys, command, has_hint):
+    with pytest.raises(SystemExit):
+        main([*command, "--kv-cache-dtype", "fp8"])
+    assert ("go after --vllm" in capsys.readouterr().err) == has_hint
+
+
 def test_help_after_vllm_is_vllms(capsys):
     with pytest.raises(SystemExit) as ended:
         main(["explain", "model", "--vllm", "--help=max-num-seqs"])

@@ -59,7 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_commands(parser, _COMMANDS, words, "")
     with secrets.hidden_from_output(words):
         try:
-            args = parser.parse_args(words)
+            args, unknown = parser.parse_known_args(words)
+            if unknown:
+                hint = "\nvLLM's own flags go after --vllm." if "vllm" in args else ""
+                parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
             return args.run(args)
         except (UserError, SettingsError, OSError) as error:
             print(f"kvslice: {error}", file=sys.stderr)
