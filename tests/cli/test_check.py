@@ -278,6 +278,17 @@ def test_a_roll_back_that_leaves_the_compact_cache_in_the_flags_fails(capsys, mo
     assert not out and "kvslice_int8" in err and "because VLLM_KVSLICE_ENABLED is off" in err
 
 
+@pytest.mark.vllm
+@pytest.mark.parametrize(("name", "value"), [(settings.ENABLED, "0"), ("VLLM_PLUGINS", "other")])
+def test_a_roll_back_that_removes_the_cpu_platform_fails(capsys, monkeypatch, name, value):
+    monkeypatch.setattr(reports.devices, "pick", lambda wanted, for_server=False: "cpu")
+    monkeypatch.setenv(settings.CPU, "1")
+    monkeypatch.setenv(name, value)
+    assert main(["check", "--vllm", "--host", "127.0.0.1"]) == 2
+    out, err = capsys.readouterr()
+    assert not out and f"needs our CPU platform, but {name}" in err
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("flags", "backend"),
