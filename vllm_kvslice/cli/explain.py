@@ -99,6 +99,7 @@ def _estimate(traffic: dict[str, Any]) -> Iterator[str]:
     yield "`kvslice bench serve --trace` measures it on your own GPU and CPU."
     yield from traffic["caveats"]
     yield ""
+    yield "# This starts the plugin with your own flags. It does not choose a cache for you."
     if traffic["command_hides_secrets"]:
         yield f"# Put your own value back where this command says {secrets.HIDDEN}."
     yield traffic["command"]

@@ -47,7 +47,7 @@ def shortage(answer: Answer, gpu_bytes: int, reserve: int = _ACTIVATIONS_AND_GRA
         size = engine["weight_bytes"] / engine["pipeline_stages"] / 2**30
         return (
             f"{size:,.0f} GiB of weights leave no room for a cache on one GPU. "
-            "Give the server's --vllm --tensor-parallel-size"
+            "Add --vllm --tensor-parallel-size N, with the server's number of GPUs"
         )
     keeps_every_token = not all(layer["window"] for layer in answer["layers"])
     if keeps_every_token and (engine["required_length"] or 0) > tokens - for_request:

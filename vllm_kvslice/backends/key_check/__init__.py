@@ -78,7 +78,10 @@ def apply(config: Any, name: str, noise: Mapping[str, float]) -> None:
     spoiled = {layer for layer, value in noise.items() if not value <= limit}
     if not spoiled:
         worst = max(noise.values())
-        log.info_once(f"{name} holds every layer's keys: it adds at most {worst:.2g} to the scores")
+        log.info_once(
+            f"{name} holds every layer's keys: it adds noise of at most {worst:.2g} to the "
+            f"attention scores, and the limit is {limit}"
+        )
         return
     layers = config.compilation_config.static_forward_context
     # Layers that share one cache must read it in one format.
