@@ -54,7 +54,7 @@ def test_a_draft_models_layers_are_listed(answers, explain, method):
 def test_it_ends_with_the_variables_to_export(explain, monkeypatch):
     text = explain("default", "--gpu", "h100")
     assert "2 layers: 32/8 heads of size 128, FLASH_ATTN (FlashAttention 3)" in text
-    assert "Export what follows to add: the fused write, decode attention" in text
+    assert "With the settings below, it would also use: the fused write, decode attention" in text
     assert text.endswith("export VLLM_KVSLICE_FAST=1\n")
     monkeypatch.setenv(settings.FUSE, "0")
     assert explain("default", "--gpu", "H100", "--json")["export"] == FAST | {settings.FUSE: "1"}

@@ -147,7 +147,7 @@ def _summary(layers: Layers, obstacle: str | None) -> str:
         return f"The plugin does nothing for this model here, because {cause}."
     text = f"In this environment the plugin would use: {', '.join(active) or 'nothing'}."
     if more := [title for title in available if title not in active]:
-        return f"{text} Export what follows to add: {', '.join(more)}."
+        return f"{text} With the settings below, it would also use: {', '.join(more)}."
     if available == [TITLES[WRITE]]:
         return f"{text} None of its options applies, so expect no gain in speed."
     return text
