@@ -12,7 +12,6 @@ from vllm_kvslice.ops._library import _BINARY
 
 # With nvcc 13.0, only these kernels have a stack frame, where spilled registers go.
 EVERYWHERE = {
-    "attend_int4<256>",
     "attend_paged<unsigned char, 512>",
     "plan_step",
     "write_tiles<Quantize<__half>, true>",
@@ -26,7 +25,6 @@ ON_BLACKWELL = {
     "attend_paged<unsigned char, 256>",
 }
 ON_HOPPER = {
-    "attend_int4<128>",
     "attend_paged_in_pairs<Compact<4>, 256>",
     "attend_paged_in_pairs<Compact<8>, 256>",
     "attend_paged_in_pairs<__half, 256>",
@@ -37,7 +35,7 @@ ON_HOPPER = {
 }
 SPILLING = {
     "sm_90a": EVERYWHERE | ON_HOPPER,
-    "sm_100": EVERYWHERE | ON_BLACKWELL | {"attend_int4<128>"},
+    "sm_100": EVERYWHERE | ON_BLACKWELL,
     "sm_120": EVERYWHERE | ON_BLACKWELL,
 }
 

@@ -139,6 +139,9 @@ struct AttentionArgs {
 // can infer the buffer's size. `buffer_ints` in vllm_kvslice/ops/plan.py must agree with it.
 Plan lay_out_plan(const StepShape& shape, int32_t* buffer);
 
+// Returns whether this step runs three thread blocks on each SM of the current device, not two.
+bool runs_three_blocks(const StepShape& shape);
+
 // Sets the plan's partitions, pairs and partial results for the current device.
 void fit_to_device(Plan& plan, const StepShape& shape);
 

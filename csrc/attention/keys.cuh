@@ -22,6 +22,22 @@ struct Stages {
   }
 };
 
+// This finds the item that holds a stage, where the stages of several items are numbered together.
+struct StagePlace {
+  int total, item = 0, first_stage = 0;
+
+  // Lane i gives the number of stages of item i, and each lane may look for another stage.
+  __device__ StagePlace(int own_count, int stage) {
+    const int stop = inclusive_warp_sum(own_count);
+    total = __shfl_sync(kAllLanes, stop, kWarp - 1);
+#pragma unroll
+    for (int span = kWarp / 2; span > 0; span /= 2) {
+      const int passed = __shfl_sync(kAllLanes, stop, item + span - 1);
+      if (passed <= stage) item += span, first_stage = passed;
+    }
+  }
+};
+
 // A run is 16 adjacent keys. Keys outside the work item must be copied as zeros, because the cache
 // may hold NaN there, and a softmax weight of 0 would not cancel that.
 template <class F>

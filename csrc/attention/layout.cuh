@@ -34,6 +34,11 @@ __device__ constexpr int max_item_rows(int head_size) {
   return head_size > kLongestWholeHead ? kWarpRows : kHasWgmma ? kMaxItemRows : kGroupRows;
 }
 
+// On kvslice_int4 every item is narrow, and a warp has only 8 rows. That leaves enough registers
+// for a third thread block on each SM.
+constexpr int kInt4WarpRows = kWarpRows / 2, kMaxInt4Rows = kGroupWarps * kInt4WarpRows;
+static_assert(kMaxInt4Rows <= kMaxNarrowRows);
+
 // For every 16 keys of a compact cache, shared memory holds 16 key scales and 16 value scales.
 constexpr int kTileScales = 2 * kMmaKeys;
 static_assert(kMmaKeys == kTileTokens);

@@ -23,12 +23,12 @@ struct RowPointers {
 
   RowPointers() = default;
   __device__ RowPointers(const AttentionArgs& args, const WorkItem& item, int kv_head,
-                         int first_row) {
+                         int first_row, int rows = kWarpRows) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Division row = divide(first_row + 8 * half + lane_row(), args.group);
       of[half] = nullptr;
-      if (row.quotient >= item.tokens) continue;
+      if (row.quotient >= item.tokens || 8 * half >= rows) continue;
       const uint32_t token = is_shared(item)
                                  ? args.plan.members[item.first_member + row.quotient].token
                                  : item.first_token + row.quotient;
@@ -47,11 +47,11 @@ struct Queries {
   // In the integer product, this zero-point correction turns a row's product with the unsigned
   // codes into its product with the centred codes.
   int zero_points[2];
-  // For each half, these hold what the rounding to 15 bits lost, as signed bytes in units of
+  // These hold what the rounding of row g to 15 bits lost, as signed bytes in units of
   // 1 / `kRemainderUnit`, and their zero-point correction. Only kvslice_int4 has them.
   static constexpr float kRemainderUnit = 254;
-  uint32_t remainders[kDimBlocks][2];
-  int remainder_zero_points[2];
+  uint32_t remainders[kDimBlocks];
+  int remainder_zero_point;
 
   Queries() = default;
 
@@ -209,11 +209,11 @@ struct Queries {
     }
     for (int delta : {1, 2}) sum += __shfl_xor_sync(kAllLanes, sum, delta);
     zero_points[half] = static_cast<int>(sum) * -255 / 2;
-    if constexpr (F::kHasCenters) keep_remainders(half, at, factor, kBias);
+    if constexpr (F::kHasCenters) keep_remainders(at, factor, kBias);
   }
 
   template <class At>
-  __device__ void keep_remainders(int half, At at, float factor, float bias) {
+  __device__ void keep_remainders(At at, float factor, float bias) {
     int sum = 0;
 #pragma unroll
     for (int dim_block = 0; dim_block < kDimBlocks; ++dim_block) {
@@ -225,11 +225,11 @@ struct Queries {
       }
       const uint32_t word = __byte_perm(__byte_perm(bits[0], bits[1], 0x40),
                                         __byte_perm(bits[2], bits[3], 0x40), 0x5410);
-      remainders[dim_block][half] = word;
+      remainders[dim_block] = word;
       sum = __dp4a(static_cast<int>(word), 0x01010101, sum);
     }
     for (int delta : {1, 2}) sum += __shfl_xor_sync(kAllLanes, sum, delta);
-    remainder_zero_points[half] = sum * -255 / 2;
+    remainder_zero_point = sum * -255 / 2;
   }
 };
 

@@ -29,8 +29,8 @@ __device__ inline void fence_registers(Accumulator (&sums)[N]) {
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+f"(sums[i / 4].at[i % 4])::"memory");
 }
 
-template <int N>
-__device__ inline void fence_registers(Fragment (&fragments)[N]) {
+template <class Integer, int N>
+__device__ inline void fence_registers(Pack<Integer, 4> (&fragments)[N]) {
 #pragma unroll
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(fragments[i / 4].at[i % 4])::"memory");
 }
@@ -45,6 +45,13 @@ __device__ inline void release_registers() {
 template <int kCount>
 __device__ inline void acquire_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Stores four 8 x 8 matrices of 16-bit elements. This is the inverse of `load_matrices`.
+__device__ inline void store_matrices(uint32_t row, const Fragment& f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(f.at[0]), "r"(f.at[1]), "r"(f.at[2]), "r"(f.at[3])
+               : "memory");
 }
 
 // This is the wgmma descriptor of an operand in a `Swizzled` tile. It has the 128-byte swizzle, and
@@ -65,9 +72,10 @@ struct Operand {
 #define KVSLICE_SUMS(i)                                                                           \
   KVSLICE_SUM(i), KVSLICE_SUM(i + 1), KVSLICE_SUM(i + 2), KVSLICE_SUM(i + 3), KVSLICE_SUM(i + 4), \
       KVSLICE_SUM(i + 5), KVSLICE_SUM(i + 6), KVSLICE_SUM(i + 7)
-#define KVSLICE_FIRST_32                                                        \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, " \
-  "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define KVSLICE_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define KVSLICE_FIRST_32 \
+  KVSLICE_FIRST_16       \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define KVSLICE_FIRST_64                                                               \
   KVSLICE_FIRST_32                                                                     \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -109,12 +117,35 @@ __device__ inline void wgmma(Accumulator* sum, const Fragment& a, Operand b) {
     KVSLICE_WGMMA("m64n128k16", "{" KVSLICE_FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1",
                   KVSLICE_SUMS(0), KVSLICE_SUMS(8) : KVSLICE_INPUTS)
   }
-#undef KVSLICE_INPUTS
 }
 
+// sum += a (64 x 16, in registers) times the transpose of b (32 x 16), both in float16.
+__device__ inline void wgmma_transposed(Accumulator (&sum)[4], const Fragment& a, Operand b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" KVSLICE_FIRST_16
+               "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
+               : KVSLICE_SUM(0), KVSLICE_SUM(1), KVSLICE_SUM(2), KVSLICE_SUM(3)
+               : KVSLICE_INPUTS);
+}
+
+#undef KVSLICE_SUM
+#define KVSLICE_SUM(i) \
+  "+r"(sum[i].at[0]), "+r"(sum[i].at[1]), "+r"(sum[i].at[2]), "+r"(sum[i].at[3])
+
+// sum (+)= a (64 x 32, signed bytes as in `mma_bytes`) times the transpose of b (64 x 32,
+// unsigned).
+template <bool kAdds>
+__device__ inline void wgmma_bytes(Pack<int, 4> (&sum)[8], const Fragment& a, Operand b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.u8 {" KVSLICE_FIRST_32
+               "}, {%32, %33, %34, %35}, %36, %37;"
+               : KVSLICE_SUMS(0)
+               : KVSLICE_INPUTS, "n"(int{kAdds}));
+}
+
+#undef KVSLICE_INPUTS
 #undef KVSLICE_WGMMA
 #undef KVSLICE_FIRST_64
 #undef KVSLICE_FIRST_32
+#undef KVSLICE_FIRST_16
 #undef KVSLICE_SUMS
 #undef KVSLICE_SUM
 

@@ -3,14 +3,27 @@
 from dataclasses import dataclass, field
 from itertools import count
 
+import pytest
 import torch
 
 from tests.ops.steps import NULL_BLOCK, STALE_BLOCK, Step
 from vllm_kvslice import ops
 from vllm_kvslice.formats import INT4
-from vllm_kvslice.ops import int4
+from vllm_kvslice.ops import compact, int4
 
 TILE, RECENT = INT4.tile_tokens, INT4.recent_tokens
+# Each size and dtype has kernels of its own, while one of each is enough for the reference.
+each_kernel = pytest.mark.parametrize(
+    ("device", "size", "dtype"),
+    [
+        ("cpu", 64, torch.bfloat16),
+        *(
+            pytest.param("cuda", size, dtype, marks=pytest.mark.gpu)
+            for size in INT4.head_sizes
+            for dtype in (torch.bfloat16, torch.float16)
+        ),
+    ],
+)
 
 
 @dataclass
@@ -80,3 +93,27 @@ class Int4Step(Step):
     def encode_tiles(self, cache, **own):
         tables = self.table, self.recent_table, self.seq_lens, self.query_starts
         ops.encode_tiles(cache, *self.options["recent"], *tables, tokens=self.tokens, **own)
+
+
+def check_encoder(step, rows, is_dense):
+    """Encode the tiles that these rows complete, and compare the whole cache with the format's."""
+    found, expected = (torch.full_like(step.cache, 0xFF) for _ in range(2))
+    own = [step.dense[:0]]
+    for request, row in enumerate(rows):
+        context = max(row.length - row.tokens, 0)
+        first = max(context // TILE * TILE, step.hits.get(request, 0))
+        stop = max(row.length // TILE * TILE, first)
+        slots = step.slots(request, range(first, stop))
+        int4.write(*step.dense[slots].chunk(2, -1), expected, slots, first)
+        own += [step.dense.new_zeros(row.tokens - row.length + context, *step.dense.shape[1:])]
+        own += [step.dense[step.slots(request, range(context, row.length))]]
+        if is_dense:
+            step.recent[step.recent_slots(request, range(context, row.length))] = torch.nan
+    key, value = torch.cat(own).chunk(2, -1)
+    step.tokens = len(key)
+    step.query_starts[1:] = torch.tensor([row.tokens for row in rows]).cumsum(0)
+    step.encode_tiles(found, **({"key": key, "value": value} if is_dense else {}))
+    assert compact.code_distance(INT4, found, expected, step.size) <= compact.ONE_CODE
+    assert (found != expected).sum() <= 0.03 * (expected != 0xFF).sum()
+    ops.raise_if_faulted()
+    return found

@@ -1,4 +1,4 @@
-"""The ops on `kvslice_int4`, against the format's reference and float64."""
+"""Attention on `kvslice_int4`, against float64 on the decoded cache."""
 
 import os
 import random
@@ -7,28 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.ops.int4_steps import RECENT, TILE, Int4Step
+from tests.ops.int4_steps import RECENT, TILE, Int4Step, check_encoder, each_kernel
 from tests.ops.steps import Row, on_prefix, random_forest
-from tests.ops.test_arguments import CUDA_KEY, needs_library
 from tests.ops.test_compact_kernels import on_each_device, scaled, unused
 from tests.ops.test_plan import counted
 from vllm_kvslice import ops
 from vllm_kvslice.formats import INT4
-from vllm_kvslice.ops import compact, int4
 from vllm_kvslice.ops.slices import gather_slots
 
-# Each size and dtype has kernels of its own, while one of each is enough for the reference.
-each_kernel = pytest.mark.parametrize(
-    ("device", "size", "dtype"),
-    [
-        ("cpu", 64, torch.bfloat16),
-        *(
-            pytest.param("cuda", size, dtype, marks=pytest.mark.gpu)
-            for size in INT4.head_sizes
-            for dtype in (torch.bfloat16, torch.float16)
-        ),
-    ],
-)
 CAPTURES = os.environ.get("KVSLICE_TEST_CAPTURES")
 
 
@@ -37,11 +23,16 @@ def sharing(requests, tiles, own, tokens=1, name="prefix"):
 
 
 @each_kernel
-def test_every_kernel(device, size, dtype):
-    """The items have 4 to 64 rows, which takes each way of dividing a thread block."""
+@pytest.mark.parametrize("longest_query", [1, 45])
+def test_every_kernel(device, size, dtype, longest_query):
+    """The items have 4 to 32 rows, which takes each way of dividing a thread block.
+
+    The longest query decides how many thread blocks share an SM, and so which kernel runs.
+    """
     groups = [row for n in (2, 3, 7, 11, 20) for row in sharing(n, 14, 70, name=n)]
     ragged = [Row(1), Row(0), Row(15, 2), Row(17, 8), Row(0, 0), Row(2, 5), Row(1500, 3)]
     rows = [*ragged, Row(700, 12), Row(300, 45), *groups]
+    rows = [row for row in rows if row.tokens <= longest_query]
     Int4Step(device, rows, query_dtype=dtype, size=size, padding=2).fill().check()
 
 
@@ -126,7 +117,7 @@ def test_a_shared_read_stops_at_the_earliest_boundary(device):
 @pytest.mark.parametrize("keys", [0, 1e-25, 1, 1e25])
 @pytest.mark.parametrize("values", [0, 1e-30, 1e30])
 def test_any_magnitude(device, keys, values):
-    rows = [Row(500), Row(300, 3), *sharing(9, 6, 3)]
+    rows = [Row(500), Row(300, 3), Row(450, 6), *sharing(9, 6, 3)]
     step = Int4Step(device, rows, magnitudes=scaled(lambda _: keys, lambda _: values)).fill()
     step.query /= keys or 1
     step.check(floor=0)
@@ -137,8 +128,8 @@ def test_each_token_may_have_a_magnitude_of_its_own(device):
     def spread(low, high):
         return lambda tokens: 10 ** torch.empty(tokens, 2, 1).uniform_(low, high)
 
-    rows, magnitudes = [Row(500), *sharing(9, 6, 3)], scaled(spread(-30, 0), spread(-30, 30))
-    Int4Step(device, rows, magnitudes=magnitudes).fill().check()
+    rows = [Row(500), Row(450, 6), *sharing(9, 6, 3)]
+    Int4Step(device, rows, magnitudes=scaled(spread(-30, 0), spread(-30, 30))).fill().check()
 
 
 @each_kernel
@@ -149,7 +140,7 @@ def test_a_large_part_that_all_keys_share_costs_no_precision(device, size, dtype
         rows[..., [5, 11]] += 4000
         return rows
 
-    rows = [Row(400), Row(400, 4)]
+    rows = [Row(400), Row(400, 4), Row(400, 7)]
     step = Int4Step(device, rows, query_dtype=dtype, size=size, magnitudes=biased, sharpness=3)
     step.fill().check()
 
@@ -163,11 +154,11 @@ def test_tiles_of_zero_bytes_stand_for_zeros(device):
 
 
 @on_each_device
-@pytest.mark.parametrize("requests", [2, 12])
+@pytest.mark.parametrize(("requests", "size"), [(2, 64), (12, 64), (12, 128)])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("where", ["query", "key", "value", "recent key", "recent value"])
-def test_what_is_not_finite_shows_in_its_request_alone(device, requests, poison, where):
-    step = Int4Step(device, sharing(requests, 12, RECENT + TILE), kv_heads=1, size=64).fill()
+def test_what_is_not_finite_shows_in_its_request_alone(device, requests, size, poison, where):
+    step = Int4Step(device, sharing(requests, 12, RECENT + TILE), kv_heads=1, size=size).fill()
     position = step.rows[0].length - 1 if "recent" in where else 12 * TILE + 1
     key, value = step.dense[int(step.slots(0, range(position, position + 1)))].chunk(2, -1)
     {"query": step.query[0], "key": key, "value": value}[where.split()[-1]][:, 5] = poison
@@ -198,91 +189,6 @@ def test_a_real_models_tensors(device, path, tokens):
         step.store(0)
         step.check()
         check_encoder(step, [Row(length, length - step.boundary(0))], is_dense=False)
-
-
-def check_encoder(step, rows, is_dense):
-    """Encode the tiles that these rows complete, and compare the whole cache with the format's."""
-    found, expected = (torch.full_like(step.cache, 0xFF) for _ in range(2))
-    own = [step.dense[:0]]
-    for request, row in enumerate(rows):
-        context = max(row.length - row.tokens, 0)
-        first = max(context // TILE * TILE, step.hits.get(request, 0))
-        stop = max(row.length // TILE * TILE, first)
-        slots = step.slots(request, range(first, stop))
-        int4.write(*step.dense[slots].chunk(2, -1), expected, slots, first)
-        own += [step.dense.new_zeros(row.tokens - row.length + context, *step.dense.shape[1:])]
-        own += [step.dense[step.slots(request, range(context, row.length))]]
-        if is_dense:
-            step.recent[step.recent_slots(request, range(context, row.length))] = torch.nan
-    key, value = torch.cat(own).chunk(2, -1)
-    step.tokens = len(key)
-    step.query_starts[1:] = torch.tensor([row.tokens for row in rows]).cumsum(0)
-    step.encode_tiles(found, **({"key": key, "value": value} if is_dense else {}))
-    assert compact.code_distance(INT4, found, expected, step.size) <= compact.ONE_CODE
-    assert (found != expected).sum() <= 0.03 * (expected != 0xFF).sum()
-    ops.raise_if_faulted()
-    return found
-
-
-def awkward(rows):
-    """Give the tokens every magnitude, and add a shared part, zeros, a NaN and infinities."""
-    rows[:200] *= torch.logspace(-3, 3, 200)[:, None, None]
-    rows[200:400, :, 3] += 40
-    rows[400:600], rows[610, :, 1:] = 0, 0
-    rows[700, 0, 9], rows[800, 1, 0], rows[900, 0, -1] = torch.nan, torch.inf, -torch.inf
-    return rows
-
-
-@each_kernel
-@pytest.mark.parametrize("is_dense", [False, True])
-def test_the_encoder_agrees_with_the_reference(device, size, dtype, is_dense):
-    rows = [Row(1100, 1100), Row(63), Row(64), Row(65), Row(0), Row(0, 0), Row(194, 4)]
-    rows += [Row(300, 200), Row(320), Row(384, 65), Row(448, 128), Row(128, 130), Row(128, 0)]
-    hits = {8: 320, 9: 320, 10: 320}
-    options = {"size": size, "block": 128, "hits": hits, "magnitudes": awkward}
-    check_encoder(Int4Step(device, rows, query_dtype=dtype, **options).fill(), rows, is_dense)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rows", [[Row(128)] * 2048, [Row(40_000, 39_990), Row(64)]])
-def test_the_encoder_takes_large_steps(rows):
-    check_encoder(Int4Step("cuda", rows, kv_heads=8).fill(), rows, is_dense=False)
-
-
-@on_each_device
-def test_a_tile_that_rejected_drafts_completed_is_encoded_again(device):
-    """The first step's last three tokens cross the edge. All are rejected, and are NaN."""
-    edge, later = 3 * TILE, 3 * TILE + RECENT
-    step = Int4Step(device, [Row(later, later)]).fill()
-    drafts = step.recent_slots(0, range(edge - 2, edge + 1))
-    accepted = step.recent[drafts]
-    step.recent[drafts] = torch.nan
-    for context, length in ((0, edge - 3), (edge - 3, edge + 1), (edge - 2, edge + 2)):
-        step.seq_lens[0], step.query_starts[1] = length, length - context
-        step.encode_tiles(step.cache)
-        if context:
-            step.recent[drafts] = accepted
-    step.rows, step.starts = [Row(later)], [0, 1]
-    step.seq_lens[0], step.query_starts[1] = later, 1
-    assert step.boundary(0) == edge
-    coded, exact = step.cached(0, range(edge)), step.dense[step.slots(0, range(edge))]
-    assert (coded - exact)[-TILE:].norm() < 0.15 * exact[-TILE:].float().norm()
-    step.check()
-
-
-@each_kernel
-def test_the_gather_reads_the_tiles_back(device, size, dtype):
-    rows = [Row(16 * TILE + RECENT)]
-    step = Int4Step(device, rows, query_dtype=dtype, size=size, magnitudes=awkward).fill()
-    slots = step.slots(0, range(16 * TILE))[torch.randperm(16 * TILE)[:777]]
-    slots[[7, 60]], slots[8] = -1, -2
-    gathered = torch.full((2, 777, 2, size), 7.0, dtype=dtype, device=device)
-    gather_slots(*gathered, step.cache, step.cache, slots, INT4)
-    exact = torch.stack(int4.read(step.cache, slots[slots >= 0], size)).double()
-    found, is_finite = gathered[:, slots >= 0].double(), exact.isfinite().all(-1)
-    assert not is_finite.all() and found[~is_finite].isnan().all()
-    assert ((found - exact).norm(dim=-1) <= 0.004 * exact.norm(dim=-1))[is_finite].all()
-    assert not gathered[:, [7, 60]].any() and (gathered[:, 8] == 7).all()
 
 
 @pytest.mark.gpu
@@ -335,49 +241,6 @@ def test_a_value_out_of_range_is_reported(device, op, name, held):
         step.run() if op == "attend" else step.encode_tiles(step.cache)
         step.cache.cpu()
         ops.raise_if_faulted()
-
-
-def encoder_arguments():
-    step = Int4Step("cpu", [Row(70, 3)], size=64).fill()
-    keys, values = step.options["recent"]
-    return {
-        "kv_cache": step.cache, "recent_keys": keys, "recent_values": values,
-        "block_table": step.table, "recent_table": step.recent_table, "seq_lens": step.seq_lens,
-        "query_starts": step.query_starts, "tokens": 3, "key": keys[0, :3], "value": values[0, :3],
-    }  # fmt: skip
-
-
-@pytest.mark.parametrize("is_library", [False, pytest.param(True, marks=needs_library)])
-@pytest.mark.parametrize(
-    ("name", "spoil"),
-    [
-        ("kv_cache", lambda t: t[:, :32]),
-        ("kv_cache", lambda t: t[:, :, :1]),
-        ("kv_cache", lambda t: t.contiguous()),
-        ("recent_keys", lambda t: t.float()),
-        ("recent_values", lambda t: t.half()),
-        ("recent_values", lambda t: t[:1]),
-        ("recent_table", lambda t: t.long()),
-        ("recent_table", lambda t: t[:0]),
-        ("seq_lens", lambda t: t.long()),
-        ("query_starts", lambda t: t[:1]),
-        ("key", lambda t: t[:2]),
-        ("key", lambda t: None),
-        ("value", lambda t: t.half()),
-    ],
-)
-def test_the_encoder_names_a_bad_argument(is_library, name, spoil):
-    good, op = encoder_arguments(), torch.ops.kvslice.encode_tiles.default
-    arguments = (good | {name: spoil(good[name])}).values()
-    with pytest.raises(ValueError, match=f"^kvslice: {name} (?!must be on)"):
-        op.redispatch(CUDA_KEY, *arguments) if is_library else op(*arguments)
-
-
-@needs_library
-def test_good_arguments_reach_the_librarys_last_check():
-    op = torch.ops.kvslice.encode_tiles.default
-    with pytest.raises(ValueError, match="key must be on the same CUDA device"):
-        op.redispatch(CUDA_KEY, *encoder_arguments().values())
 
 
 @on_each_device

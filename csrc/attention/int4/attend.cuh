@@ -2,7 +2,10 @@
 // sums back, and then reads its recent tokens as a narrow item on a 16-bit cache does.
 #pragma once
 
-#include "attention/int4/codes.cuh"
+#include "attention/int4/warp_products.cuh"
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "attention/int4/group_products.cuh"
+#endif
 
 namespace kvslice {
 
@@ -22,17 +25,21 @@ class Int4Attention {
 #pragma unroll 1
     for (int i = 0; i < count_; ++i) {
       const WorkItem& item = group_.memory().items[i];
-      const int rows =
-          (item.tokens ? item.tokens : args_.shape.max_query_len) * args_.group.divisor;
-      const RowPointers<Codes> pointers(args_, item, group_.kv_head,
-                                        Layout<2>(rows_of(args_, item)).first_row);
+      const Layout layout = layout_of(item);
+      const RowPointers<Codes> pointers(args_, item, group_.kv_head, layout.first_row,
+                                        kInt4WarpRows);
       if (i == 0 && item.tokens) pdl_wait();
       Queries<Codes> queries(args_, pointers);
       const ItemInputs inputs(args_, item, group_.kv_head);
       if (i == 0) stream_.fetch(0);
       next_stage();
-      Softmax softmax(args_, item, inputs.publish(args_, group_.memory()));
-      rows <= kWarpRows / 2 ? attend<1>(item, queries, softmax) : attend<2>(item, queries, softmax);
+      const float scale = inputs.publish(args_, group_.memory());
+      Softmax softmax(args_, item, scale);
+      Output out = {};
+      if (Stages(item).of_codes) attend_to_codes(item, layout, queries, softmax, out);
+      softmax.scales[0] = scale;
+      if (Stages(item).of_recent) attend_to_recent(item, layout_of(item), softmax, out);
+      write_results<1>(args_, group_, item, layout_of(item), softmax, out, stage());
     }
   }
 
@@ -45,8 +52,13 @@ class Int4Attention {
   struct Results : Codes {
     static constexpr bool kIsQuantized = false;
   };
-  template <int kHalves>
-  using Layout = WarpLayout<Results, kHalves>;
+  using Layout = WarpLayout<Results, 1>;
+  using Output = typename Layout::Output;
+
+  // Each part of an item computes this anew, because the mainloop has no registers to spare.
+  __device__ Layout layout_of(const WorkItem& item) const {
+    return Layout((item.tokens ? item.tokens : args_.shape.max_query_len) * args_.group.divisor);
+  }
 
   // Waits for the next stage, and starts a copy into the buffer that all warps have finished with.
   __device__ void next_stage() {
@@ -58,75 +70,67 @@ class Int4Attention {
 
   __device__ char* stage() const { return group_.memory().stages[buffer_]; }
 
-  template <int kHalves>
-  __device__ __forceinline__ void attend(const WorkItem& item, Queries<Codes>& queries,
-                                         Softmax& softmax) {
-    const Layout<kHalves> layout(rows_of(args_, item));
-    const float scale = softmax.scales[0];
-    typename Layout<kHalves>::Output out = {};
-    if (Stages(item).of_codes) attend_to_codes(item, layout, queries, softmax, out);
-    softmax.scales[0] = softmax.scales[1] = scale;
-    if (Stages(item).of_recent) attend_to_recent(item, layout, softmax, out);
-    write_results<kHalves>(args_, group_, item, layout, softmax, out, stage());
+  __device__ void attend_to_codes(const WorkItem& item, const Layout& layout,
+                                  Queries<Codes>& queries, Softmax& softmax, Output& out) {
+    CodeSoftmax<kSize> code_softmax(args_, queries, softmax);
+    sum_codes(item, layout, code_softmax);
+    code_softmax.rotate_back(out, {stage()});
   }
 
-  template <int kHalves>
-  __device__ void attend_to_codes(const WorkItem& item, const Layout<kHalves>& layout,
-                                  Queries<Codes>& queries, Softmax& softmax,
-                                  Accumulator (&out)[kSize / 8]) {
-    using Attention = CodeAttention<kSize, kHalves>;
-    Attention attention(args_, queries, softmax);
-    const bool has_rows = layout.first_row < max(rows_of(args_, item), 1);
-#pragma unroll 1
-    for (int i = 0;; next_stage()) {
-      const Stages stages(item);
-      const int first_key = stages.code_key(item, i);
-      const int keys = has_rows ? min(Stages::kCodeKeys, stages.boundary - first_key) : 0;
-#pragma unroll 1
-      for (int key = layout.key_group * Attention::kKeys; key < keys;
-           key += layout.key_groups * Attention::kKeys) {
-        const char* const tile = stage() + uint32_t(key) / kInt4Tokens * Int4Tile{kSize}.bytes();
-        attention.add(args_, item, layout.first_row, first_key + key, tile,
-                      key & (kInt4Tokens - Attention::kKeys));
-        if (kHalves == 1 && Stages::kCodeKeys == kGroupWarps * Attention::kKeys) break;
-      }
-      if (++i >= stages.of_codes) break;
+  // If each warp has other rows, all of them need every key, and wgmma serves them together.
+  __device__ void sum_codes(const WorkItem& item, const Layout& layout,
+                            CodeSoftmax<kSize>& softmax) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if constexpr (kSuitsWgmma<kSize>) {
+      if (layout.key_groups == 1) return sum_with(GroupCodeProducts(softmax), item, layout);
     }
-    attention.rotate_back(out);
+#endif
+    sum_with(WarpCodeProducts(softmax), item, layout);
   }
 
-  template <int kHalves>
-  __device__ void attend_to_recent(const WorkItem& item, const Layout<kHalves>& layout,
-                                   Softmax& softmax, Accumulator (&out)[kSize / 8]) {
+  // Leaves the weighted sums of the values' codes in the last stage's buffer.
+  template <class Products>
+  __device__ void sum_with(Products products, const WorkItem& item, const Layout& layout) {
+    const Stages stages(item);
+    const int start = stages.code_key(item, 0);
+#pragma unroll 1
+    for (int key = start;; next_stage()) {
+      products.add(args_, item, layout, {stage()}, key,
+                   min(Stages::kCodeKeys, stages.boundary - key));
+      key += Stages::kCodeKeys;
+      if (key >= stages.boundary) key = item.begin;
+      if (key == start) break;
+    }
+    group_.sync();
+    products.store_sums({stage()});
+  }
+
+  __device__ void attend_to_recent(const WorkItem& item, const Layout& layout, Softmax& softmax,
+                                   Output& out) {
     using Half = WarpProducts<Recent>;
     using Bfloat = WarpProducts<RecentTraits<kSize, __nv_bfloat16>>;
-    constexpr Weights kForm = kHalves == 1 ? Weights::kStacked : Weights::kTwoProducts;
-    const Queries<Recent> queries(args_, {args_, item, group_.kv_head, layout.first_row});
+    const Queries<Recent> queries(args_,
+                                  {args_, item, group_.kv_head, layout.first_row, kInt4WarpRows});
     const bool is_half = args_.dtype == Dtype::kHalf;
 #pragma unroll 1
-    for (int i = 0; i < Stages(item).of_recent; ++i) {
-      const Stages stages(item);
-      if (i || stages.of_codes) next_stage();
-      const int first_key = stages.recent_key(i);
-      const int keys = min(Stages::kRecentKeys, item.end - first_key);
+    for (int first = Stages(item).boundary; first < item.end; first += Stages::kRecentKeys) {
+      if (first > item.begin) next_stage();
+      const int keys = min(Stages::kRecentKeys, item.end - first);
 #pragma unroll 1
       for (int key = layout.key_group * Half::kKeys; key < keys;
            key += layout.key_groups * Half::kKeys) {
         const uint32_t rows = shared_address(stage()) + key * kLineBytes;
         Accumulator scores[2 * Half::kTiles] = {};
-        is_half ? Half::template score<kHalves>(scores, queries, rows)
-                : Bfloat::template score<kHalves>(scores, queries, rows);
-        softmax.update<Recent, kHalves>(scores, nullptr, args_, item, layout.first_row,
-                                        first_key + key,
-                                        [&](const auto& by) { scale_rows(out, by); });
-        is_half ? Half::template add_values<kForm, Layout<kHalves>>(out, scores, rows)
-                : Bfloat::template add_values<kForm, Layout<kHalves>>(out, scores, rows);
+        is_half ? Half::template score<1>(scores, queries, rows)
+                : Bfloat::template score<1>(scores, queries, rows);
+        softmax.update<Recent, 1>(scores, nullptr, args_, item, layout.first_row, first + key,
+                                  [&](const auto& by) { scale_rows(out, by); });
+        is_half ? Half::template add_values<Weights::kStacked, Layout>(out, scores, rows)
+                : Bfloat::template add_values<Weights::kStacked, Layout>(out, scores, rows);
       }
     }
-    if constexpr (kHalves == 1) {
 #pragma unroll
-      for (Accumulator& each : out) each.at[0] += each.at[2], each.at[1] += each.at[3];
-    }
+    for (Accumulator& each : out) each.at[0] += each.at[2], each.at[1] += each.at[3];
   }
 
   const AttentionArgs& args_;
@@ -137,10 +141,11 @@ class Int4Attention {
 };
 
 // As in `attend_paged`, the plan and the tables are read before the wait for the previous kernel.
-template <int kSize>
-__global__ void __launch_bounds__(kWarpgroup, 2)
+template <int kSize, int kBlocksPerSm>
+__global__ void __launch_bounds__(kWarpgroup, kBlocksPerSm)
     attend_int4(const __grid_constant__ AttentionArgs args,
                 const __grid_constant__ RecentCache recent) {
+  if (kBlocksPerSm > 2 && !kHasWgmma) __trap();  // This spares other GPUs code that they never run.
   const auto [partition, kv_head] = divide(blockIdx.x, args.kv_heads);
   const Int4Group<kSize> group{int(kv_head)};
   const WorkItem& first = args.plan.items[partition];

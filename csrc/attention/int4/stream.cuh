@@ -1,51 +1,11 @@
 // `Int4Stream` copies a work item's tiles of codes, and then its recent tokens, to shared memory.
 #pragma once
 
-#include "attention/narrow/memory.cuh"
+#include "attention/int4/memory.cuh"
+#include "attention/keys.cuh"
 #include "ptx/async_copy.cuh"
 
 namespace kvslice {
-
-// A stage holds 32 KB of codes with their centres and scales, or 32 KB of recent tokens.
-template <int kSize>
-constexpr int kStageTiles = kStageBytes / (kInt4Tokens * kSize);
-constexpr int kInt4StageBytes = kStageTiles<64> * Int4Tile{64}.bytes();
-
-// With long heads, the queries' remainders do not fit in the registers.
-template <int kSize>
-constexpr bool kStoresRemainders = kSize == kLongestWholeHead;
-
-// Hopper has room for a third stage, but that was up to 10% slower on an H200.
-template <int kSize>
-struct Int4Memory : StagedMemory<2, kInt4StageBytes> {
-  int blocks[kWarpgroup];  // Each thread copies from this block next.
-  alignas(kVectorBytes) Fragment remainders[kStoresRemainders<kSize> ? kSize / 32 : 1][kWarpgroup];
-};
-static_assert(sizeof(Int4Memory<kLongestWholeHead>) <= 99 * 1024, "sm_86 gives no more");
-
-// A thread block is one warpgroup.
-template <int kSize>
-struct Int4Group {
-  int kv_head;
-
-  __device__ static Int4Memory<kSize>& memory() {
-    return *reinterpret_cast<Int4Memory<kSize>*>(dynamic_shared_memory());
-  }
-  __device__ void sync() const { __syncthreads(); }
-};
-
-template <int kSize, class Half = __half>
-using RecentTraits = KernelTraits<Half, kSize>;
-
-// This addresses a tile's codes in shared memory, as `Swizzled` does, but in rows of any length.
-template <int kSize>
-struct CodeRows : Swizzled<1> {
-  static constexpr int kRowBytes = kSize;
-
-  __device__ static uint32_t offset(uint32_t row, uint32_t vector) {
-    return row * kSize + (vector ^ (kSize < kLineBytes ? row / 2 % 4 : row % 8)) * kVectorBytes;
-  }
-};
 
 // This divides an item's keys into stages. Those of the codes come first.
 template <int kSize>
@@ -60,6 +20,7 @@ struct Int4Stages {
         of_codes(uint32_t(boundary - item.begin + kCodeKeys - 1) / kCodeKeys),
         of_recent(uint32_t(item.end - boundary + kRecentKeys - 1) / kRecentKeys) {}
 
+  __device__ int count() const { return of_codes + of_recent; }
   __device__ int code_key(const WorkItem& item, int stage) const {
     const int shifted = stage + (is_shared(item) ? uint32_t(item.start_offset) / kCodeKeys : 0);
     return item.begin + (shifted < of_codes ? shifted : shifted - of_codes) * kCodeKeys;
@@ -77,29 +38,36 @@ class Int4Stream {
                         Int4Group<kSize> group, int count)
       : args_(args), recent_(recent), group_(group), items_(count) {
     look_up();
-    commit_copies();
-    await_copies<0>();
   }
 
-  // Starts to copy the next stage, if there is one. Wait for these copies before the next call.
+  // Starts to copy the next stage, if there is one.
   __device__ void fetch(int buffer) {
-    const uint32_t to = shared_address(group_.memory().stages[buffer]);
-    const Source source = next_;
-    const int block = group_.memory().blocks[thread_index()];
-    look_up();
-    if (source.rows >= kInt4Tokens) {
-      copy_codes(to, source, checked(args_.blocks, block));
-    } else if (source.rows != kNothing) {
-      copy_recent(to, source, source.rows ? checked(recent_.blocks, block) : -1);
+    const int lane = stage_ % kStagesAtOnce * kWarpTeams + team() % kWarpTeams;
+    const int block = __shfl_sync(kAllLanes, block_, lane);
+    const uint32_t place = __shfl_sync(kAllLanes, place_, lane);
+    // The tables' loads are issued first, or they would queue behind the copies.
+    if (++stage_ % kStagesAtOnce == 0) look_up();
+    const Source source{int(place % 256), place / 256 * kMmaKeys};
+    char* const stage = group_.memory().stages[buffer];
+    // The votes show the compiler that the branches and the policy are the same for the whole warp.
+    if (__any_sync(kAllLanes, source.rows <= kMmaKeys)) {
+      copy_recent(shared_address(stage), source, source.rows ? checked(recent_.blocks, block) : -1);
+    } else if (__any_sync(kAllLanes, source.rows != kNothing)) {
+      const bool is_read_again = __any_sync(kAllLanes, source.rows == kSharedTile);
+      copy_codes({stage}, source, source.rows != kNothing ? checked(args_.blocks, block) : -1,
+                 l2_policy(!is_read_again));
     }
     commit_copies();
   }
 
  private:
   static constexpr int kTeam = kWarpgroup / kStageTiles<kSize>;
-  static constexpr int kNothing = -1, kSharedTile = kInt4Tokens + 1;
+  // A warp's lanes hold the sources of its teams' upcoming stages.
+  static constexpr int kWarpTeams = std::max(kWarp / kTeam, 1);
+  static constexpr uint32_t kStagesAtOnce = kWarp / kWarpTeams;
+  static constexpr int kSharedTile = kInt4Tokens + 1, kNothing = 255;
 
-  // This describes a thread's copy within its block. `rows` is at most 16 for recent tokens.
+  // This describes a team's copy within its block. `rows` is at most 16 for recent tokens.
   struct Source {
     int rows;
     uint32_t slot;
@@ -107,52 +75,52 @@ class Int4Stream {
 
   __device__ static uint32_t team() { return thread_index() / kTeam; }
 
-  // Finds what this thread copies next. Its block's number goes to shared memory, because the
-  // compiler would wait for a load into a register at the start of the mainloop.
+  // This issues the load of `block_`, and does not wait for it.
   __device__ void look_up() {
-    next_.rows = kNothing;
-    if (item_ < items_) {
-      const WorkItem item = group_.memory().items[item_];
-      const Int4Stages<kSize> stages(item);
-      const auto find = [&](const BlockTable& table, const Divider& block_size, int key) {
-        const Division place = divide(key, block_size);
-        next_.slot = place.remainder;
-        copy_word_async(shared_address(group_.memory().blocks + thread_index()),
-                        address(table, item.request, place.quotient), next_.rows > 0);
-      };
-      if (stage_ < stages.of_codes) {
-        const int key = stages.code_key(item, stage_) + team() * kInt4Tokens;
-        const bool is_read_again = is_shared(item) || args_.shape.max_query_len > item.tokens;
-        if (key < stages.boundary) next_.rows = is_read_again ? kSharedTile : kInt4Tokens;
-        find(args_.table, args_.block_size, min(key, item.end - 1));
-      } else {
-        const int key = stages.recent_key(stage_ - stages.of_codes) + team() * kMmaKeys;
-        next_.rows = min(max(item.end - key, 0), kMmaKeys);
-        find(recent_.table, recent_.block_size, min(key, item.end - 1));
-      }
-      if (++stage_ == stages.of_codes + stages.of_recent) ++item_, stage_ = 0;
+    const WorkItem* items = group_.memory().items;
+    const int lane = thread_index() % kWarp, stage = stage_ + lane / kWarpTeams;
+    const int own_team = team() / kWarpTeams * kWarpTeams + lane % kWarpTeams;
+    const StagePlace place(lane < items_ ? Int4Stages<kSize>(items[lane]).count() : 0, stage);
+    place_ = kNothing;
+    if (stage >= place.total) return;
+    const WorkItem& item = items[place.item];
+    const Int4Stages<kSize> stages(item);
+    const auto find = [&](const BlockTable& table, const Divider& block_size, int key, int rows) {
+      const auto [column, slot] = divide(min(key, item.end - 1), block_size);
+      block_ = entry(table, item.request, column), place_ = slot / kMmaKeys * 256 + rows;
+    };
+    if (const int i = stage - place.first_stage; i < stages.of_codes) {
+      const int key = stages.code_key(item, i) + own_team * kInt4Tokens;
+      const bool is_read_again = is_shared(item) || args_.shape.max_query_len > item.tokens;
+      if (key >= stages.boundary) return;
+      find(args_.table, args_.block_size, key, is_read_again ? kSharedTile : kInt4Tokens);
+    } else {
+      const int key = stages.recent_key(i - stages.of_codes) + own_team * kMmaKeys;
+      find(recent_.table, recent_.block_size, key, min(max(item.end - key, 0), kMmaKeys));
     }
   }
 
-  __device__ void copy_codes(uint32_t to, Source source, int block) const {
+  __device__ void copy_codes(Int4Stage<kSize> stage, Source source, int block,
+                             uint64_t policy) const {
     constexpr Int4Tile kTile{kSize};
     constexpr int kRowVectors = kSize / kVectorBytes, kPassRows = kTeam / kRowVectors;
     constexpr int kPassBytes = kTeam * kVectorBytes;
     const uint32_t own = thread_index() % kTeam;
-    const uint64_t policy = l2_policy(/*is_read_once=*/source.rows != kSharedTile);
     const char* const from = address(args_.key, max(block, 0), 0, group_.kv_head) +
                              source.slot / kInt4Tokens * kTile.bytes() + own * kVectorBytes;
-    to += team() * kTile.bytes();
+    using Rows = CodeRows<kSize>;
     // The swizzle repeats after 8 rows, which are two passes.
     const auto place = [&](int pass) {
-      return to + CodeRows<kSize>::offset(pass * kPassRows + own / kRowVectors, own % kRowVectors);
+      return stage.codes(team()) +
+             Rows::offset(pass * kPassRows + own / kRowVectors, own % kRowVectors);
     };
     const uint32_t places[] = {place(0), place(1)};
 #pragma unroll
     for (int pass = 0; pass < kInt4Tokens / kPassRows; ++pass) {
-      copy_async_with(places[pass % 2] + pass / 2 * 2 * kPassBytes, from + pass * kPassBytes,
+      copy_async_with(places[pass % 2] + pass / 2 * 8 * Rows::kRowBytes, from + pass * kPassBytes,
                       block >= 0, policy);
     }
+    const uint32_t to = shared_address(stage.center(team())) - kTile.center();
 #pragma unroll
     for (int done = kTile.center(); done < kTile.bytes(); done += kPassBytes) {
       if (done + own * kVectorBytes >= kTile.bytes()) break;
@@ -179,8 +147,9 @@ class Int4Stream {
   const RecentCache& recent_;
   const Int4Group<kSize> group_;
   const int items_;
-  int item_ = 0, stage_ = 0;  // This stage is looked up next.
-  Source next_ = {};
+  uint32_t stage_ = 0;  // This stage is copied next.
+  int block_ = 0;
+  uint32_t place_;  // The low byte holds a `Source`'s rows, and the rest its slot over 16.
 };
 
 }  // namespace kvslice

@@ -17,16 +17,20 @@ struct WarpLayout {
   static constexpr int kParts = F::kSize > kLongestWholeHead ? kGroupWarps
                                 : kHalves == 1 ? std::max(kGroupWarps * kMmaKeys / kStageKeys<F>, 1)
                                                : 1;
-  static constexpr bool kIsFixed = kHalves == 1 || kParts > 1;
+  // Only on kvslice_int4 do warps with 8 rows serve an item with more.
+  static constexpr bool kIsFixed = (kHalves == 1 && !F::kHasCenters) || kParts > 1;
   static constexpr int kMaxGroups = kGroupWarps / kParts;
   using Output = Accumulator[F::kSize / kParts / 8];
 
   int first_row, key_groups, key_group;
 
   __device__ explicit WarpLayout(int rows) {
-    const int shift = rows <= kWarpRows ? 2 : rows <= 2 * kWarpRows ? 1 : 0;
-    const int warp = thread_index() / kWarp;
-    first_row = kIsFixed ? 0 : (warp >> shift) * kWarpRows;
+    constexpr int kRows = 8 * kHalves;
+    const int shift = rows <= kRows ? 2 : rows <= 2 * kRows ? 1 : 0;
+    // The loops over keys depend on the warp. Unless the compiler knows that they cannot diverge,
+    // it uses no uniform registers in them.
+    const int warp = uniform(thread_index() / kWarp);
+    first_row = kIsFixed ? 0 : (warp >> shift) * kRows;
     key_groups = kIsFixed ? kMaxGroups : 1 << shift, key_group = warp & (key_groups - 1);
   }
 

@@ -53,20 +53,12 @@ class KeyStream {
   __device__ void look_up() {
     const WorkItem* items = group_.memory().items;
     const int lane = thread_index() % kWarp;
-    const int stop =
-        inclusive_warp_sum(lane < items_ ? Stages<kStageKeys<F>>(items[lane]).count : 0);
-    stages_ = __shfl_sync(kAllLanes, stop, kWarp - 1);
-
     const int stage = stage_ + lane / kRuns;
-    int index = 0, first_stage = 0;
-#pragma unroll
-    for (int span = kWarp / 2; span > 0; span /= 2) {
-      const int passed = __shfl_sync(kAllLanes, stop, index + span - 1);
-      if (passed <= stage) index += span, first_stage = passed;
-    }
+    const StagePlace place(lane < items_ ? Stages<kStageKeys<F>>(items[lane]).count : 0, stage);
+    stages_ = place.total;
     if (stage >= stages_) return;
-    const WorkItem& item = items[index];
-    const int first_key = Stages<kStageKeys<F>>(item).key(stage - first_stage);
+    const WorkItem& item = items[place.item];
+    const int first_key = Stages<kStageKeys<F>>(item).key(stage - place.first_stage);
     own_ = Run::at(args_, item, first_key + team_row() + lane % kRuns * kMmaKeys);
   }
 

@@ -84,7 +84,7 @@ struct Costs {
     return shape.is_16_bit ? in_16_bits : shape.is_fp8 ? fp8 : compact;
   }
   __device__ int max_tokens() const {
-    return (shape.is_int4() ? kGroupRows : max_item_rows(shape.head_size)) / group();
+    return (shape.is_int4() ? kMaxInt4Rows : max_item_rows(shape.head_size)) / group();
   }
   __device__ int tiles(int tokens) const { return divide_up(tokens, max_tokens()); }
   // Returns the tokens in each tile. Tiles of equal size advance together, so all but the first
@@ -95,9 +95,7 @@ struct Costs {
     return is_compact ? min(tokens, max_tokens()) : divide_up(tokens, tiles(tokens));
   }
 
-  __device__ bool is_wide(int tokens) const {
-    return tokens * group() > kMaxNarrowRows && !shape.is_int4();
-  }
+  __device__ bool is_wide(int tokens) const { return tokens * group() > kMaxNarrowRows; }
 
   // Returns the cost of reading 64 keys and their values.
   __device__ int read() const { return shape.token_bytes / 8; }
@@ -108,7 +106,7 @@ struct Costs {
   __device__ int chunk(int tokens) const {
     const int rows = tokens * group();
     // The costs for kvslice_int4 are estimates.
-    const int for_int4 = rows > 2 * kWarpRows ? 56 : rows > kWarpRows ? 30 : 0;
+    const int for_int4 = rows > kWarpRows ? 28 : rows > kInt4WarpRows ? 20 : 0;
     const int for_128 = shape.is_int4()        ? for_int4
                         : rows > kGroupRows    ? by_cache(72, 68, 96)
                         : rows > 2 * kWarpRows ? by_cache(64, 52, 68)
@@ -125,7 +123,7 @@ struct Costs {
   __device__ int wide_item() const { return by_cache(600, 350, 750); }
   __device__ int narrow_item(bool is_beside_wide) const {
     // On kvslice_int4 this includes the recent tokens, which take 4 bytes an element.
-    if (shape.is_int4()) return 140 + shape.head_size / 2;
+    if (shape.is_int4()) return 72 + shape.head_size * 3 / 4;
     return is_beside_wide ? by_cache(64, 70, 100) : by_cache(32, 32, 100);
   }
 

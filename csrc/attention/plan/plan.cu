@@ -29,13 +29,23 @@ bool has_wgmma() {
 }
 
 // Returns how many narrow warpgroups fit on one SM.
-int warpgroups_per_sm() {
+int warpgroups_per_sm(const StepShape& shape) {
+  if (runs_three_blocks(shape)) return 3;
   const int block_bytes =
       sizeof(NarrowMemory) + device_attribute(cudaDevAttrReservedSharedMemoryPerBlock);
   return device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / block_bytes;
 }
 
 }  // namespace
+
+// The kernel is mostly bound by the latency of its instructions, which a third thread block hides.
+// Only Hopper has the shared memory for one, and long heads lack the registers. Decodes with few
+// rows and heads of 128 are memory-bound instead, and a long one was 15% slower with three.
+bool runs_three_blocks(const StepShape& shape) {
+  const int rows = shape.max_query_len * (shape.query_heads / shape.kv_heads);
+  return shape.is_int4() && has_wgmma() &&
+         (shape.head_size == 64 || (shape.head_size == 128 && rows > kInt4WarpRows));
+}
 
 Plan lay_out_plan(const StepShape& shape, int32_t* buffer) {
   Plan plan{};
@@ -67,12 +77,13 @@ void fit_to_device(Plan& plan, const StepShape& shape) {
   const int tokens = shape.tokens, group = shape.query_heads / shape.kv_heads;
   const int shared = plan.max_shared_members;
   const int own_ranges = shared && shape.window < kMaxLength ? 2 : 1;
-  const int item_tokens = std::min(shared ? tokens : shape.max_query_len, kMaxItemRows / group);
+  const int item_rows = shape.is_int4() ? kMaxInt4Rows : kMaxItemRows;
+  const int item_tokens = std::min(shared ? tokens : shape.max_query_len, item_rows / group);
   const bool has_pairs = item_tokens * group > kMaxRowsBesideWgmma &&
-                         shape.head_size <= kLongestWholeHead && !shape.is_int4() && has_wgmma();
+                         shape.head_size <= kLongestWholeHead && has_wgmma();
   // There are as many partitions as the device runs at once.
   const int warpgroups =
-      device_attribute(cudaDevAttrMultiProcessorCount) * (has_pairs ? 2 : warpgroups_per_sm());
+      device_attribute(cudaDevAttrMultiProcessorCount) * (has_pairs ? 2 : warpgroups_per_sm(shape));
   plan.partitions = std::clamp(warpgroups / shape.kv_heads, has_pairs ? 2 : 1, kMaxPartitions);
   plan.pairs = has_pairs ? plan.partitions / 2 : 0;
 
