@@ -280,11 +280,12 @@ def test_a_roll_back_that_leaves_the_compact_cache_in_the_flags_fails(capsys, mo
 
 @pytest.mark.vllm
 @pytest.mark.parametrize(("name", "value"), [(settings.ENABLED, "0"), ("VLLM_PLUGINS", "other")])
-def test_a_roll_back_that_removes_the_cpu_platform_fails(capsys, monkeypatch, name, value):
+@pytest.mark.parametrize("command", ["check", "explain model"])
+def test_a_roll_back_that_removes_the_cpu_platform_fails(capsys, monkeypatch, command, name, value):
     monkeypatch.setattr(reports.devices, "pick", lambda wanted, for_server=False: "cpu")
     monkeypatch.setenv(settings.CPU, "1")
     monkeypatch.setenv(name, value)
-    assert main(["check", "--vllm", "--host", "127.0.0.1"]) == 2
+    assert main([*command.split(), "--vllm", "--host", "127.0.0.1"]) == 2
     out, err = capsys.readouterr()
     assert not out and f"needs our CPU platform, but {name}" in err
 

@@ -9,7 +9,6 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from vllm_kvslice import settings
 from vllm_kvslice.backends.cuda.support.speed import DecodeTimes
 from vllm_kvslice.check.flags import Flags
 from vllm_kvslice.cli._options import (
@@ -24,7 +23,6 @@ from vllm_kvslice.cli._output import plain_console, print_result, with_progress
 from vllm_kvslice.cli._serving import add_vllm_arguments
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.servers import server_arguments
-from vllm_kvslice.tools import attachment
 
 _REQUIREMENTS = ("plugin", "kernels", "write", "fusion", "decode", "share", "slice")
 _MODEL_OPTIONS = {"--heads": 32, "--kv-heads": 8, "--head-size": 128}
@@ -115,9 +113,6 @@ def _server(args: argparse.Namespace) -> tuple[Flags, list[dict[str, Any]] | Non
             explained = reports.build(folder, None, [*given, *args.vllm], args.device)
         except UserError as error:
             raise UserError(str(error).replace(folder, args.model or "a plain model")) from None
-    is_on_cpu = explained["device"]["type"] == "cpu" and settings.read(settings.CPU)
-    if is_on_cpu and (cause := attachment.obstacle(settings.load(), "cpu")):
-        raise UserError(f"the server would not start: it needs our CPU platform, but {cause}")
     # If the cache is too small even with no memory reserved for activations, vLLM is certain to
     # stop.
     size = args.model and explained["device"]["memory"]

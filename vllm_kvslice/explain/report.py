@@ -44,11 +44,13 @@ def build(
     if device == "cuda":
         settings = replace(settings, cpu=False)
     obstacle = attachment.obstacle(settings, device, needs_kernels=not gpu_name)
+    if obstacle and device == "cpu" and env.read(env.CPU):
+        raise UserError(f"the server would not start: it needs our CPU platform, but {obstacle}")
     gpu_bytes = None
     if device == "cuda":
         gpu = GPUS[gpu_name] if gpu_name else _this_gpu()
         answer, name, gpu_bytes = _ask(model, flags, gpu, obstacle, caches), gpu.name, gpu.memory
-    elif settings.cpu and not obstacle:
+    elif settings.cpu:
         answer, name = _ask(model, flags, None, None, ()), "the CPU"
     else:  # vLLM cannot build layers for an absent device, so a mocked H100 supplies their shapes.
         flags = ["--block-size=128", *flags] if device == "hpu" else flags  # vllm-gaudi's default
