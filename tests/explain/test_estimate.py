@@ -139,23 +139,47 @@ def test_a_hybrid_model_gains_little_on_recorded_traffic(name, measured):
     assert found["kvslice_int8"] == pytest.approx(measured, rel=0.05)
 
 
+def int4_over_fp8(name, gib, **changes):
+    work = recorded(name, **changes) if name in TRACES else as_trace(name)
+    explained = qwen3_4b("H200", caches=WITH_INT4, cache_bytes=int(gib * 2**30))
+    found = report.build(explained, work)["speedup"]
+    return found["kvslice_int4"] / found["stock_fp8"]
+
+
 @pytest.mark.parametrize(
-    ("name", "over_fp8"), [("rag", 1.15), ("system-prompt", 1.59), ("decode32", 0.89)]
+    ("name", "gib", "measured"),
+    [
+        ("rag", 25, 1.107),
+        ("chat", 25, 1.247),
+        ("agents", 25, 1.130),
+        ("agents", 12.5, 1.381),
+        ("system-prompt", 25, 1.749),
+        ("decode32", 25, 0.950),
+    ],
 )
-def test_int4_is_within_a_twentieth_of_what_was_measured(name, over_fp8):
-    work = recorded(name, concurrency=128) if name in TRACES else as_trace(name)
-    found = report.build(qwen3_4b("H200", caches=WITH_INT4, cache_bytes=25 * 2**29), work)[
-        "speedup"
-    ]
-    assert found["kvslice_int4"] / found["stock_fp8"] == pytest.approx(over_fp8, rel=0.05)
+def test_int4_is_within_a_twentieth_of_what_was_measured(name, gib, measured):
+    assert int4_over_fp8(name, gib) == pytest.approx(measured, rel=0.05)
 
 
-def test_int4_gains_most_on_long_outputs_and_its_figure_has_a_caveat():
+@pytest.mark.parametrize(
+    ("name", "gib", "measured"),
+    [("reasoning", 25, 1.088), ("reasoning", 12.5, 1.324), ("rag", 12.5, 1.100)],
+)
+def test_int4_with_128_requests_is_as_close_as_the_manual_says(name, gib, measured):
+    assert int4_over_fp8(name, gib, concurrency=128) == pytest.approx(measured, rel=0.12)
+
+
+def test_int4_doubles_the_speed_of_sessions_that_only_its_cache_holds():
+    sessions = {"sessions": 6, "turns": 12, "concurrency": 6}
+    assert int4_over_fp8("agents", 25, **sessions) < 1.3
+    assert int4_over_fp8("agents", 12.5, **sessions) > 2
+
+
+def test_int4_gains_most_on_long_outputs():
     explained = qwen3_4b(caches=WITH_INT4)
     long, short = (report.build(explained, as_trace(name)) for name in ("reasoning", "decode32"))
     assert long["speedup"]["kvslice_int4"] > long["speedup"]["kvslice_k8v4"]
     assert short["speedup"]["kvslice_int4"] < short["speedup"]["kvslice_k8v4"]
-    assert "kvslice_int4 rests on only three" in long["caveats"][-1]
 
 
 def test_a_hybrid_models_larger_block_ends_prefix_hits_early():

@@ -58,7 +58,7 @@ _OURS_COMPACT = {
     "kvslice_int8": Kernel(0.93, 0.64, shared=0.6, latency=5e-6),
     "kvslice_k8v4": Kernel(0.85, 0.65, shared=0.6, latency=5e-6),
     # The latency is fitted to a server's short steps, so it includes the launch that encodes tiles.
-    "kvslice_int4": Kernel(0.85, 0.6, shared=0.55, latency=28e-6),
+    "kvslice_int4": Kernel(0.92, 0.6, shared=0.55, latency=20e-6),
 }
 
 _HOPPER_MULTIPROCESSORS = 132
