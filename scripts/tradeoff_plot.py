@@ -48,14 +48,16 @@ def main():
         for name, speed in speeds.items():
             axes.scatter(error, speed, c=colour, marker=MARKERS[name])
         label = {"color": colour, "ha": "center", "bbox": {"color": "white", "pad": 0}}
-        axes.text(error, top + 0.08, names.get(cache, cache), **label)
+        is_below = cache == "kvslice_k8v4"  # Above, it would cover a point of kvslice_int4.
+        height = min(speeds.values()) - 0.15 if is_below else top + 0.08
+        axes.text(error, height, names.get(cache, cache), **label)
     for name, marker in MARKERS.items():
         axes.scatter([], [], c="black", marker=marker, label=name)
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="stock vLLM")
     rounding = float(table("compact.md", "SmolLM2")["1.7B"][ROUNDING])
     axes.axvline(rounding, color="black", linestyle=":", label="running the model in bfloat16")
     axes.set_xscale("symlog", linthresh=1e-4, linscale=0.4)
-    axes.set(xlim=(-1e-4, 0.1), ylim=(0, 1.85), xticks=[0, 1e-4, 1e-3, 1e-2, 0.1])
+    axes.set(xlim=(-1e-4, 0.1), ylim=(0, 2.05), xticks=[0, 1e-4, 1e-3, 1e-2, 0.1])
     axes.set_xlabel(
         "KL divergence that the cache adds to SmolLM2-1.7B in float32 (lower is better)"
     )

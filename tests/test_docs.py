@@ -52,7 +52,7 @@ def test_the_readmes_figures_are_the_manuals():
 
 def test_the_plot_finds_its_figures():
     points = tradeoff_plot.points()
-    assert len(points) == 5 and all(len(speeds) >= 2 for _, speeds in points.values())
+    assert len(points) == 6 and all(len(speeds) >= 2 for _, speeds in points.values())
 
 
 def speculates_with(*methods):

@@ -18,10 +18,10 @@ import torch
 from tests.processes import CPU
 from tests.tiny_model import enlarge_key_channels, next_token_logprobs, round_attention
 from vllm_kvslice import formats
+from vllm_kvslice.backends import recent
 from vllm_kvslice.ops.reference import encode
 
-# Long steps would hide kvslice_int4's codes, so scripts/int4_accuracy.py measures that format.
-SET_UPS = [("float32", formats.INT8.name), ("float32", formats.K8V4.name), ("bfloat16", "auto")]
+SET_UPS = [("float32", name) for name in formats.COMPACT] + [("bfloat16", "auto")]
 
 
 def make_uneven(model, channels=(3, 20), factor=8, layers=None):
@@ -35,6 +35,8 @@ def served_logprobs(folder, tokens, dtype, cache_dtype, step=512):
     """For every position. vLLM's own prompt logprobs would be a Python object for each token."""
     from vllm import LLM, SamplingParams
 
+    if recent.keeps_recent_tokens(cache_dtype):  # A step reads its own tokens in 16 bits.
+        step = min(step, 13)
     limits = {"max_model_len": len(tokens) + 1, "max_num_batched_tokens": step, "max_num_seqs": 1}
     llm = LLM(folder, dtype=dtype, kv_cache_dtype=cache_dtype, skip_tokenizer_init=True, **limits)
     (model,), states = llm.apply_model(lambda model: model), []
