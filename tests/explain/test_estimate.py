@@ -175,17 +175,18 @@ def test_int4_on_long_outputs_is_as_close_as_the_manual_says(gib, measured):
     assert int4_over_fp8("reasoning", gib) == pytest.approx(measured, rel=0.12)
 
 
-def test_int4_doubles_the_speed_of_sessions_that_only_its_cache_holds():
+def test_it_predicts_2x_for_sessions_that_only_the_int4_cache_holds():
     sessions = {"sessions": 6, "turns": 12, "concurrency": 6}
     assert int4_over_fp8("agents", 25, **sessions) < 1.3
     assert int4_over_fp8("agents", 12.5, **sessions) > 2
 
 
-def test_int4_gains_most_on_long_outputs():
+def test_int4_gains_most_on_long_outputs_and_its_figure_has_a_caveat():
     explained = qwen3_4b(caches=WITH_INT4)
     long, short = (report.build(explained, as_trace(name)) for name in ("reasoning", "decode32"))
     assert long["speedup"]["kvslice_int4"] > long["speedup"]["kvslice_k8v4"]
     assert short["speedup"]["kvslice_int4"] < short["speedup"]["kvslice_k8v4"]
+    assert "kvslice_int4 can be 20% high" in long["caveats"][-1]
 
 
 def test_a_hybrid_models_larger_block_ends_prefix_hits_early():
