@@ -162,6 +162,7 @@ def test_an_estimate_ends_with_the_command_to_run(explain, answers, trace, tmp_p
     assert text.endswith(f"says (hidden).\n{f'{settings.FAST}=1 ' * (name != 'mla')}{command}\n")
     assert "Over stock vLLM with its default cache, as in your flags:" in text
     assert re.search(r"\dx  stock vLLM with --kv-cache-dtype fp8", text)
+    assert f"{traffic['requests_held']['fp8']:,}  with --kv-cache-dtype fp8\n" in text
 
 
 def test_a_command_without_secrets_is_printed_whole(explain, trace, tmp_path):

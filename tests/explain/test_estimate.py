@@ -217,6 +217,20 @@ def test_the_users_cache_is_a_second_baseline_and_changes_no_other_figure(cache,
     assert found["baselines"]["speedup_over_flags"].startswith(baseline)
 
 
+@pytest.mark.parametrize("cache", ["auto", "fp8", "kvslice_int4"])
+def test_it_counts_the_requests_that_each_cache_holds(cache):
+    requests = [
+        Request(line, None, None, prompt, 192, block_ids=[line], block_tokens=prompt)
+        for line, prompt in enumerate([4000, 12000])
+    ]
+    work = trace.Trace(Path("two"), trace.Options(2), requests)
+    found = report.build(qwen3_4b(caches=WITH_INT4, cache_dtype=cache), work)
+    assert found["mean_length"] == 8192
+    # Without its recent tokens, kvslice_int4 would hold 83.
+    held = {"auto": 22, "fp8": 44, "kvslice_int8": 42, "kvslice_k8v4": 56, "kvslice_int4": 79}
+    assert found["requests_held"] == held
+
+
 def test_a_model_that_no_path_serves_gains_nothing():
     explained = qwen3_4b(available=False, caches={"auto": DENSE["auto"]})
     found = report.build(explained, as_trace("document"))

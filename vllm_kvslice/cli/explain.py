@@ -96,6 +96,12 @@ def _estimate(traffic: dict[str, Any]) -> Iterator[str]:
         for cache, speedup in traffic[key].items():
             server, dtype = ("stock vLLM", "fp8") if cache == "stock_fp8" else ("the plugin", cache)
             yield f"    {speedup:.2f}x  {server} with --kv-cache-dtype {dtype}"
+    yield (
+        f"  Requests that fit in the cache, at the mean length of {traffic['mean_length']:,} "
+        "tokens and with no sharing:"
+    )
+    for dtype, count in traffic["requests_held"].items():
+        yield f"    {count:5,}  with --kv-cache-dtype {dtype}"
     yield "`kvslice bench serve --trace` measures it on your own GPU and CPU."
     yield from traffic["caveats"]
     yield ""

@@ -65,12 +65,18 @@ def build(explained: Explained, trace: Trace) -> dict[str, Any]:
     seconds = {cache: asked.seconds} | {name: scale * each.seconds for name, each in others.items()}
     own_seconds = stock.seconds if cache in _PLAIN_CACHES else scale * own.seconds
     own_name = f"{'the plugin' if cache in formats.COMPACT else 'stock vLLM'} with {cache}"
+    mean_length = sum(each.length for each in trace.requests) // len(trace.requests)
     return {
         "estimate": True,
         "file": trace.path.name,
         "requests": len(trace.requests),
         "concurrency": trace.options.concurrency,
         "cache_tokens": asked.limits.cache_tokens,
+        "mean_length": mean_length,
+        "requests_held": {
+            each.engine["cache_dtype"]: _requests_held(each, mean_length)
+            for each in (stock, asked, *others.values())
+        },
         "attended_over_read": asked.attended / asked.read if asked.read else 1.0,
         "attention_share": stock.attention / stock.seconds,
         "stock_seconds": stock.seconds,
@@ -111,10 +117,19 @@ def _run(servers: Iterable[Server], trace: Trace) -> None:
     for server in servers:
         by_limits[server.limits].append(server)
     for limits, alike in by_limits.items():
-        windows = {kind.window for kind in alike[0].kinds if kind.window}
-        for steps in Scheduler(trace, limits, windows).steps():
+        for steps in Scheduler(trace, limits, _windows(alike[0])).steps():
             for server in alike:
                 server.add(steps)
+
+
+def _windows(server: Server) -> set[int]:
+    return {kind.window for kind in server.kinds if kind.window}
+
+
+def _requests_held(server: Server, length: int) -> int:
+    """Return how many requests of this length fit in the cache, if they share nothing."""
+    limits = server.limits
+    return limits.cache_tokens // (length + limits.extra_room(length, _windows(server)))
 
 
 def _gpu(explained: Explained) -> str:

@@ -27,6 +27,12 @@ class Limits(NamedTuple):
     block_size: int = 1  # Requests share only whole blocks.
     hit_unit: int = 1  # A prefix-cache hit is a multiple of this many tokens.
 
+    def extra_room(self, length: int, windows: Collection[int]) -> int:
+        """Return the cache that a sequence takes besides its keys, in tokens."""
+        # A short request does not fill its windows, and the last block is half empty on average.
+        filled = min(length / max(windows, default=1), 1)
+        return int(self.request_tokens * filled + self.block_size / 2)
+
 
 class Steps(NamedTuple):
     """This is a run of `repeats` steps. The other fields describe the step in its middle."""
@@ -186,11 +192,7 @@ class Scheduler:
 
     def _admit(self, job: _Job, sequences: int) -> bool:
         request, cache, limits = job.request, self._cache, self._limits
-        # A short request does not fill its windows, and the last block is half empty on average.
-        filled = min(request.length / max(self._windowed_keys, default=1), 1)
-        job.extra_room = request.samples * int(
-            limits.request_tokens * filled + limits.block_size / 2
-        )
+        job.extra_room = request.samples * limits.extra_room(request.length, self._windowed_keys)
         room = limits.cache_tokens - self._generated() - self._extra_room - job.extra_room
         if sequences and (
             sequences + request.samples > limits.sequences
