@@ -102,7 +102,7 @@ def _estimate(traffic: dict[str, Any]) -> Iterator[str]:
     )
     for dtype, count in traffic["requests_held"].items():
         yield f"    {count:5,}  with --kv-cache-dtype {dtype}"
-    yield "`kvslice bench serve --trace` measures it on your own GPU and CPU."
+    yield "`kvslice bench serve --trace` measures the speed-ups on your own GPU and CPU."
     yield from traffic["caveats"]
     yield ""
     yield "# This starts the plugin with your own flags. It does not choose a cache for you."

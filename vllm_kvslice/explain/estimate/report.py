@@ -190,6 +190,6 @@ def _caveats(explained: Explained, has_text: bool, idle_share: float) -> Iterato
     if any("error" not in each for name, each in explained["caches"].items() if name != "auto"):
         yield "Smaller formats change the answers: judge that with `kvslice eval --kv-cache-dtype`."
     if "error" not in explained["caches"].get(formats.INT4.name, {"error": None}):
-        yield f"With over 100 requests at once, the figure for {formats.INT4.name} can be 20% high."
+        yield f"Above 100 requests at once, the speed-up of {formats.INT4.name} can be 20% high."
     if has_text:
         yield f"The estimate counts {_BYTES_A_TOKEN} bytes of logged text as a token."
