@@ -27,9 +27,8 @@ ON_BLACKWELL = {
 ON_HOPPER = {
     "attend_paged_in_pairs<Compact<4>, 256>",
     "attend_paged_in_pairs<Compact<8>, 256>",
-    "attend_paged_in_pairs<__half, 256>",
-    "attend_paged_in_pairs<__nv_bfloat16, 256>",
-    "attend_paged_in_pairs<unsigned char, 256>",
+    "attend_int4_in_pairs<__half, 128, true>",
+    "attend_int4_in_pairs<__nv_bfloat16, 128, true>",
     "write_tiles<Quantize<__half>, false>",
     "write_tiles<Quantize<__nv_bfloat16>, false>",
 }

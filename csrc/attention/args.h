@@ -18,6 +18,8 @@ constexpr int kMaxLength = 1 << 26;   // This keeps the arithmetic on keys withi
 // One mma covers this many keys. It divides the block size, so those keys lie in one block.
 constexpr int kMmaKeys = 16;
 
+constexpr int kShortWindow = 256;
+
 constexpr float kLog2E = 1.44269504088896341f;
 
 // A work item has at most this many rows for each KV head.
@@ -43,6 +45,9 @@ struct alignas(kVectorBytes) WorkItem {
     int boundary;
   };
   int next, stop;  // A partition's first item lists the others as items[next:stop].
+  // On kvslice_int4, the keys from here on are the step's own, and the recent cache need not hold
+  // them. This is kMaxLength if it does hold them.
+  int context = kMaxLength;
 };
 
 // A member is one token of a tile. Split i writes the token's partial result to row `partial` + i
@@ -60,7 +65,8 @@ struct alignas(kVectorBytes) Combination {
 
 struct alignas(kVectorBytes) PlanHeader {
   int combinations, longest_combination;
-  int first_items, members_offset;  // The offset counts int32s from the header.
+  int partitions, first_items;
+  int members_offset;  // This counts int32s from the header.
 };
 
 // A plan depends on these sizes, all of which the host knows.
@@ -73,6 +79,11 @@ struct StepShape {
   bool is_16_bit, is_fp8, is_compact;  // The cache format's codec sets at most one of these.
 
   __host__ __device__ bool is_int4() const { return !(is_16_bit || is_fp8 || is_compact); }
+  // Under a short window, splitting or sharing a tile's keys would save less time than the combine
+  // kernel takes, so neither is done and that kernel is not launched.
+  __host__ __device__ bool keeps_tiles_whole() const { return window <= kShortWindow; }
+  // Returns how many rows of the longest query read each key.
+  __host__ __device__ int query_rows() const { return max_query_len * (query_heads / kv_heads); }
 };
 
 // This struct points to the arrays in a plan's buffer, and holds their bounds.
@@ -84,13 +95,17 @@ struct Plan {
   WorkItem* tiles;  // This and the next three are the planner's scratch.
   int64_t* tile_starts;
   int *tile_splits, *token_partials;
-  // A partition is one warpgroup for each KV head, and runs narrow items. If there are pairs,
-  // partitions 2i and 2i + 1 lie in one thread block, and run wide items together as pair i.
-  int partitions, pairs;
+  // A partition is one warpgroup for each KV head, and runs narrow items. An SM holds
+  // `sm_partitions` of them. If there are pairs, those lie in one thread block, whose first two
+  // warpgroups run wide items together as a pair.
+  int partitions, sm_partitions, pairs;
   int max_shared_members, max_partials;
   int64_t ints;  // The buffer holds this many int32s.
 
   __host__ __device__ int first_items() const { return partitions + pairs; }
+  int pair_blocks(int kv_heads) const {
+    return (partitions * kv_heads + sm_partitions - 1) / sm_partitions;
+  }
 };
 
 struct PlanArgs {
@@ -139,8 +154,8 @@ struct AttentionArgs {
 // can infer the buffer's size. `buffer_ints` in vllm_kvslice/ops/plan.py must agree with it.
 Plan lay_out_plan(const StepShape& shape, int32_t* buffer);
 
-// Returns whether this step runs three thread blocks on each SM of the current device, not two.
-bool runs_three_blocks(const StepShape& shape);
+// Returns whether the current device runs wide items.
+bool has_wgmma();
 
 // Sets the plan's partitions, pairs and partial results for the current device.
 void fit_to_device(Plan& plan, const StepShape& shape);

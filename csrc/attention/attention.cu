@@ -22,14 +22,6 @@ void launch_combine(const AttentionArgs& args, cudaStream_t stream) {
   launch<combine_partials>(ceil_div(threads, kCombineThreads), kCombineThreads, stream, args);
 }
 
-void launch_combine_rotated(const AttentionArgs& args, cudaStream_t stream) {
-  const Divider heads(args.shape.query_heads);
-  const int blocks = std::min(args.shape.tokens * args.shape.query_heads, max_combine_blocks());
-  with_head_size(args.shape.head_size, [&](auto size) {
-    launch<combine_rotated<size() / kWarp>>(blocks, kCombineThreads, stream, args, heads);
-  });
-}
-
 }  // namespace
 
 void launch_attention(const AttentionArgs& args, const RecentCache& recent, cudaStream_t stream) {
@@ -55,7 +47,7 @@ void launch_attention(const AttentionArgs& args, const RecentCache& recent, cuda
     default:
       throw std::invalid_argument("kvslice: the attention kernel cannot read this cache format");
   }
-  args.shape.is_compact ? launch_combine_rotated(args, stream) : launch_combine(args, stream);
+  if (!args.shape.keeps_tiles_whole()) launch_combine(args, stream);
 }
 
 }  // namespace kvslice

@@ -1,5 +1,5 @@
-// The combine kernels add up each token's split-KV partial results in float32, in a fixed order,
-// and round once.
+// The combine kernel adds up each token's split-KV partial results in float32, in a fixed order,
+// and rounds once.
 #pragma once
 
 #include "attention/output.cuh"
@@ -9,11 +9,10 @@ namespace kvslice {
 constexpr int kCombineThreads = 128;
 constexpr int kFewPartials = 3, kManyPartials = 9;  // A thread loads this many partials at once.
 
-// This holds adjacent elements of the output over some keys, before the division by the row sum.
-template <int kElements>
+// This holds a quad of the output over some keys, before the division by the row sum.
 struct PartialResult {
   SoftmaxState state;
-  Pack<float, kElements> values = {};
+  Quad values = {};
 
   __device__ void rescale_to(float row_max) {
     const float correction = power_of_two(state.row_max - row_max);
@@ -39,7 +38,7 @@ struct PartialResult {
       const float correction = power_of_two(each.state.row_max - row_max);
       state.row_sum += each.state.row_sum * correction;
 #pragma unroll
-      for (int i = 0; i < kElements; ++i) values.at[i] += each.values.at[i] * correction;
+      for (int i = 0; i < kQuad; ++i) values.at[i] += each.values.at[i] * correction;
     }
   }
 
@@ -61,24 +60,23 @@ struct PartialResult {
 };
 
 // Adds up every 2^shift-th partial result of a token, starting with the one at index `way`.
-template <int N>
-__device__ inline PartialResult<N> sum_partials(const AttentionArgs& args,
-                                                const Combination& combination, int head,
-                                                int dimension, int way, int shift) {
+__device__ inline PartialResult sum_partials(const AttentionArgs& args,
+                                             const Combination& combination, int head,
+                                             int dimension, int way, int shift) {
   const SoftmaxState* states = partial_state(args, combination.partial, head);
   const float* values = partial_values(args, combination.partial, head) + dimension;
   const auto part = [&](int i) {
     const int rows = (way + (i << shift)) * args.shape.query_heads;
-    return PartialResult<N>{states[rows], load<N>(values + rows * args.shape.head_size)};
+    return PartialResult{states[rows], load<kQuad>(values + rows * args.shape.head_size)};
   };
-  PartialResult<N> total;
+  PartialResult total;
   const int own_count = (combination.count - way + (1 << shift) - 1) >> shift;
   if (combination.count <= kFewPartials << shift) {
-    total.template add<kFewPartials>(own_count, part);
+    total.add<kFewPartials>(own_count, part);
   } else {
 #pragma unroll 1
     for (int done = 0; done < own_count; done += kManyPartials) {
-      total.template add<kManyPartials>(own_count - done, [&](int i) { return part(done + i); });
+      total.add<kManyPartials>(own_count - done, [&](int i) { return part(done + i); });
     }
   }
   return total;
@@ -131,55 +129,13 @@ __global__ void __launch_bounds__(kCombineThreads)
     uint16_t* out = address<uint16_t>(args.out, combination.token, head, dimension);
     if (task == first_task) pdl_wait();
 
-    auto total = sum_partials<kQuad>(args, combination, head, dimension, way, shift);
+    auto total = sum_partials(args, combination, head, dimension, way, shift);
     total.add_across(task_quads);
     if (way > 0 || quad >= quads) continue;
     const float factor = normalizer(args, total.state, combination.token, head, dimension == 0);
 #pragma unroll
     for (float& each : total.values.at) each *= factor;
     store_rounded(args, out, total.values);
-  }
-}
-
-// On a compact cache, the partial results are sums of centred codes, and are still rotated. The
-// inverse Hadamard transform needs a whole head, so each warp takes one head, with N elements in
-// each lane. If there are few heads with many partial results, a thread block's warps share a head.
-template <int N>
-__global__ void __launch_bounds__(kCombineThreads)
-    combine_rotated(const __grid_constant__ AttentionArgs args, const Divider heads) {
-  constexpr int kWarpsShift = 2, kWarps = 1 << kWarpsShift;
-  static_assert(kWarps * kWarp == kCombineThreads);
-  __shared__ Pack<float, 2> states[kWarps];
-  __shared__ Pack<float, N> sums[kWarps][kWarp];
-  pdl_launch_dependents();
-  const uint32_t tasks = args.shape.tokens * heads.divisor;
-  const int shift =
-      tasks <= gridDim.x && args.plan.header->longest_combination > kFewPartials ? kWarpsShift : 0;
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const uint32_t first_task = (blockIdx.x * kWarps + warp) >> shift;
-#pragma unroll 1
-  for (uint32_t task = first_task; task < tasks; task += gridDim.x * kWarps) {
-    const auto [token, head] = divide(task, heads);
-    const Combination combination = args.plan.combinations[token];
-    if (task == first_task) pdl_wait();
-
-    auto total = sum_partials<N>(args, combination, head, lane * N, shift ? warp : 0, shift);
-    if (shift) {
-      if (lane == 0) states[warp] = {{total.state.row_max, total.state.row_sum}};
-      sums[warp][lane] = total.values;
-      __syncthreads();
-      if (warp > 0) return;
-      total.template add<kWarps - 1>(kWarps - 1, [&](int i) {
-        return PartialResult<N>{{states[i + 1].at[0], states[i + 1].at[1]}, sums[i + 1][lane]};
-      });
-    }
-    const float factor = normalizer(args, total.state, token, head, lane == 0) *
-                         (kInverseRoot<N * kWarp> / kCodeUnit);
-#pragma unroll
-    for (float& each : total.values.at) each *= factor;
-    hadamard<kWarp>(total.values);
-    flip_signs<N>(total.values.at, signs_from<0, N * kWarp>(lane * N));
-    store_rounded(args, address<uint16_t>(args.out, token, head, lane * N), total.values);
   }
 }
 

@@ -11,10 +11,12 @@ template <int kKeys>
 struct Stages {
   int first_key, count, start_offset;
 
+  __device__ Stages(int begin, int end, uint32_t skipped_keys = 0)
+      : first_key(begin & -kMmaKeys),
+        count(uint32_t(end - first_key + kKeys - 1) / kKeys),
+        start_offset(skipped_keys / kKeys) {}
   __device__ explicit Stages(const WorkItem& item)
-      : first_key(item.begin & -kMmaKeys),
-        count(uint32_t(item.end - first_key + kKeys - 1) / kKeys),
-        start_offset(uint32_t(item.start_offset) / kKeys) {}
+      : Stages(item.begin, item.end, item.start_offset) {}
 
   __device__ int key(int stage) const {
     const int shifted = stage + start_offset;

@@ -13,7 +13,7 @@ void launch_for_size(const AttentionArgs& args, cudaStream_t stream) {
   if constexpr (kSize <= kLongestWholeHead) {
     if (args.plan.pairs) {
       return launch<attend_paged_in_pairs<Element, kSize>, kPairBytes>(
-          count_pair_blocks(args.plan, kv_heads), kPairThreads, stream, args);
+          args.plan.pair_blocks(kv_heads), kPairThreads, stream, args);
     }
   }
   // On Hopper, a compact cache's scales take extra shared memory after `NarrowMemory`.

@@ -1,6 +1,7 @@
 // The narrow and the wide code share these thread layouts and shared-memory tiles.
 #pragma once
 
+#include <algorithm>
 #include <cfloat>
 
 #include "attention/args.h"
@@ -34,8 +35,8 @@ __device__ constexpr int max_item_rows(int head_size) {
   return head_size > kLongestWholeHead ? kWarpRows : kHasWgmma ? kMaxItemRows : kGroupRows;
 }
 
-// On kvslice_int4 every item is narrow, and a warp has only 8 rows. That leaves enough registers
-// for a third thread block on each SM.
+// In a narrow item on kvslice_int4, a warp has only 8 rows. That leaves enough registers for a
+// third warpgroup on each SM.
 constexpr int kInt4WarpRows = kWarpRows / 2, kMaxInt4Rows = kGroupWarps * kInt4WarpRows;
 static_assert(kMaxInt4Rows <= kMaxNarrowRows);
 
@@ -43,22 +44,29 @@ static_assert(kMaxInt4Rows <= kMaxNarrowRows);
 constexpr int kTileScales = 2 * kMmaKeys;
 static_assert(kMmaKeys == kTileTokens);
 
+// Returns the place in shared memory of a tile's scale `i`. Two keys' scales are followed by those
+// of their values, so that a lane reads all four at once.
+__device__ inline uint32_t scale_place(uint32_t i) {
+  return i % kMmaKeys / 2 * 4 + i / kMmaKeys * 2 + i % 2;
+}
+
 // This is one row's online softmax state. The row's weights add up to `row_sum` * 2^`row_max`.
 struct alignas(8) SoftmaxState {
   float row_max = -FLT_MAX, row_sum = 0;
 };
 
-// This addresses a tile in shared memory with the 128-byte swizzle that wgmma reads. The tile is
-// cut into panels that are 128 bytes wide. Within a panel, the index of each 16-byte vector is
-// XORed with its row's number, so that reading a column causes no bank conflicts.
-template <int kRows>
+// This addresses a tile in shared memory with the swizzle that wgmma reads. The tile is cut into
+// panels that are 128 bytes wide, unless its rows have only 64. Within a panel, the index of each
+// 16-byte vector is XORed with the number of its line of 128 bytes, so that reading a column causes
+// no bank conflicts.
+template <int kRows, int kWidth = kLineBytes>
 struct Swizzled {
-  static constexpr int kPanelBytes = kRows * kLineBytes, kPanelVectors = kLineBytes / kVectorBytes;
-  static constexpr int kRowBytes = kLineBytes;
+  static constexpr int kRowBytes = std::min(kWidth, kLineBytes), kLineRows = kLineBytes / kRowBytes;
+  static constexpr int kPanelBytes = kRows * kRowBytes, kPanelVectors = kRowBytes / kVectorBytes;
 
   __device__ static uint32_t offset(uint32_t row, uint32_t vector) {
-    return vector / kPanelVectors * kPanelBytes + row * kLineBytes +
-           (vector ^ row) % kPanelVectors * kVectorBytes;
+    return vector / kPanelVectors * kPanelBytes + row * kRowBytes +
+           (vector ^ row / kLineRows) % kPanelVectors * kVectorBytes;
   }
 
   // Given the address of vector v, returns that of vector v + `vectors` in the same row. The bits
@@ -71,7 +79,7 @@ struct Swizzled {
   // Given the address of a vector in row r, returns that of the same vector in row r + `rows`. The
   // low three bits of r and `rows` must not overlap.
   __device__ static uint32_t below(uint32_t address, uint32_t rows) {
-    return (address ^ rows % 8 * kVectorBytes) + rows * kLineBytes;
+    return (address ^ rows % 8 / kLineRows * kVectorBytes) + rows * kRowBytes;
   }
 };
 
@@ -80,7 +88,10 @@ template <class Element, int kHeadSize>
 struct KernelTraits {
   static constexpr int kSize = kHeadSize, kValueBits = kCompactValueBits<Element>;
   static constexpr bool kIsQuantized = sizeof(Element) == 1, kIsCompact = kValueBits > 0;
-  static constexpr bool kHasWideItems = kHasWgmma, kHasCenters = false;
+  static constexpr bool kHasCenters = false;
+  // If this is set, each warp of a narrow item may have rows of its own.
+  static constexpr bool kHasFourRowGroups = !kHasWgmma;
+  static constexpr bool kIsRotated = kIsCompact;  // The sums of the values must be rotated back.
   static constexpr bool kIsFp8 = kIsQuantized && !kIsCompact;
   // This applies only to quantised caches.
   static constexpr int kValuesPerByte = kValueBits == 4 ? 2 : 1;
@@ -125,7 +136,7 @@ __device__ inline uint32_t thread_index() {
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // These are the named barriers. Each warpgroup has its own group barrier and ping-pong barrier.
-enum Barrier { kGroupBarrier = 1, kPingPongBarrier = 4, kPairBarrier = 6 };
+enum Barrier { kGroupBarrier = 1, kPingPongBarrier = 4, kPairBarrier = 6, kBlockBarrier = 7 };
 
 // These return g and t, where the lane is 4g + t, as in the comment on `mma`.
 __device__ inline int lane_row() { return thread_index() % kWarp / 4; }
@@ -158,6 +169,11 @@ __device__ inline T inclusive_warp_sum(T sum) {
 }
 
 __device__ inline bool is_shared(const WorkItem& item) { return item.first_token < 0; }
+
+// On kvslice_int4, an item's keys before this one are read from codes.
+__device__ inline int boundary_of(const WorkItem& item) {
+  return is_shared(item) ? item.end : min(max(item.boundary, item.begin), item.end);
+}
 
 __device__ inline float scale_of(const Scale& scale, int kv_head) {
   return scale.data ? scale.data[kv_head * scale.head] : 1;

@@ -39,6 +39,15 @@ struct RowPointers {
   }
 };
 
+// This selects the form in which a compact cache's queries meet its keys. As an integer, an element
+// has two signed bytes. Words 0 and 1 of a fragment then hold the high bytes, and words 2 and 3
+// hold the low bytes.
+enum class QueryForm {
+  kFloats,
+  kIntegers,  // The elements have 15 bits, and the key codes need no conversion.
+  kHighByte,  // The elements have 16 bits, and the scores use only the high bytes.
+};
+
 template <class F>
 struct Queries {
   static constexpr int kDimBlocks = F::kSize / 16;
@@ -73,14 +82,10 @@ struct Queries {
 
   // Converts the queries to the type that the keys are multiplied in, and folds the conversion's
   // factor into each row's softmax scale. If `kHalves` is 1, only rows 0 to 7 are used.
-  //
-  // With `kAsIntegers`, a compact cache's key codes need no conversion. Each query element is then
-  // a 15-bit integer in two signed bytes. Words 0 and 1 of a fragment hold the high bytes, and
-  // words 2 and 3 hold the low bytes.
-  template <int kHalves = 2, bool kAsIntegers = false>
+  template <int kHalves = 2, QueryForm kForm = QueryForm::kFloats>
   __device__ void convert(const AttentionArgs& args, float (&scales)[2]) {
     if constexpr (F::kIsCompact) {
-      rotate<kHalves, kAsIntegers>(args.dtype, scales);
+      rotate<kHalves, kForm>(args.dtype, scales);
     } else if (F::kIsFp8 && args.query_is_fp8) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) convert_e4m3(half);
@@ -156,7 +161,7 @@ struct Queries {
 
   // Rotates the queries as the keys were rotated. The rotation is orthogonal, so the scores are
   // unchanged.
-  template <int kHalves, bool kAsIntegers>
+  template <int kHalves, QueryForm kForm>
   __device__ void rotate(Dtype dtype, float (&scales)[2]) {
     Accumulator rotated[kDimBlocks][2] = {};
     dtype == Dtype::kHalf ? rotate_within_blocks<__half>(rotated)
@@ -177,8 +182,15 @@ struct Queries {
       const float abs_max =
           max_or_nan(max_or_nan(maxima[0], maxima[1]), max_or_nan(maxima[2], maxima[3]));
       const auto [factor, inverse] = Normalization(bit_cast<uint32_t>(abs_max) >> 23);
-      if constexpr (kAsIntegers) {
+      float unit = 1 / kCodeUnit;
+      if constexpr (kForm == QueryForm::kIntegers) {
         round_to_integers(half, at, factor / 2);
+        if constexpr (F::kHasCenters) keep_remainders(at, factor / 2);
+        unit = 2;
+      } else if constexpr (kForm == QueryForm::kHighByte) {
+        // The row's largest element gets the high byte 127.
+        unit = fmaxf(max_across_row(abs_max) * factor, 0x1p14f) * (1.f / 127);
+        round_to_integers(half, at, factor * (256 * inverse_of(unit)));
       } else {
 #pragma unroll
         for (int i = 0; i < 4 * kDimBlocks; i += 2) {
@@ -186,16 +198,17 @@ struct Queries {
               pack_pair<__half>(at(i / 4, i % 4) * factor, at(i / 4, i % 4 + 1) * factor);
         }
       }
-      scales[half] *= inverse * (kInverseRoot<F::kSize> * (kAsIntegers ? 2 : 1 / kCodeUnit));
+      scales[half] *= inverse * (kInverseRoot<F::kSize> * unit);
     }
   }
 
+  // Adding this bias leaves the rounded integer in the float's low bits. The 128 makes the low byte
+  // a signed number.
+  static constexpr float kBias = 0x1.8p23f + 128;
+
   template <class At>
   __device__ void round_to_integers(int half, At at, float factor) {
-    // Adding this bias leaves the rounded integer in the float's low bits. The 128 makes the low
-    // byte a signed number.
-    constexpr float kBias = 0x1.8p23f + 128;
-    uint32_t sum = 0 - bit_cast<uint32_t>(kBias) * (4 * kDimBlocks);
+    uint32_t sum = 0 - bit_cast<uint32_t>(float{kBias}) * (4 * kDimBlocks);
 #pragma unroll
     for (int dim_block = 0; dim_block < kDimBlocks; ++dim_block) {
       uint32_t bits[4];
@@ -209,18 +222,17 @@ struct Queries {
     }
     for (int delta : {1, 2}) sum += __shfl_xor_sync(kAllLanes, sum, delta);
     zero_points[half] = static_cast<int>(sum) * -255 / 2;
-    if constexpr (F::kHasCenters) keep_remainders(at, factor, kBias);
   }
 
   template <class At>
-  __device__ void keep_remainders(At at, float factor, float bias) {
+  __device__ void keep_remainders(At at, float factor) {
     int sum = 0;
 #pragma unroll
     for (int dim_block = 0; dim_block < kDimBlocks; ++dim_block) {
       uint32_t bits[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float x = at(dim_block, i), lost = fmaf(x, factor, bias - fmaf(x, factor, bias));
+        const float x = at(dim_block, i), lost = fmaf(x, factor, kBias - fmaf(x, factor, kBias));
         bits[i] = bit_cast<uint32_t>(fmaf(lost, kRemainderUnit, 0x1.8p23f));
       }
       const uint32_t word = __byte_perm(__byte_perm(bits[0], bits[1], 0x40),

@@ -5,14 +5,14 @@
 
 namespace kvslice {
 
-// Multiplies each key's column by that key's scale, or by its value's. `kTileScales` describes the
+// Multiplies each key's column by that key's scale, or by its value's. `scale_place` describes the
 // layout of `kv_scales`.
 template <int kHalves, int N>
 __device__ inline void apply_kv_scales(Accumulator (&columns)[N], const float* kv_scales) {
-  kv_scales += 2 * lane_column();
+  kv_scales += 4 * lane_column();
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const auto pair = load<2>(kv_scales + i / 2 * kTileScales + i % 2 * 8);
+    const auto pair = load<2>(kv_scales + 16 * i);
 #pragma unroll
     for (int j = 0; j < 2 * kHalves; ++j) columns[i].at[j] *= pair.at[j % 2];
   }

@@ -34,10 +34,16 @@ struct Softmax {
   // These keys need no mask or cap, so their scores can be scaled after the maximum is taken.
   int unmasked_begin, unmasked_end;
 
-  __device__ Softmax(const AttentionArgs& args, const WorkItem& item, float scale)
-      : scales{scale, scale},
-        unmasked_begin(Visible(args, item, item.tokens - 1).begin),
-        unmasked_end(args.softcap == 0 && scale > 0 ? Visible(args, item, 0).end : 0) {}
+  __device__ Softmax(const AttentionArgs& args, const WorkItem& item, float scale) {
+    start_keys(args, item, scale);
+  }
+
+  // Prepares for the keys of `item`, and keeps the states of any earlier ones.
+  __device__ void start_keys(const AttentionArgs& args, const WorkItem& item, float scale) {
+    scales[0] = scales[1] = scale;
+    unmasked_begin = Visible(args, item, item.tokens - 1).begin;
+    unmasked_end = args.softcap == 0 && scale > 0 ? Visible(args, item, 0).end : 0;
+  }
 
   // Turns the scores of keys [key, key + 8N) into weights. If the output accumulator must be
   // rescaled, this calls `rescale` with a factor for each half. If `kHalves` is 1, only rows 0 to 7
@@ -58,8 +64,21 @@ struct Softmax {
         rescale(correction);
       }
     });
-    if constexpr (F::kIsCompact) apply_kv_scales<kHalves>(scores, kv_scales + kMmaKeys);
+    if constexpr (F::kIsCompact) apply_kv_scales<kHalves>(scores, kv_scales + 2);
     if constexpr (kHasRowScales) row_scales.normalize(scores, rescale);
+  }
+
+  __device__ bool are_unmasked(int key, int count) const {
+    return key >= unmasked_begin && key + count <= unmasked_end;
+  }
+
+  // Adds to the row sums, if no row of the warp has outgrown its maximum, and returns whether it
+  // did.
+  __device__ bool try_to_add(const float (&sums)[2], bool is_in_range = true) {
+    constexpr float kLargestSum = 0x1p18f;
+    if (!__all_sync(kAllLanes, is_in_range && sums[0] + sums[1] <= kLargestSum)) return false;
+    states[0].row_sum += sums[0], states[1].row_sum += sums[1];
+    return true;
   }
 
   // Returns a row's softmax state, reduced over the four lanes that share the row.
@@ -73,7 +92,7 @@ struct Softmax {
   template <class F, int kHalves, int N, class Rescale>
   __device__ void exponentiate(Accumulator (&scores)[N], const AttentionArgs& args,
                                const WorkItem& item, int first_row, int key, Rescale rescale) {
-    const bool is_unmasked = key >= unmasked_begin && key + 8 * N <= unmasked_end;
+    const bool is_unmasked = are_unmasked(key, 8 * N);
     if (!is_unmasked) scale_and_mask<kHalves>(scores, args, item, first_row, key);
 
     // If the row maximum is current, the largest weight is a power of two and rounds exactly. A

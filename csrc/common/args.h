@@ -120,6 +120,8 @@ struct RecentCache {
   BlockTable table;
   Indices blocks;  // Only its limit and its fault record are used.
   Divider block_size;
+  // Attention may also get the step's own keys and values, as a cache of one block.
+  PagedCache own_key, own_value;
 };
 
 constexpr int kNotHeld = 0;  // This block in the table of recent tokens stands for no block.

@@ -24,23 +24,25 @@ constexpr int kCompactValueBits<Compact<kValueBits>> = kValueBits;
 constexpr float kCodeUnit = 0x1p-9f;
 
 // Converts two codes, one in the low byte of each half of `bytes`, to two exact 16-bit floats, with
-// the zero point subtracted. With 4 bits, `nibble` selects the half of each byte.
+// the zero point subtracted, times `sign`. With 4 bits, `nibble` selects the half of each byte.
 //
 // Read as a 16-bit float, a byte is that multiple of the smallest subnormal number. So one fused
 // multiply-add both scales it and subtracts the zero point.
 template <class Half, int kBits>
-__device__ inline uint32_t centered_codes(uint32_t bytes, int nibble = 0) {
+__device__ inline uint32_t centered_codes(uint32_t bytes, int nibble = 0, float sign = 1) {
+  constexpr bool kIsFloat16 = std::is_same_v<Half, __half>;
+  using Pair = std::conditional_t<kIsFloat16, __half2, __nv_bfloat162>;
   constexpr float kZeroPoint = ((1 << kBits) - 1) / 2.f * kCodeUnit;
+  const auto twice = [&](float x) {
+    if constexpr (kIsFloat16) {
+      return __float2half2_rn(sign * x);
+    } else {
+      return __float2bfloat162_rn(sign * x);
+    }
+  };
   if constexpr (kBits == 4) bytes &= 0x000f000f << 4 * nibble;
-  if constexpr (std::is_same_v<Half, __half>) {
-    return bit_cast<uint32_t>(__hfma2(bit_cast<__half2>(bytes),
-                                      __float2half2_rn(nibble ? 0x1p11f : 0x1p15f),
-                                      __float2half2_rn(-kZeroPoint)));
-  } else {
-    return bit_cast<uint32_t>(__hfma2(bit_cast<__nv_bfloat162>(bytes),
-                                      __float2bfloat162_rn(nibble ? 0x1p120f : 0x1p124f),
-                                      __float2bfloat162_rn(-kZeroPoint)));
-  }
+  const float factor = (kIsFloat16 ? 0x1p15f : 0x1p124f) / (nibble ? 16 : 1);
+  return bit_cast<uint32_t>(__hfma2(bit_cast<Pair>(bytes), twice(factor), twice(-kZeroPoint)));
 }
 
 // This reads or writes one head's key or value in a compact cache. Each of its lanes holds N

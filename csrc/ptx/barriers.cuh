@@ -14,6 +14,17 @@ __device__ inline void arrive_at(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+// This is `sync_at`, and also returns whether any of the threads passed true.
+__device__ inline bool any_at(int number, int threads, bool is_true) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(number), "r"(threads), "r"(uint32_t{is_true})
+      : "memory");
+  return any;
+}
+
 // This wraps an mbarrier. Each of its phases ends after a fixed number of arrivals.
 struct PhaseBarrier {
   uint32_t address;

@@ -54,17 +54,24 @@ __device__ inline void store_matrices(uint32_t row, const Fragment& f) {
                : "memory");
 }
 
-// This is the wgmma descriptor of an operand in a `Swizzled` tile. It has the 128-byte swizzle, and
-// 1,024 bytes from one group of eight rows to the next.
+// This is the wgmma descriptor of an operand in a `Swizzled` tile.
 struct Operand {
-  static constexpr uint32_t kStride = 1024 >> 4, kSwizzle = 1 << 30;
-  uint32_t low;
+  uint32_t low, high;
 
-  __device__ static Operand at(uint32_t address, uint32_t panel_bytes) {
-    return {panel_bytes >> 4 << 16 | (address & 0x3ffff) >> 4};
+  template <class Tile>
+  __device__ static Operand in(uint32_t address) {
+    // The compiler would otherwise hoist all descriptors out of the loops, and spill registers.
+    asm volatile("" : "+r"(address));
+    constexpr uint32_t kSwizzle = Tile::kRowBytes == 128 ? 1 : 2, kEightRows = 8 * Tile::kRowBytes;
+    return {Tile::kPanelBytes >> 4 << 16 | (address & 0x3ffff) >> 4,
+            kSwizzle << 30 | kEightRows >> 4};
   }
-  __device__ Operand operator+(uint32_t bytes) const { return {low + (bytes >> 4)}; }
-  __device__ uint64_t descriptor() const { return uint64_t{kSwizzle | kStride} << 32 | low; }
+  template <class Tile>
+  __device__ static Operand in(const char* tile) {
+    return in<Tile>(shared_address(tile));
+  }
+  __device__ Operand operator+(uint32_t bytes) const { return {low + (bytes >> 4), high}; }
+  __device__ uint64_t descriptor() const { return uint64_t{high} << 32 | low; }
 };
 
 #define KVSLICE_SUM(i) \
@@ -139,6 +146,26 @@ __device__ inline void wgmma_bytes(Pack<int, 4> (&sum)[8], const Fragment& a, Op
                "}, {%32, %33, %34, %35}, %36, %37;"
                : KVSLICE_SUMS(0)
                : KVSLICE_INPUTS, "n"(int{kAdds}));
+}
+
+#undef KVSLICE_INPUTS
+
+// This is the same product with both operands in shared memory, and b of 8N x 32.
+template <bool kAdds, int N>
+__device__ inline void wgmma_bytes(Pack<int, 4> (&sum)[N], Operand a, Operand b) {
+  static_assert(N == 8 || N == 16);
+#define KVSLICE_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdds})
+  if constexpr (N == 8) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.u8 {" KVSLICE_FIRST_32
+                 "}, %32, %33, %34;"
+                 : KVSLICE_SUMS(0)
+                 : KVSLICE_INPUTS);
+  } else {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.u8 {" KVSLICE_FIRST_64
+                 "}, %64, %65, %66;"
+                 : KVSLICE_SUMS(0), KVSLICE_SUMS(8)
+                 : KVSLICE_INPUTS);
+  }
 }
 
 #undef KVSLICE_INPUTS

@@ -101,6 +101,18 @@ AttentionArgs tensors_of(const Arg& out, const Arg& query, const Arg& keys, cons
   return args;
 }
 
+PagedCache own_rows(const Arg& rows, const Arg& query, int64_t kv_heads) {
+  rows.require_shape(kRowsShape, {query.size[0], kv_heads, query.size[2]});
+  rows.require(rows.type == query.type, "must have query's dtype");
+  rows.require(rows.has_aligned_heads(kVectorBytes),
+               "must have dense heads that are aligned to 16 bytes");
+  rows.require(rows.stride_of(0) <= kMaxSlotStride, "has too large a stride");
+  rows.require_same_device(query);
+  const int64_t bytes = rows.tensor.element_size();
+  return {static_cast<const char*>(rows.tensor.data_ptr()), rows.stride_of(1) * bytes, 0,
+          static_cast<uint32_t>(rows.stride_of(0) * bytes)};
+}
+
 Plan plan_in(const Arg& buffer, const StepShape& shape) {
   buffer.require_shape("[ints]", {lay_out_plan(shape, nullptr).ints});
   buffer.require(buffer.type == ScalarType::Int && buffer.has_aligned_heads(kVectorBytes),
@@ -171,7 +183,8 @@ void paged_attention(Tensor out_tensor, OptionalTensor lse, OptionalTensor works
                      int64_t cache_format, std::optional<int64_t> window, bool share, double scale,
                      OptionalTensor sinks, double softcap, OptionalTensor q_scale,
                      OptionalTensor k_scale, OptionalTensor v_scale, OptionalTensor recent_keys,
-                     OptionalTensor recent_values, OptionalTensor recent_table) {
+                     OptionalTensor recent_values, OptionalTensor recent_table, OptionalTensor key,
+                     OptionalTensor value) {
   const Arg out{"out", out_tensor}, query{"query", query_tensor};
   const Arg keys{"key_cache", key_cache}, values{"value_cache", values_of(value_cache, key_cache)};
   const Arg table{"block_table", block_table}, plan{"plan", plan_buffer};
@@ -207,6 +220,12 @@ void paged_attention(Tensor out_tensor, OptionalTensor lse, OptionalTensor works
     given.keys.require(given.keys.type == query.type, "must have query's dtype");
     given.require_same_device(query);
   }
+  require(key.has_value() == value.has_value(), "key and value must be given together");
+  if (key) {
+    require(args.shape.is_int4(), "key and value are only for kvslice_int4");
+    recent.own_key = own_rows({"key", *key}, query, kv_heads);
+    recent.own_value = own_rows({"value", *value}, query, kv_heads);
+  }
   for (const Arg* arg : {&query, &out, &keys, &values, &table, &plan})
     arg->require_same_device(query);
   for (const OptionalScale* each : {&q, &k, &v}) each->require_same_device(query);
@@ -216,6 +235,7 @@ void paged_attention(Tensor out_tensor, OptionalTensor lse, OptionalTensor works
 
   const OnDevice device(query);
   fit_to_device(args.plan, args.shape);
+  require(!key || has_wgmma(), "key and value need a Hopper GPU");
   const int64_t floats = workspace_floats(args.shape, args.plan);
   if (!workspace_tensor) {
     workspace_tensor = torch::stable::new_empty(plan_buffer, {floats}, ScalarType::Float);

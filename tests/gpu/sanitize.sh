@@ -25,6 +25,7 @@ for tool in memcheck racecheck; do
     tests/ops/test_compact_kernels.py::test_the_fused_write \
     tests/ops/test_compact_kernels.py::test_a_slot_past_the_end_is_reported \
     tests/ops/test_int4_kernels.py::test_every_kernel \
+    "tests/ops/test_int4_kernels.py::test_long_queries_read_their_own_keys_from_the_step[2-cuda-128-dtype3]" \
     tests/ops/test_int4_encoder.py::test_the_encoder_agrees_with_the_reference \
     tests/ops/test_int4_encoder.py::test_the_gather_reads_the_tiles_back \
     tests/ops/test_int4_kernels.py::test_a_value_out_of_range_is_reported \

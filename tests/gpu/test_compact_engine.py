@@ -21,7 +21,7 @@ def test_the_engine_adds_no_error_to_that_of_bfloat16_and_of_the_format(engines,
 
 @pytest.mark.parametrize("name", [name for name in OURS if "skipping" not in name])
 def test_every_token_is_ours(engines, name):
-    assert engines.ran(name, "combine_rotated") and engines.ran(name, "gather_compact")
+    assert engines.ran(name, "attend_paged") and engines.ran(name, "gather_compact")
     assert engines.ran(name, "write_compact") or engines.ran(name, "rope_write")
     assert not engines.ran(name, "reshape_and_cache") and not engines.ran(name, "write_tokens")
     assert engines.tokens(name) == engines.result(name)["scheduled_tokens"]

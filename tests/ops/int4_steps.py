@@ -10,6 +10,7 @@ from tests.ops.steps import NULL_BLOCK, STALE_BLOCK, Step
 from vllm_kvslice import ops
 from vllm_kvslice.formats import INT4
 from vllm_kvslice.ops import compact, int4
+from vllm_kvslice.ops.tolerances import eight_bit_query
 
 TILE, RECENT = INT4.tile_tokens, INT4.recent_tokens
 # Each size and dtype has kernels of its own, while one of each is enough for the reference.
@@ -66,7 +67,7 @@ class Int4Step(Step):
     def encode(self, dense, used):
         self.dense = dense.to(self.query_dtype)
         recent = self.dense.new_empty(self.recent_blocks * self.recent_block, *dense.shape[1:])
-        self.recent = recent.fill_(torch.nan)
+        self.recent = self.held = recent.fill_(torch.nan)
         for request, row in enumerate(self.rows):
             if row.tokens and row.length:
                 self.store(request)
@@ -83,12 +84,31 @@ class Int4Step(Step):
 
     def cached(self, request, keys):
         edge = min(self.boundary(request), keys.stop)
-        latest = self.recent[self.recent_slots(request, range(edge, keys.stop))]
+        latest = self.held[self.recent_slots(request, range(edge, keys.stop))]
         return torch.cat([super().cached(request, range(edge)), latest])
 
     def plan(self, **changes):
         recent = {"recent_table": self.recent_table, "recent_block_size": self.recent_block}
         return super().plan(**recent | changes)
+
+    def rounding(self):
+        rounding = super().rounding()
+        for item in self.plan().work_items():
+            if item.is_wide and item.keys.start < self.boundary(item.request):
+                rounding[list(item.visible)] = eight_bit_query(self.sharpness)
+        return rounding
+
+    def give_own_rows(self):
+        """Pass the step's keys and values to attention, and spoil long queries' in the cache."""
+        own = self.dense.new_full((self.tokens, *self.dense.shape[1:]), torch.nan)
+        self.held = self.recent.clone()
+        for request, row in enumerate(self.rows):
+            keys, stop = range(self.context(request), row.length), self.starts[request + 1]
+            if len(keys) > RECENT:
+                own[stop - len(keys) : stop] = self.dense[self.slots(request, keys)]
+                self.recent[self.recent_slots(request, keys)] = torch.nan
+        self.options["key"], self.options["value"] = own.chunk(2, -1)
+        return self
 
     def encode_tiles(self, cache, **own):
         tables = self.table, self.recent_table, self.seq_lens, self.query_starts

@@ -201,16 +201,22 @@ class Step:
             return 0.005
         return 0.001 + (0.0007 * self.sharpness if self.is_compact else 0)
 
+    def rounding(self):
+        """Return the error [tokens, 1] that each token may have besides, from an 8-bit query."""
+        return torch.zeros(self.tokens, 1, device=self.device)
+
     def check(self, result=None, tokens=slice(None), floor=1e-6):
         """Every head of every token is as near as rounding its weights and its result allows."""
         (out, lse), (exact, exact_lse) = result or self.run(), self.exact()
-        error = (out - exact)[tokens].norm(dim=-1)
-        size, limit = exact[tokens].norm(dim=-1), self.error_limit()
-        worst = max(((error - floor) / size)[size > 0].flatten().tolist(), default=0)
-        print(f"\n{self.out_dtype} on {self.dtype}: worst error {worst:.5f}, limit {limit:.5f}")
+        error, rounding = (out - exact)[tokens].norm(dim=-1), self.rounding()[tokens]
+        size, limit = exact[tokens].norm(dim=-1), self.error_limit() + rounding
+        worst = max(((error - floor) / size / limit)[size > 0].flatten().tolist(), default=0)
+        print(f"\n{self.out_dtype} on {self.dtype}: the worst error is {worst:.2f} of its limit")
         assert (error <= limit * size + floor).all()
         atol = 2**-9 * self.sharpness if self.is_compact else 1e-4
-        torch.testing.assert_close(lse[tokens], exact_lse[tokens].float(), rtol=2e-5, atol=atol)
+        lse, exact_lse = lse[tokens], exact_lse[tokens].float()
+        nearest = exact_lse.clamp(lse - 2 * rounding, lse + 2 * rounding)
+        torch.testing.assert_close(nearest, exact_lse, rtol=2e-5, atol=atol)
         ops.raise_if_faulted()
 
 

@@ -140,6 +140,23 @@ def test_each_token_may_have_a_magnitude_of_its_own(device, name):
     Step(device, [Row(300, 3), *on_prefix(40, 20, 3)], name, magnitudes=magnitudes).fill().check()
 
 
+@pytest.mark.gpu
+@formats
+@sizes
+@pytest.mark.parametrize("tokens", [12, 32])
+@pytest.mark.parametrize(("logit", "value"), [(8, 1), (100, 1), (0, 300), (0, 1e20), (30, 1e-20)])
+def test_a_late_key_may_outgrow_the_earlier_ones(name, size, tokens, logit, value):
+    """A wide item guesses that it will not. There are so many KV heads that no tile is split."""
+    step = Step("cuda", [Row(1000, tokens)], name, kv_heads=80, size=size).fill()
+    step.query[..., :16] = 2
+    slot = step.slots(0, range(600, 601))
+    key, stored = step.read(slot).bfloat16().chunk(2, -1)
+    key[..., :16] = logit * size**0.5 / 32
+    write(key, stored * value, step.cache, slot, name)
+    step.sharpness += logit / 8  # The query's rounding error grows with this key's norm.
+    step.check()
+
+
 @on_each_device
 @formats
 @pytest.mark.parametrize("size", COMPACT_HEAD_SIZES)

@@ -130,7 +130,7 @@ def test_the_start_up_checks_pass_and_notice_a_wrong_kernel(monkeypatch, device)
     kind, where = LayerKind(4, 1, 64, format=INT4), torch.device(device)
     assert selfcheck.compact_error(kind, where) <= compact.ONE_CODE
     assert selfcheck.fusion_error(kind, where) <= selfcheck.tolerance(kind)
-    assert selfcheck.decode_error(kind, where) <= selfcheck.tolerance(kind)
+    assert selfcheck.decode_error(kind, where) <= selfcheck.decode_tolerance(kind)
 
     def with_keys_as_values(*args, recent, right=ops.paged_attention, **options):
         right(*args, recent=(recent[0], recent[0]) if args[4].share else recent, **options)
@@ -138,4 +138,4 @@ def test_the_start_up_checks_pass_and_notice_a_wrong_kernel(monkeypatch, device)
     monkeypatch.setattr(ops, "paged_attention", with_keys_as_values)
     monkeypatch.setattr(ops, "encode_tiles", lambda *_, **__: None)
     assert not selfcheck.compact_error(kind, where) <= compact.ONE_CODE
-    assert selfcheck.decode_error(kind, where) > selfcheck.tolerance(kind)
+    assert selfcheck.decode_error(kind, where) > selfcheck.decode_tolerance(kind)

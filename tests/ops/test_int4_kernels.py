@@ -23,17 +23,72 @@ def sharing(requests, tiles, own, tokens=1, name="prefix"):
 
 
 @each_kernel
-@pytest.mark.parametrize("longest_query", [1, 45])
-def test_every_kernel(device, size, dtype, longest_query):
-    """The items have 4 to 32 rows, which takes each way of dividing a thread block.
+@pytest.mark.parametrize(
+    ("longest_query", "share"), [(1, False), (3, False), (1, True), (45, True)]
+)
+def test_every_kernel(device, size, dtype, longest_query, share):
+    """The items have 4 to 128 rows, which takes each way of dividing a thread block.
 
-    The longest query decides how many thread blocks share an SM, and so which kernel runs.
+    The longest query and `share` decide which kernel runs, and how many warpgroups share an SM.
     """
     groups = [row for n in (2, 3, 7, 11, 20) for row in sharing(n, 14, 70, name=n)]
     ragged = [Row(1), Row(0), Row(15, 2), Row(17, 8), Row(0, 0), Row(2, 5), Row(1500, 3)]
     rows = [*ragged, Row(700, 12), Row(300, 45), *groups]
     rows = [row for row in rows if row.tokens <= longest_query]
-    Int4Step(device, rows, query_dtype=dtype, size=size, padding=2).fill().check()
+    Int4Step(device, rows, query_dtype=dtype, size=size, share=share, padding=2).fill().check()
+
+
+@each_kernel
+@pytest.mark.parametrize("sharpness", [0.1, 2])
+def test_long_queries_read_their_own_keys_from_the_step(device, size, dtype, sharpness):
+    """The contexts end on each side of a group of 16 tiles, of a stage, and of a run of 16 keys."""
+    contexts = [0, 1, 37, 96, 160, 1100, 1130, 1190] if device == "cuda" else [0, 37, 200]
+    rows = [Row(context + tokens, tokens) for context in contexts for tokens in (97, 107)]
+    rows += [Row(500, RECENT), Row(300), Row(100, 130), Row(256 + 300, 300)]
+    options = {"query_dtype": dtype, "size": size, "sharpness": sharpness, "padding": 2}
+    step = Int4Step(device, rows, hits={len(rows) - 1: 256}, **options)
+    step.fill().give_own_rows().check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", INT4.head_sizes)
+@pytest.mark.parametrize("tokens", [12, 32])
+def test_a_wide_item_takes_any_number_of_tiles(size, tokens):
+    """There are so many KV heads that no tile is split."""
+    rows = [Row(tiles * TILE + 60, tokens) for tiles in (*range(5), *range(14, 21), 33, 34, 35)]
+    Int4Step("cuda", rows, kv_heads=80, size=size, sharpness=0.3).fill().check()
+
+
+def share_of_the_formats_error(step):
+    """Return the kernel's RMS error on the stored cache, over what storing that cache costs."""
+    assert step.rounding().all() or step.device == "cpu"
+    (out, _), (stored, _) = step.run(), step.exact()
+    step.cached = lambda request, keys: step.dense[step.slots(request, keys)]
+    unquantised, _ = step.exact()
+    del step.cached
+    share = float((out - stored).norm() / (stored - unquantised).norm())
+    print(f"\nthe kernel adds {share:.3f} of the format's error")
+    return share
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", INT4.head_sizes)
+@pytest.mark.parametrize("needle", [0, 70_001, 130_000])
+@pytest.mark.parametrize("logit", [8, 12, 20, 200])
+def test_a_needle_in_flat_keys(size, needle, logit):
+    """With a logit of 12, the needle weighs about as much as all the other keys.
+
+    With 200, its weight overflows unless the row's maximum is updated first.
+    """
+    length = 2**17
+    step = Int4Step("cuda", [Row(length, 32)], kv_heads=1, size=size, sharpness=0.1).fill()
+    direction = torch.randn(size, device="cuda").sign()
+    step.query += (0.3 * direction).bfloat16()
+    key = direction * logit / 0.3 / size**0.5
+    step.dense[step.slots(0, range(needle, needle + 1)), :, :size] = key.bfloat16()
+    step.dense[..., size:] += 1  # A sum that loses small weights then shows it.
+    step.store(0)
+    assert share_of_the_formats_error(step) < 0.2
 
 
 @each_kernel
@@ -188,6 +243,8 @@ def test_a_real_models_tensors(device, path, tokens):
         step.dense[step.slots(0, range(length))] = torch.cat([key, value], -1)
         step.store(0)
         step.check()
+        if step.rounding().all():
+            assert share_of_the_formats_error(step) < 0.2
         check_encoder(step, [Row(length, length - step.boundary(0))], is_dense=False)
 
 
@@ -241,6 +298,21 @@ def test_a_value_out_of_range_is_reported(device, op, name, held):
         step.run() if op == "attend" else step.encode_tiles(step.cache)
         step.cache.cpu()
         ops.raise_if_faulted()
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [("key", lambda t: t[:5]), ("key", lambda t: t.half()), ("value", lambda t: t[:, :1])],
+)
+def test_bad_own_rows_are_named(device, name, spoil):
+    step = Int4Step(device, [Row(200, 100)], size=64).fill().give_own_rows()
+    step.options[name] = spoil(step.options[name])
+    with pytest.raises(ValueError, match=f"^kvslice: {name} must"):
+        step.run()
+    del step.options[name]
+    with pytest.raises(ValueError, match="key and value must be given together"):
+        step.run()
 
 
 @on_each_device

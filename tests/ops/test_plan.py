@@ -84,6 +84,18 @@ def test_a_window_shares_what_all_see(device):
     assert attended == 64 * 1024 and read < attended / 3
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("window", "is_whole"), [(256, True), (257, False)])
+def test_a_short_window_needs_no_combine(window, is_whole):
+    step = Step("cuda", [Row(1000), Row(5000, 4), Row(0)], window=window, padding=3).fill()
+    assert (len(step.plan().work_items()) == 2) == is_whole
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        result = step.run()
+        torch.cuda.synchronize()
+    assert any("combine" in event.name for event in profile.events()) != is_whole
+    step.check(result)
+
+
 @on_each_device
 def test_null_blocks_stale_entries_and_padding_are_not_sharing(device):
     rows = [Row(5000)] * 30 + [Row(3)] * 30 + [Row(0)] * 30 + [Row(0, 0)] * 30

@@ -15,7 +15,7 @@ from vllm_kvslice.bench.layer_inputs import CACHE_BYTES, Cache, Inputs
 from vllm_kvslice.bench.layer_paths import Call, Layer
 from vllm_kvslice.bench.layer_steps import ALTERNATIVE, PEER, ROUTED, Case, Figure, Options
 from vllm_kvslice.metrics import STOCK
-from vllm_kvslice.ops.tolerances import TOLERANCE
+from vllm_kvslice.ops.tolerances import TOLERANCE, eight_bit_query
 
 TENSOR_FLOPS = 650e12  # FlashAttention 3 reaches about this on a long prefill.
 _DEVICE, _ROUNDS = "cuda", 7
@@ -96,11 +96,17 @@ def _check(figure: Figure, layer: Layer, path: str) -> list[_Checked]:
         calls[0]()
         figure.error = layer.cache.error()
         ops.raise_if_faulted()
-        rounds_to_fp8 = layer.cache.format == formats.FP8_E4M3 and path != DECODE
-        if figure.error <= (_FP8_TOLERANCE if rounds_to_fp8 else TOLERANCE[torch.bfloat16]):
+        if figure.error <= _tolerance(layer.cache.format, path):
             return [_Checked(figure, layer, path, calls)]
         figure.failure = "the result is wrong"
     return []
+
+
+def _tolerance(cache_format: formats.CacheFormat, path: str) -> float:
+    if cache_format == formats.FP8_E4M3 and path != DECODE:
+        return _FP8_TOLERANCE
+    may_round_query = cache_format == formats.INT4 and path == DECODE
+    return TOLERANCE[torch.bfloat16] + may_round_query * eight_bit_query(1)
 
 
 def _time(checked: list[_Checked], options: Options) -> None:

@@ -68,6 +68,7 @@ class Layer:
             max(*self.inputs.lengths, _MODEL_LEN),
             max(step.requests, _REQUESTS),
             graph_tokens=tokens,  # This gives decode attention a workspace for any step.
+            has_wide_items=self.inputs.out.is_cuda,  # The command runs only on Hopper.
         )
         if step.is_decode and step.query_len > 1:
             speculating = replace(

@@ -28,7 +28,8 @@ _attend = define(
     "Tensor key_cache, Tensor? value_cache, Tensor plan, Tensor block_table, SymInt max_query_len, "
     "int cache_format, int? window, bool share, float scale, Tensor? sinks, float softcap, "
     "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, Tensor? recent_keys=None, "
-    "Tensor? recent_values=None, Tensor? recent_table=None) -> ()",
+    "Tensor? recent_values=None, Tensor? recent_table=None, Tensor? key=None, "
+    "Tensor? value=None) -> ()",
     attention_reference.paged_attention,
 )
 
@@ -100,6 +101,8 @@ def paged_attention(
     v_scale: Tensor | None = None,  # [1] or [H], float32
     lse: Tensor | None = None,  # [tokens, Hq], float32
     recent: tuple[Tensor, Tensor] | None = None,  # Each is [B', N', H, D], of the query's dtype.
+    key: Tensor | None = None,  # [tokens, H, D], of the query's dtype
+    value: Tensor | None = None,  # [tokens, H, D], of the query's dtype
 ) -> None:
     """Compute one layer's causal attention by `plan`. Keys that no token sees are never read.
 
@@ -108,7 +111,9 @@ def paged_attention(
     log-sum-exp of the logits, sinks included. A token that sees no key, or that belongs to no
     request, gets zeros.
 
-    For `kvslice_int4`, `recent` has the recent keys and values, including the step's own.
+    For `kvslice_int4`, `recent` has the recent keys and values, including the step's own. If `key`
+    and `value` are given, a request with over 96 new tokens reads its own from those instead. On
+    CUDA they need Hopper.
     """
     if not abs(scale) <= LARGEST_FLOAT32:
         raise ValueError(f"kvslice: scale must be finite, not {scale}")
@@ -118,12 +123,12 @@ def paged_attention(
         planned.check("blocks block_size kv_heads width", key_cache=key_cache)
     if recent is not None or plan.recent_table is not None:
         _check_recent(plan, recent)
-    recents = () if recent is None else (*recent, plan.recent_table)
+    recents = (None,) * 3 if recent is None else (*recent, plan.recent_table)
     values = unless_same(value_cache, key_cache)
     _attend(
         out, lse, plan.workspace, query, key_cache, values, plan.work, plan.block_table,
         plan.max_query_len, plan.cache_format.number, plan.window, plan.share, scale, sinks,
-        softcap, q_scale, k_scale, v_scale, *recents,
+        softcap, q_scale, k_scale, v_scale, *recents, key, value,
     )  # fmt: skip
 
 

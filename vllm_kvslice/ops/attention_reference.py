@@ -30,6 +30,7 @@ class WorkItem(NamedTuple):
     request: int  # This row of the block table holds the keys.
     keys: range
     visible: dict[int, range]  # This maps each query token to the part of the keys that it sees.
+    is_wide: bool = False  # If set, the item runs on wgmma.
 
 
 def own_item(request: int, keys: range, tokens: range, limit: int, window: int | None) -> WorkItem:
@@ -88,14 +89,17 @@ def _shared_runs(
             pending.append((end, group))
 
 
+def _planned(plan: Tensor, count: int) -> tuple[list[int], list[int], list[int]]:
+    """Return the lengths, the boundaries and the query starts of a plan's `count` requests."""
+    ints = plan[: 3 * count + 1].tolist()
+    return ints[:count], ints[count : 2 * count], ints[2 * count :]
+
+
 def work_items(
     plan: Tensor, block_table: Tensor, block_size: int, window: int | None, share: bool
 ) -> list[WorkItem]:
     """Return a plan's items. Unlike the kernel, this shares every run and never splits an item."""
-    count = len(block_table)
-    ints = plan[: 3 * count + 1].tolist()
-    lengths, boundaries, starts = ints[:count], ints[count : 2 * count], ints[2 * count :]
-    requests = list(_requests(lengths, boundaries, starts, block_size, window))
+    requests = list(_requests(*_planned(plan, len(block_table)), block_size, window))
     items, shared_until = [], {}
     for group, columns in _shared_runs(block_table.tolist(), requests) if share else ():
         keys = range(columns.start * block_size, columns.stop * block_size)
@@ -172,7 +176,11 @@ def paged_attention(
     q_scale: Tensor | None,
     k_scale: Tensor | None,
     v_scale: Tensor | None,
-    *recent_tensors: Tensor,
+    recent_keys: Tensor | None = None,
+    recent_values: Tensor | None = None,
+    recent_table: Tensor | None = None,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
 ) -> None:
     scales = q_scale, k_scale, v_scale
     shapes, rows, dtypes = Shapes(), "tokens heads head_size", dtypes_of(cache_format)[:1]
@@ -195,10 +203,16 @@ def paged_attention(
     items = work_items(plan, block_table, key_cache.shape[1], window, share)
     layer = out, query, key_cache, value_cache, block_table, items
     recents = None
-    if recent_tensors:
-        recent_cache, count = recent.RecentCache(*recent_tensors), len(block_table)
+    require((key is None) == (value is None), "key and value must be given together")
+    require(key is None or recent_table is not None, "key and value are only for kvslice_int4")
+    if recent_keys is not None and recent_values is not None and recent_table is not None:
+        recent_cache = recent.RecentCache(recent_keys, recent_values, recent_table)
         recent_cache.check(shapes, (query.dtype,))
-        recents = recent_cache, plan[count : 2 * count].tolist()
+        shapes.check("tokens kv_heads head_size", [query.dtype], key=key, value=value)
+        lengths, boundaries, starts = _planned(plan, len(block_table))
+        if key is not None and value is not None:
+            recent_cache = recent_cache.with_own_rows(key, value, lengths, starts)
+        recents = recent_cache, boundaries
     exact_lse = attend(*layer, scale, scales, sinks, softcap, cache_format, recents)
     if lse is not None:
         lse.copy_(exact_lse)

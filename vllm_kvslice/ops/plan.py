@@ -10,7 +10,7 @@ from vllm_kvslice.ops._library import define, extension_status
 from vllm_kvslice.ops.attention_reference import WorkItem, own_item
 
 # These describe the planner's buffer, in int32s. They follow csrc/attention/args.h and plan.cu.
-_HEADER_INTS, _ITEM_INTS, _MEMBER_INTS = 4, 12, 2
+_HEADER_INTS, _ITEM_INTS, _MEMBER_INTS = 8, 12, 2
 _FIRST_ITEMS, _INTS_PER_TOKEN, _INTS_PER_MEMBER = 1536, 5, 29
 _SHARED_MEMBERS_PER_TOKEN, _SHARED_PARTIAL_FLOATS = 4, 2**25
 
@@ -72,7 +72,7 @@ class AttentionPlan:
             options = self.block_size, self.window, self.share
             return attention_reference.work_items(self.work, self.block_table, *options)
         ints = self.work.tolist()
-        _, _, partitions, members_offset = ints[:_HEADER_INTS]
+        _, _, partitions, runners, members_offset, *_ = ints[:_HEADER_INTS]
 
         def fields(index: int) -> list[int]:
             first = _HEADER_INTS + index * _ITEM_INTS
@@ -89,8 +89,8 @@ class AttentionPlan:
             return WorkItem(request, keys, dict.fromkeys(members, keys))
 
         items: list[WorkItem] = []
-        for partition in range(partitions):
-            *_, count, _, _, _, _, following, stop, _ = fields(partition)
-            if count:
-                items += map(parse, [partition, *range(following, stop)])
+        for runner in range(runners):
+            *_, count, _, _, _, _, following, stop, _ = fields(runner)
+            indices = [runner, *range(following, stop)] if count else []
+            items += (parse(i)._replace(is_wide=runner >= partitions) for i in indices)
         return items

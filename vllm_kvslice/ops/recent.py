@@ -3,6 +3,7 @@
 This module has the references for the boundary between the two caches, and for the encoder.
 """
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -33,6 +34,21 @@ class RecentCache(NamedTuple):
     keys: Tensor  # [B', N', H, D]
     values: Tensor  # [B', N', H, D]
     table: Tensor  # [R, blocks], int32
+    # For some requests, this has the context's length, and the keys and values that follow it.
+    own_rows: Mapping[int, tuple[int, Tensor, Tensor]] = {}
+
+    def with_own_rows(
+        self, key: Tensor, value: Tensor, lengths: list[int], starts: list[int]
+    ) -> "RecentCache":
+        """Let each query that is too long for this cache read its own keys from the step's."""
+        own = {}
+        for request, (length, (start, stop)) in enumerate(
+            zip(lengths, pairwise(starts), strict=True)
+        ):
+            if (tokens := min(stop - start, length)) > INT4.recent_tokens:
+                rows = slice(stop - tokens, stop)
+                own[request] = length - tokens, key[rows], value[rows]
+        return self._replace(own_rows=own)
 
     def check(self, shapes: Shapes, dtypes: tuple[torch.dtype, ...]) -> None:
         dims = "recent_blocks recent_block_size kv_heads head_size"
@@ -41,6 +57,14 @@ class RecentCache(NamedTuple):
         check_table(shapes, self.table, self.keys.shape[1])
 
     def read(self, request: int, tokens: range) -> tuple[Tensor, Tensor]:
+        if request not in self.own_rows:
+            return self._read_cached(request, tokens)
+        context, key, value = self.own_rows[request]
+        cached = self._read_cached(request, range(tokens.start, min(tokens.stop, context)))
+        own = slice(max(tokens.start - context, 0), max(tokens.stop - context, 0))
+        return torch.cat([cached[0], key[own]]), torch.cat([cached[1], value[own]])
+
+    def _read_cached(self, request: int, tokens: range) -> tuple[Tensor, Tensor]:
         positions = torch.arange(tokens.start, tokens.start + len(tokens), device=self.table.device)
         blocks = self.table[request, positions // self.keys.shape[1]]
         require_within("recent_table", blocks, len(self.keys))

@@ -1,4 +1,4 @@
-// This mainloop runs work items on kvslice_int4. An item first reads its codes, then rotates its
+// This mainloop runs narrow items on kvslice_int4. An item first reads its codes, then rotates its
 // sums back, and then reads its recent tokens as a narrow item on a 16-bit cache does.
 #pragma once
 
@@ -50,7 +50,7 @@ class Int4Attention {
 
   // A warp holds whole heads, as the rotation needs, and ends with a 16-bit cache's accumulators.
   struct Results : Codes {
-    static constexpr bool kIsQuantized = false;
+    static constexpr bool kIsQuantized = false, kIsRotated = false;
   };
   using Layout = WarpLayout<Results, 1>;
   using Output = typename Layout::Output;
@@ -82,7 +82,7 @@ class Int4Attention {
                             CodeSoftmax<kSize>& softmax) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if constexpr (kSuitsWgmma<kSize>) {
-      if (layout.key_groups == 1) return sum_with(GroupCodeProducts(softmax), item, layout);
+      if (layout.key_groups == 1) return sum_with(GroupCodeProducts(group_, softmax), item, layout);
     }
 #endif
     sum_with(WarpCodeProducts(softmax), item, layout);
@@ -140,25 +140,15 @@ class Int4Attention {
   int buffer_ = 1;  // This buffer holds the current stage.
 };
 
-// As in `attend_paged`, the plan and the tables are read before the wait for the previous kernel.
-template <int kSize, int kBlocksPerSm>
-__global__ void __launch_bounds__(kWarpgroup, kBlocksPerSm)
-    attend_int4(const __grid_constant__ AttentionArgs args,
-                const __grid_constant__ RecentCache recent) {
-  if (kBlocksPerSm > 2 && !kHasWgmma) __trap();  // This spares other GPUs code that they never run.
-  const auto [partition, kv_head] = divide(blockIdx.x, args.kv_heads);
-  const Int4Group<kSize> group{int(kv_head)};
-  const WorkItem& first = args.plan.items[partition];
-  if (!first.tokens) {
-    // The combine kernel assumes that this kernel does not end before the previous one.
-    if (partition == 0) pdl_wait();
-    pdl_launch_dependents();
-  }
-  // An idle partition warms the instruction cache (see `empty_item`). Half of its thread blocks run
+// Runs a partition's items.
+template <int kSize>
+__device__ __forceinline__ void run_int4_items(const AttentionArgs& args, const RecentCache& recent,
+                                               Int4Group<kSize> group, const WorkItem& first) {
+  // An idle partition warms the instruction cache (see `empty_item`). Half of its warpgroups run
   // the code for tiles, and half that for recent tokens.
-  const auto or_empty = [](const WorkItem& item) {
+  const auto or_empty = [&](const WorkItem& item) {
     WorkItem empty = {};
-    empty.end = 1, empty.boundary = blockIdx.x % 2;
+    empty.end = 1, empty.boundary = (blockIdx.x + group.number) % 2;
     return item.tokens ? item : empty;
   };
   const int count = 1 + first.stop - first.next;

@@ -13,7 +13,8 @@ namespace kvslice {
 template <int kSize>
 class GroupCodeProducts {
  public:
-  __device__ explicit GroupCodeProducts(CodeSoftmax<kSize>& softmax) : softmax_(softmax) {}
+  __device__ GroupCodeProducts(Int4Group<kSize> group, CodeSoftmax<kSize>& softmax)
+      : group_(group), softmax_(softmax) {}
 
   // Attends to the stage's first `keys` keys, which are the request's from `first_key` on.
   template <class Layout>
@@ -33,7 +34,7 @@ class GroupCodeProducts {
                      first_key + tile * kInt4Tokens, [&](float by) { correction = by; });
 
       // All warps have finished with the previous tile's codes, so the weights can replace them.
-      auto& memory = Int4Group<kSize>::memory();
+      auto& memory = group_.memory();
       const uint32_t buffer = tile ? stage.codes(tile - 1) : shared_address(memory.weights);
       store_weights(buffer, weights);
       float* const corrections = memory.corrections[tile % 2];
@@ -41,7 +42,7 @@ class GroupCodeProducts {
       fence_for_wgmma();
       Values values;
       load_values(values, stage.codes(tile));
-      if (__syncthreads_or(correction != 1)) rescale(corrections);
+      if (any_at(kGroupBarrier + group_.number, kWarpgroup, correction != 1)) rescale(corrections);
       add_values(values, buffer);
     }
   }
@@ -52,11 +53,12 @@ class GroupCodeProducts {
       const int part = i / kGroupWarps, owner = i % kGroupWarps;
       softmax_.store_sums(scratch, owner, kGroupWarps * part + warp(), sums_[part][owner]);
     }
-    __syncthreads();
+    group_.sync();
   }
 
  private:
   using Rows = CodeRows<kSize>;
+  using Weights = Swizzled<kMaxInt4Rows>;
   static constexpr int kRuns = kInt4Tokens / kMmaKeys, kFragments = kInt4Tokens / kFragmentKeys;
   // One wgmma takes four vectors of the values, one from each warp.
   static constexpr int kParts = kSize / kVectorBytes / kGroupWarps;
@@ -66,7 +68,7 @@ class GroupCodeProducts {
   __device__ uint32_t warp() const { return softmax_.thread / kWarp; }
 
   __device__ void score(Pack<int, 4> (&products)[kInt4Tokens / 8], uint32_t codes) const {
-    const Operand keys = Operand::at(codes, Rows::kPanelBytes);
+    const Operand keys = Operand::in<Rows>(codes);
     begin_wgmma();
     wgmma_bytes<false>(products, softmax_.query_bytes(0), keys);
 #pragma unroll
@@ -79,7 +81,6 @@ class GroupCodeProducts {
   }
 
   __device__ void store_weights(uint32_t buffer, const Fragment (&weights)[kFragments]) const {
-    using Weights = Swizzled<kMaxInt4Rows>;
     buffer += Weights::offset(kInt4WarpRows * warp() + lane() % 8, lane() / 8);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)
@@ -116,13 +117,14 @@ class GroupCodeProducts {
     for (int i = 0; i < kRuns * kParts; ++i) {
       const int run = i / kParts, part = i % kParts;
       wgmma_transposed(sums_[part], values[part][run],
-                       Operand::at(weights, 0) + run * kMmaKeys * sizeof(__half));
+                       Operand::in<Weights>(weights) + run * kMmaKeys * sizeof(__half));
     }
     commit_wgmma();
     await_wgmma<0>();
     fence_operands();
   }
 
+  const Int4Group<kSize> group_;
   CodeSoftmax<kSize>& softmax_;
   Accumulator sums_[kParts][kGroupWarps] = {};  // Each holds the rows of one warp.
 };

@@ -1,4 +1,4 @@
-// This is the shared memory of a thread block while it attends to kvslice_int4.
+// This is the shared memory of a warpgroup while it runs narrow items on kvslice_int4.
 #pragma once
 
 #include "attention/narrow/memory.cuh"
@@ -37,29 +37,28 @@ struct Int4Memory : StagedMemory<2, Int4Stage<kSize>::kBytes> {
   alignas(1024) __half weights[kSuitsWgmma<kSize> ? kMaxInt4Rows : 1][kInt4Tokens];
 };
 
-// A thread block is one warpgroup.
+// This identifies a warpgroup within its thread block, and locates its shared memory and barrier.
 template <int kSize>
 struct Int4Group {
-  int kv_head;
+  int number, kv_head;
 
-  __device__ static Int4Memory<kSize>& memory() {
-    return *reinterpret_cast<Int4Memory<kSize>*>(dynamic_shared_memory());
+  __device__ Int4Memory<kSize>& memory() const {
+    return reinterpret_cast<Int4Memory<kSize>*>(dynamic_shared_memory())[number];
   }
-  __device__ void sync() const { __syncthreads(); }
+  __device__ void sync() const { Warpgroup{number}.sync(); }
+};
+
+// The queries are prepared as for the other compact formats.
+template <int kSize>
+struct CodeTraits : KernelTraits<Compact<8>, kSize> {
+  static constexpr bool kHasCenters = true, kHasFourRowGroups = true;
 };
 
 template <int kSize, class Half = __half>
 using RecentTraits = KernelTraits<Half, kSize>;
 
-// This addresses a tile's codes in shared memory. With heads of 64, two rows fill a line.
+// This addresses a tile's codes in shared memory.
 template <int kSize>
-struct CodeRows : Swizzled<kInt4Tokens> {
-  static constexpr int kRowBytes = std::min(kSize, kLineBytes);
-
-  __device__ static uint32_t offset(uint32_t row, uint32_t vector) {
-    if (kSize >= kLineBytes) return Swizzled::offset(row, vector);
-    return row * kSize + (vector ^ row / 2 % 4) * kVectorBytes;
-  }
-};
+using CodeRows = Swizzled<kInt4Tokens, kSize>;
 
 }  // namespace kvslice

@@ -12,12 +12,6 @@
 
 namespace kvslice {
 
-// The queries are prepared as for the other compact formats.
-template <int kSize>
-struct CodeTraits : KernelTraits<Compact<8>, kSize> {
-  static constexpr bool kHasWideItems = false, kHasCenters = true;
-};
-
 // Tensor cores truncate as they add, which would bias a long sum of codes that are all positive. So
 // odd tokens store their values negated, and their codes get this sign.
 constexpr uint32_t kOddTokenSign = 0x80000000;
@@ -51,7 +45,7 @@ class CodeSoftmax {
 
   __device__ CodeSoftmax(const AttentionArgs& args, Queries<F>& queries, Softmax& softmax)
       : queries_(queries), softmax_(softmax) {
-    queries.template convert<1, true>(args, softmax.scales);
+    queries.template convert<1, QueryForm::kIntegers>(args, softmax.scales);
   }
 
   // Returns the scores' left operand for this vector of the codes and the next. Rows 0 to 7 hold

@@ -16,7 +16,7 @@ struct Int4Stages {
   int boundary, of_codes, of_recent;
 
   __device__ explicit Int4Stages(const WorkItem& item)
-      : boundary(is_shared(item) ? item.end : min(max(item.boundary, item.begin), item.end)),
+      : boundary(boundary_of(item)),
         of_codes(uint32_t(boundary - item.begin + kCodeKeys - 1) / kCodeKeys),
         of_recent(uint32_t(item.end - boundary + kRecentKeys - 1) / kRecentKeys) {}
 

@@ -233,7 +233,7 @@ class NarrowAttention {
     using Layout = WarpLayout<F, kHalves>;
     const Layout layout(rows_of(args_, item));
     const int key_stride = layout.key_groups * Products::kKeys;
-    queries.template convert<kHalves, F::kIsCompact>(args_, softmax.scales);
+    queries.template convert<kHalves, QueryForm::kIntegers>(args_, softmax.scales);
     typename Layout::Output out = {};
 
 #pragma unroll 1

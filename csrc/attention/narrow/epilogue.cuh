@@ -37,15 +37,26 @@ struct WarpLayout {
   __device__ static int part() { return kParts > 1 ? thread_index() / kWarp / kMaxGroups : 0; }
 };
 
-// A warp passes its accumulators to the others in this form, at most 128 dimensions at a time.
-template <int kDimBlocks>
-using WarpSums = float[kDimBlocks][kWarpRows][16];
+// A warp passes its accumulators to the others in this form. Odd blocks of 16 dimensions have their
+// rows swapped in pairs, which avoids bank conflicts.
+template <int kDimBlocks, int kRows>
+struct WarpSums {
+  float sums[kDimBlocks][kRows][16];
 
-// Reduces one row over `kGroups` warps and writes it. Each warp takes a part of the dimensions.
-template <int kGroups, class Layout, int kDimBlocks, class Group>
-__device__ inline void write_row(const AttentionArgs& args, Group group, const WorkItem& item,
-                                 const Layout& layout, int row, const WarpSums<kDimBlocks>* sums,
-                                 int first_dimension) {
+  __device__ float* at(int dim_block, int row) {
+    return sums[dim_block][row % kRows ^ dim_block % 2];
+  }
+};
+
+// Reduces 8 rows over `kGroups` warps and writes them. Each warp takes a part of the rows.
+template <int kGroups, class F, int kHalves, int kDimBlocks, int kRows, class Group>
+__device__ inline void write_rows(const AttentionArgs& args, Group group, const WorkItem& item,
+                                  const WarpLayout<F, kHalves>& layout, int first_row, int rows,
+                                  WarpSums<kDimBlocks, kRows>* sums) {
+  constexpr int kQuads = kDimBlocks / kGroups;
+  first_row += layout.key_group * (8 / kGroups);
+  if (first_row >= rows) return;
+  const int row = first_row + lane_row() / kGroups, first_block = lane_row() % kGroups;
   const int first_warp = thread_index() / kWarp - layout.key_group, column = kQuad * lane_column();
   SoftmaxState parts[kGroups], total;
   float factors[kGroups];
@@ -59,21 +70,31 @@ __device__ inline void write_row(const AttentionArgs& args, Group group, const W
     factors[i] = power_of_two(parts[i].row_max - total.row_max);
     total.row_sum += parts[i].row_sum * factors[i];
   }
-  Quad quads[kDimBlocks / kGroups] = {};
+  Pack<float, kQuads * kQuad> values = {};
 #pragma unroll
   for (int i = 0; i < kDimBlocks; ++i) {
-    const int warp = first_warp + i % kGroups, dim_block = layout.key_group + i / kGroups * kGroups;
-    const Quad part = load<kQuad>(sums[warp][dim_block][row] + column);
+    const int warp = first_warp + i % kGroups, dim_block = first_block + i / kGroups * kGroups;
+    const Quad part = load<kQuad>(sums[warp].at(dim_block, row) + column);
 #pragma unroll
-    for (int j = 0; j < kQuad; ++j) quads[i / kGroups].at[j] += part.at[j] * factors[i % kGroups];
+    for (int j = 0; j < kQuad; ++j)
+      values.at[i / kGroups * kQuad + j] += part.at[j] * factors[i % kGroups];
   }
-  if (!item.tokens) return;
-  const bool leads = layout.key_group == 0 && column == 0;
+  const int first = 16 * (kDimBlocks * layout.part() + first_block) + column;
+  float value_scale = group.memory().value_scale;
+  if constexpr (F::kIsRotated) {
+    hadamard<4 * kGroups>(values);
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i)
+      flip_signs<kQuad>(values.at + kQuad * i, signs_from<0, F::kSize>(16 * kGroups * i | first));
+    value_scale *= kInverseRoot<F::kSize> / kCodeUnit;
+  }
+  if (row >= rows || !item.tokens) return;
   const Member member = group.memory().members[divide(layout.first_row + row, args.group).quotient];
-  RowTarget(args, item, group.kv_head, layout.first_row + row, member, group.memory().value_scale,
-            total, leads)
-      .store_each<kDimBlocks / kGroups>(args, first_dimension + 16 * layout.key_group + column,
-                                        16 * kGroups, [&](int i) { return quads[i]; });
+  RowTarget(args, item, group.kv_head, layout.first_row + row, member, value_scale, total, !first)
+      .store_each<kQuads>(args, first, 16 * kGroups, [&](int i) {
+        const float* quad = values.at + kQuad * i;
+        return Quad{{quad[0], quad[1], quad[2], quad[3]}};
+      });
 }
 
 // All threads of the warpgroup must call this. `scratch` is a stage buffer with no copy in flight.
@@ -84,9 +105,10 @@ __device__ inline void write_results(const AttentionArgs& args, Group group, con
                                      const WarpLayout<F, kHalves>& layout, const Softmax& softmax,
                                      const Accumulator (&out)[N], char* scratch) {
   using Layout = WarpLayout<F, kHalves>;
-  constexpr int kDimBlocks = N / 2 < 8 ? N / 2 : 8;
-  static_assert(kGroupWarps * sizeof(WarpSums<kDimBlocks>) <= kStageBytes);
-  WarpSums<kDimBlocks>* const sums = reinterpret_cast<WarpSums<kDimBlocks>*>(scratch);
+  constexpr int kDimBlocks = N / 2, kHalvesAtOnce = kDimBlocks <= 8 ? kHalves : 1;
+  using Sums = WarpSums<kDimBlocks, 8 * kHalvesAtOnce>;
+  static_assert(kGroupWarps * sizeof(Sums) <= kStageBytes);
+  Sums* const sums = reinterpret_cast<Sums*>(scratch);
   const int warp = thread_index() / kWarp, t = lane_column();
   const int rows = min(max(rows_of(args, item), 1) - layout.first_row, kWarpRows);
 #pragma unroll
@@ -96,17 +118,17 @@ __device__ inline void write_results(const AttentionArgs& args, Group group, con
   }
 
 #pragma unroll
-  for (int done = 0; done < N / 2; done += kDimBlocks) {
+  for (int done = 0; done < kHalves; done += kHalvesAtOnce) {
     group.sync();
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
+    for (int half = done; half < done + kHalvesAtOnce; ++half) {
       const int row = 8 * half + lane_row();
       if (row >= rows) break;
 #pragma unroll
       for (int dim_block = 0; dim_block < kDimBlocks; ++dim_block) {
-        const float* a = out[2 * (done + dim_block)].at + 2 * half;
-        const float* b = out[2 * (done + dim_block) + 1].at + 2 * half;
-        float* to = sums[warp][dim_block][row];
+        const float* a = out[2 * dim_block].at + 2 * half;
+        const float* b = out[2 * dim_block + 1].at + 2 * half;
+        float* to = sums[warp].at(dim_block, row);
         if constexpr (F::kIsQuantized) {
           store(to + 4 * t, Quad{{a[0], b[0], a[1], b[1]}});
         } else {
@@ -118,18 +140,16 @@ __device__ inline void write_results(const AttentionArgs& args, Group group, con
     group.sync();
 
 #pragma unroll 1
-    for (int row = lane_row(); row < rows; row += 8) {
+    for (int row = 8 * done; row < 8 * (done + kHalvesAtOnce); row += 8) {
       if constexpr (Layout::kIsFixed) {
-        const int first = 16 * done + 8 * N * Layout::part();
-        write_row<Layout::kMaxGroups>(args, group, item, layout, row, sums, first);
+        write_rows<Layout::kMaxGroups>(args, group, item, layout, row, rows, sums);
       } else if (layout.key_groups == 4) {
-        write_row<4>(args, group, item, layout, row, sums, 16 * done);
-      } else if (F::kHasWideItems || layout.key_groups == 2) {
-        write_row<2>(args, group, item, layout, row, sums, 16 * done);
+        write_rows<4>(args, group, item, layout, row, rows, sums);
+      } else if (!F::kHasFourRowGroups || layout.key_groups == 2) {
+        write_rows<2>(args, group, item, layout, row, rows, sums);
       } else {
-        write_row<1>(args, group, item, layout, row, sums, 16 * done);
+        write_rows<1>(args, group, item, layout, row, rows, sums);
       }
-      if (kHalves == 1) break;
     }
   }
 }

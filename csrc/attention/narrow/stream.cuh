@@ -101,11 +101,11 @@ class KeyStream {
         const uint64_t to_block = Run::block_offset(cache, block);
         if constexpr (F::kIsCompact) {
           const uint32_t lane = thread_index() % kWarp;
-          copy_word_async(
-              shared_address(group_.kv_scales(buffer) + 2 * team_row() + i * kTileScales + lane),
-              args_.key.data + group_.kv_head * cache.head + to_block + run.offset(cache, 0) +
-                  Run::kScalesOffset + lane * sizeof(float),
-              are_whole || lane % kMmaKeys - run.begin() < count);
+          copy_word_async(shared_address(group_.kv_scales(buffer) + 2 * team_row() +
+                                         i * kTileScales + scale_place(lane)),
+                          args_.key.data + group_.kv_head * cache.head + to_block +
+                              run.offset(cache, 0) + Run::kScalesOffset + lane * sizeof(float),
+                          are_whole || lane % kMmaKeys - run.begin() < count);
           if (vector >= F::kHeadVectors + F::kValueVectors) continue;
         }
         const char* from = head + to_block + run.offset(cache, own_row);

@@ -18,24 +18,25 @@ namespace kvslice {
 // in the plan.
 struct Quotas {
   int first;  // Runners before this one get no work.
-  // The first two runners get the quota `reduced`, because they may first have run the last wide
-  // items as a pair.
-  int64_t usual, reduced;
+  // The first `late` runners get the quota `reduced`, because their thread block first runs the
+  // last wide items.
+  int64_t usual, reduced = usual;
+  int late = 0;
 
   __device__ int64_t start(int runner) const {
     const int earlier = max(runner - first, 0);
-    return earlier * usual - min(earlier, 2) * (usual - reduced);
+    return earlier * usual - min(earlier, late) * (usual - reduced);
   }
 
   __device__ int runner_at(int64_t position) const {
-    if (position < 2 * reduced) return first + (position >= reduced);
-    return first + (position + 2 * (usual - reduced)) / usual;
+    if (position < late * reduced) return first + (position >= reduced) + (position >= 2 * reduced);
+    return first + (position + late * (usual - reduced)) / usual;
   }
 };
 
 class Queue {
  public:
-  Quotas quotas = {0, 1, 1};
+  Quotas quotas = {0, 1};
   int64_t total = 0;
   int min_quota =
       1;  // A smaller quota could leave a runner in the middle of a tile without a chunk.
@@ -105,13 +106,17 @@ class Queue {
     return args_.plan.tile_starts[first_tile_ + tile];
   }
 
-  __device__ int chunk_keys() const { return kChunkKeys << is_wide_; }
+  __device__ int keys(int tile) const {
+    return tile_item(tile).end - (tile_item(tile).begin & -kMmaKeys);
+  }
+  __device__ int chunk_keys(int tile) const {
+    return args_.shape.keeps_tiles_whole() ? keys(tile) : kChunkKeys << is_wide_;
+  }
   __device__ int chunk(int tile) const {
-    return Costs{args_.shape}.chunk(tile_item(tile).tokens) << is_wide_;
+    return Costs{args_.shape}.chunk(tile_item(tile), is_wide_) *
+           divide_up(chunk_keys(tile), kChunkKeys);
   }
-  __device__ int chunks(int tile) const {
-    return divide_up(tile_item(tile).end - (tile_item(tile).begin & -kMmaKeys), chunk_keys());
-  }
+  __device__ int chunks(int tile) const { return divide_up(keys(tile), chunk_keys(tile)); }
 
   // Returns the cost of all of a tile's chunks except the last.
   __device__ int64_t cost_before_last(int tile) const {
@@ -149,17 +154,18 @@ class Queue {
     const int first = chunks_within(quotas.start(runner) - start);
     const int stop = chunks_within(quotas.start(runner + 1) - start);
     const int first_key = item.begin & -kMmaKeys;
-    item.begin = max(item.begin, first_key + first * chunk_keys());
-    item.end = min(item.end, first_key + stop * chunk_keys());
+    item.begin = max(item.begin, first_key + first * chunk_keys(tile));
+    item.end = min(item.end, first_key + stop * chunk_keys(tile));
     item.split = runner - quotas.runner_at(start);
-    if (!is_shared(item) && !is_wide_) return item;
+    // A wide item on kvslice_int4 reads so few bytes that it needs no help from L2.
+    if (is_wide_ ? args_.shape.is_int4() : !is_shared(item)) return item;
 
     // Other tiles may read the same keys for other tokens. The start offset makes every tile read a
     // given chunk at the same time, modulo one period, so that most of those reads hit L2.
     const int64_t period = min(quotas.usual, all * cost);
     const int64_t time = max(start - quotas.start(runner), int64_t{0});
     const int skipped = chunks_within((time + period - first * cost % period) % period);
-    if (first + skipped < stop) item.start_offset = skipped * chunk_keys();
+    if (first + skipped < stop) item.start_offset = skipped * chunk_keys(tile);
     return item;
   }
 
@@ -190,9 +196,7 @@ class Balancer {
   // holds the tile's original index, which its members refer to.
   __device__ static int sort_tiles(const PlanArgs& args, int tiles) {
     const Plan& plan = args.plan;
-    const auto is_narrow = [&](int tile) {
-      return !Costs{args.shape}.is_wide(plan.tiles[tile].tokens);
-    };
+    const auto is_narrow = [&](int tile) { return !Costs{args.shape}.is_wide(plan.tiles[tile]); };
     return prefix_sum(tiles, is_narrow, [&](int tile, int narrow) {
       WorkItem item = plan.tiles[tile];
       item.split = tile;
@@ -203,17 +207,17 @@ class Balancer {
 
   // Returns the cost that a partition completes while a pair completes `wide_quota`.
   __device__ int64_t narrow_quota(int64_t wide_quota) const {
-    return (wide_quota + costs_.wide_item()) / 2;
+    return (wide_quota + costs_.wide_item()) / width_;
   }
 
   // Returns the quotas of the partitions that remain when the pairs run with this quota.
   __device__ Quotas narrow_quotas_beside(int64_t quota) const {
     const int64_t pairs = wide_.total / quota, rest = wide_.total - pairs * quota;
-    const int first = 2 * min(pairs, int64_t{plan_.pairs});
+    const int first = width_ * min(pairs, int64_t{plan_.pairs});
     const int64_t usual = narrow_quota(quota),
-                  reduced = rest ? (quota - rest) / 2 - kHandover : usual;
-    return reduced < narrow_.min_quota ? Quotas{first + 2, usual, usual}
-                                       : Quotas{first, usual, reduced};
+                  reduced = rest ? (quota - rest) / width_ - kHandover : usual;
+    return reduced < narrow_.min_quota ? Quotas{first + width_, usual}
+                                       : Quotas{first, usual, reduced, width_};
   }
 
   // Returns the smallest wide quota at which both queues fit. One warp tests 32 candidates at a
@@ -221,8 +225,8 @@ class Balancer {
   __device__ int64_t min_wide_quota() const {
     __shared__ int64_t found;
     for_each(0, kWarp, [&](int lane) {
-      int64_t low = max(wide_.min_quota, 2 * narrow_.min_quota);
-      int64_t high = low + wide_.total + 2 * (narrow_.total + kHandover);
+      int64_t low = max(wide_.min_quota, width_ * narrow_.min_quota);
+      int64_t high = low + wide_.total + width_ * (narrow_.total + kHandover);
 #pragma unroll 1
       while (high - low > low / 256) {
         const auto candidate = [&](int i) { return low + (high - low) * i / (kWarp - 1); };
@@ -240,15 +244,15 @@ class Balancer {
 
   __device__ void assign_both() {
     const int64_t quota = min_wide_quota();
-    wide_.quotas = {plan_.partitions, quota, quota};
+    wide_.quotas = {plan_.partitions, quota};
     const auto fits = [&](int64_t aligned, int pairs) {
       return pairs <= plan_.pairs &&
-             narrow_.total <= (plan_.partitions - 2 * pairs) * narrow_quota(aligned);
+             narrow_.total <= (plan_.partitions - width_ * pairs) * narrow_quota(aligned);
     };
     if (wide_.tiles() <= plan_.pairs) {
       const int64_t lowest = quota - costs_.wide_item() - quota / 8;
       const int pairs = wide_.align(lowest, quota + quota / 32 + kMinSlack, fits);
-      if (pairs) return assign_narrow(2 * pairs);
+      if (pairs) return assign_narrow(width_ * pairs);
     }
     narrow_.quotas = narrow_quotas_beside(quota);
   }
@@ -263,7 +267,7 @@ class Balancer {
     const int partitions = is_small ? divide_up(2 * all, 3) : all;
     const int64_t quota =
         max(divide_up<int64_t>(narrow_.total, partitions), int64_t{narrow_.min_quota});
-    narrow_.quotas = {first, quota, quota};
+    narrow_.quotas = {first, quota};
     if (narrow_.tiles() > partitions) return;
     // In a memory-bound step, uneven work costs little, because the last partitions get the
     // bandwidth that the finished ones no longer use.
@@ -275,6 +279,7 @@ class Balancer {
   const PlanArgs& args_;
   const Plan& plan_ = args_.plan;
   const Costs costs_{args_.shape};
+  const int width_ = plan_.sm_partitions;  // A pair's thread block has this many partitions.
   const int narrow_tiles_;
   Queue narrow_, wide_;
 };

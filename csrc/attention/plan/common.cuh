@@ -80,11 +80,12 @@ struct Costs {
   const StepShape& shape;
 
   __device__ int group() const { return shape.query_heads / shape.kv_heads; }
-  __device__ int by_cache(int in_16_bits, int fp8, int compact) const {
-    return shape.is_16_bit ? in_16_bits : shape.is_fp8 ? fp8 : compact;
+  __device__ int by_cache(int in_16_bits, int fp8, int compact, int int4) const {
+    return shape.is_16_bit ? in_16_bits : shape.is_fp8 ? fp8 : shape.is_compact ? compact : int4;
   }
   __device__ int max_tokens() const {
-    return (shape.is_int4() ? kMaxInt4Rows : max_item_rows(shape.head_size)) / group();
+    return (shape.is_int4() && !kHasWgmma ? kMaxInt4Rows : max_item_rows(shape.head_size)) /
+           group();
   }
   __device__ int tiles(int tokens) const { return divide_up(tokens, max_tokens()); }
   // Returns the tokens in each tile. Tiles of equal size advance together, so all but the first
@@ -96,6 +97,10 @@ struct Costs {
   }
 
   __device__ bool is_wide(int tokens) const { return tokens * group() > kMaxNarrowRows; }
+  // Only a wide item can read the step's own keys from outside the caches.
+  __device__ bool is_wide(const WorkItem& tile) const {
+    return is_wide(tile.tokens) || (kHasWgmma && tile.context < kMaxLength);
+  }
 
   // Returns the cost of reading 64 keys and their values.
   __device__ int read() const { return shape.token_bytes / 8; }
@@ -103,28 +108,40 @@ struct Costs {
   // Returns the cost of 64 keys in a work item with this many tokens. With many rows, the item is
   // compute-bound. The costs of wide items are inflated, because narrow items that run beside them
   // get more than their share of the bandwidth.
-  __device__ int chunk(int tokens) const {
+  __device__ int chunk(int tokens, bool is_wide) const {
     const int rows = tokens * group();
-    // The costs for kvslice_int4 are estimates.
-    const int for_int4 = rows > kWarpRows ? 28 : rows > kInt4WarpRows ? 20 : 0;
-    const int for_128 = shape.is_int4()        ? for_int4
-                        : rows > kGroupRows    ? by_cache(72, 68, 96)
-                        : rows > 2 * kWarpRows ? by_cache(64, 52, 68)
-                        : rows > kWarpRows     ? by_cache(44, 44, 51)
-                                               : 0;
-    return max(read(), for_128 * shape.head_size / 128);
+    const int for_128 = rows > kGroupRows                 ? by_cache(72, 68, 78, 54)
+                        : is_wide || rows > 2 * kWarpRows ? by_cache(64, 52, 56, 28)
+                        : rows > kWarpRows                ? by_cache(44, 44, 54, 34)
+                        : rows > kInt4WarpRows            ? by_cache(0, 0, 0, 22)
+                                                          : 0;
+    // The softmax is much of a wide item on kvslice_int4, and does not grow with the head size.
+    const int size = shape.is_int4() && is_wide ? 48 + shape.head_size * 5 / 8 : shape.head_size;
+    return max(read(), for_128 * size / 128);
+  }
+
+  // Returns the mean cost of 64 of a tile's keys. Those that kvslice_int4 holds in 16 bits cost a
+  // wide item about 1.75 times as much as its codes.
+  __device__ int chunk(const WorkItem& tile, bool is_wide) const {
+    const int cost = chunk(tile.tokens, is_wide);
+    if (!shape.is_int4() || !is_wide) return cost;
+    return cost + int(0.75f * cost * (tile.end - boundary_of(tile)) / (tile.end - tile.begin));
   }
 
   // Returns the cost of 64 keys for any number of tokens, over all of their tiles.
-  __device__ int chunks(int tokens) const { return tiles(tokens) * chunk(tile_tokens(tokens)); }
+  __device__ int chunks(int tokens) const {
+    return tiles(tokens) * chunk(tile_tokens(tokens), is_wide(tile_tokens(tokens)));
+  }
 
   // These return the fixed cost of an item's prologue and epilogue. Beside wide items, narrow ones
   // wait less for memory, so their fixed cost weighs more.
-  __device__ int wide_item() const { return by_cache(600, 350, 750); }
+  __device__ int wide_item() const { return by_cache(600, 350, 600, 550); }
   __device__ int narrow_item(bool is_beside_wide) const {
     // On kvslice_int4 this includes the recent tokens, which take 4 bytes an element.
-    if (shape.is_int4()) return 72 + shape.head_size * 3 / 4;
-    return is_beside_wide ? by_cache(64, 70, 100) : by_cache(32, 32, 100);
+    const int int4 = 72 + shape.head_size * 3 / 4;
+    // A compact cache rotates each row's query and result.
+    const int compact = shape.query_rows() > kWarpRows / 2 ? 200 : 100;
+    return is_beside_wide ? by_cache(64, 70, compact, int4) : by_cache(32, 32, compact, int4);
   }
 
   // Returns the cost of writing a token's partial result and reading it back.

@@ -18,6 +18,23 @@ int64_t partial_floats(const StepShape& shape) {
 // PTX. The launch bounds of this empty kernel tell which code it runs.
 __global__ void __launch_bounds__(kHasWgmma ? kPairThreads : kWarpgroup) probe_block_size() {}
 
+// Returns how many narrow warpgroups run on one SM.
+int warpgroups_per_sm(const StepShape& shape) {
+  // The kernel for kvslice_int4 is mostly bound by the latency of its instructions, which a third
+  // warpgroup hides. Only Hopper has the shared memory for one, and long heads lack the registers.
+  // Decodes with few rows and heads of 128 are memory-bound instead, and a long one was 15% slower
+  // with three.
+  if (shape.is_int4() && has_wgmma() &&
+      (shape.head_size == 64 || (shape.head_size == 128 && shape.query_rows() > kInt4WarpRows))) {
+    return 3;
+  }
+  const int block_bytes =
+      sizeof(NarrowMemory) + device_attribute(cudaDevAttrReservedSharedMemoryPerBlock);
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / block_bytes;
+}
+
+}  // namespace
+
 bool has_wgmma() {
   thread_local int known_device = -1;
   thread_local cudaFuncAttributes attributes;
@@ -28,31 +45,13 @@ bool has_wgmma() {
   return attributes.maxThreadsPerBlock == kPairThreads;
 }
 
-// Returns how many narrow warpgroups fit on one SM.
-int warpgroups_per_sm(const StepShape& shape) {
-  if (runs_three_blocks(shape)) return 3;
-  const int block_bytes =
-      sizeof(NarrowMemory) + device_attribute(cudaDevAttrReservedSharedMemoryPerBlock);
-  return device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / block_bytes;
-}
-
-}  // namespace
-
-// The kernel is mostly bound by the latency of its instructions, which a third thread block hides.
-// Only Hopper has the shared memory for one, and long heads lack the registers. Decodes with few
-// rows and heads of 128 are memory-bound instead, and a long one was 15% slower with three.
-bool runs_three_blocks(const StepShape& shape) {
-  const int rows = shape.max_query_len * (shape.query_heads / shape.kv_heads);
-  return shape.is_int4() && has_wgmma() &&
-         (shape.head_size == 64 || (shape.head_size == 128 && rows > kInt4WarpRows));
-}
-
 Plan lay_out_plan(const StepShape& shape, int32_t* buffer) {
   Plan plan{};
   const int64_t tokens = shape.tokens;
   const int64_t shared = std::min<int64_t>(
       kSharedMembersPerToken * tokens, kSharedPartialBytes / sizeof(float) / partial_floats(shape));
-  plan.max_shared_members = shape.share && shape.requests > 1 ? shared : 0;
+  plan.max_shared_members =
+      shape.share && shape.requests > 1 && !shape.keeps_tiles_whole() ? shared : 0;
   // With a sliding window, a token has unshared keys both before and after its shared ones. Every
   // tile has a member, so this also bounds the tiles.
   const int64_t members = shape.share ? shared + 2 * tokens : tokens;
@@ -77,22 +76,22 @@ void fit_to_device(Plan& plan, const StepShape& shape) {
   const int tokens = shape.tokens, group = shape.query_heads / shape.kv_heads;
   const int shared = plan.max_shared_members;
   const int own_ranges = shared && shape.window < kMaxLength ? 2 : 1;
-  const int item_rows = shape.is_int4() ? kMaxInt4Rows : kMaxItemRows;
+  const int item_rows = shape.is_int4() && !has_wgmma() ? kMaxInt4Rows : kMaxItemRows;
   const int item_tokens = std::min(shared ? tokens : shape.max_query_len, item_rows / group);
-  const bool has_pairs = item_tokens * group > kMaxRowsBesideWgmma &&
-                         shape.head_size <= kLongestWholeHead && has_wgmma();
+  const bool has_pairs = has_wgmma() && shape.head_size <= kLongestWholeHead &&
+                         item_tokens * group > kMaxRowsBesideWgmma;
   // There are as many partitions as the device runs at once.
-  const int warpgroups =
-      device_attribute(cudaDevAttrMultiProcessorCount) * (has_pairs ? 2 : warpgroups_per_sm(shape));
-  plan.partitions = std::clamp(warpgroups / shape.kv_heads, has_pairs ? 2 : 1, kMaxPartitions);
-  plan.pairs = has_pairs ? plan.partitions / 2 : 0;
+  plan.sm_partitions = warpgroups_per_sm(shape);
+  const int warpgroups = device_attribute(cudaDevAttrMultiProcessorCount) * plan.sm_partitions;
+  plan.partitions =
+      std::clamp(warpgroups / shape.kv_heads, has_pairs ? plan.sm_partitions : 1, kMaxPartitions);
+  plan.pairs = has_pairs ? plan.partitions / plan.sm_partitions : 0;
 
   // A token that shares keys has a partial result for each of its tiles. Splitting a tile between
-  // two runners adds one for each of its tokens, or two for a token that had none. On a compact
-  // cache, every token has at least one.
+  // two runners adds one for each of its tokens, or two for a token that had none.
   plan.max_partials = shared + own_ranges * std::min(tokens, shared) +
                       plan.partitions * item_tokens +
-                      (shape.is_compact ? tokens : std::min(tokens, plan.partitions * item_tokens));
+                      std::min(tokens, plan.partitions * item_tokens);
 }
 
 int64_t workspace_floats(const StepShape& shape, const Plan& plan) {

@@ -62,7 +62,10 @@ __device__ inline void list_own_tiles(const PlanArgs& args, Tiles& tiles, bool h
     item.tokens = min(tile_tokens, item.tokens - i);
     item.end = min(item.end, item.first_limit + item.tokens - 1);
     item.begin = min(max(item.begin, item.first_limit - shape.window), item.end - 1);
-    if (shape.is_int4()) item.boundary = request.boundary(args);
+    if (shape.is_int4()) {
+      item.boundary = request.boundary(args);
+      if (request.tokens > args.recent_tokens) item.context = request.length - request.tokens;
+    }
     args.plan.tiles[tile] = item;
   });
   tiles.add_level(low_of(total), high_of(total));
@@ -85,18 +88,16 @@ __device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles)
       plan.token_partials[member.token] += splits;
     });
   }
-  // On a compact cache, every result needs the combine kernel's inverse Hadamard transform.
-  const auto is_direct = [&](int count) { return count == 1 && !args.shape.is_compact; };
   const int64_t total = prefix_sum(
       args.shape.tokens,
       [&](int token) {
         const int count = plan.token_partials[token];
-        return is_direct(count) ? 0 : pair_of(count, 1);
+        return count == 1 ? 0 : pair_of(count, 1);
       },
       [&](int token, int64_t before) {
         const int count = plan.token_partials[token];
-        plan.token_partials[token] = is_direct(count) ? -1 : low_of(before);
-        if (is_direct(count)) return;
+        plan.token_partials[token] = count == 1 ? -1 : low_of(before);
+        if (count == 1) return;
         plan.combinations[high_of(before)] = {token, low_of(before), count};
         atomicMax(&longest_combination, count);
       });
@@ -104,7 +105,7 @@ __device__ inline void assign_partials(const PlanArgs& args, const Tiles& tiles)
            [&](int i) { plan.members[i].partial += plan.token_partials[plan.members[i].token]; });
   if (threadIdx.x > 0) return;
   const int offset = reinterpret_cast<int*>(plan.members) - reinterpret_cast<int*>(plan.header);
-  *plan.header = {high_of(total), longest_combination, plan.first_items(), offset};
+  *plan.header = {high_of(total), longest_combination, plan.partitions, plan.first_items(), offset};
 }
 
 __device__ inline void count_keys(int64_t* counts, const Tiles& tiles) {

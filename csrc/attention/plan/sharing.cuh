@@ -183,7 +183,10 @@ class SharingSearch {
       saved = min(saved, (members - 1 - f_.staying[leader]) * unshared);
     }
     const int item = costs_.is_wide(tile_tokens) ? costs_.wide_item() : costs_.narrow_item(false);
-    const int overhead = tiles * item + 2 * tokens * costs_.partial();
+    int overhead = tiles * item + 2 * tokens * costs_.partial();
+    // Under a window, each member also needs an item for its keys before the shared ones.
+    if (shape_.window < kMaxLength)
+      overhead += members * costs_.narrow_item(false) * shape_.head_size / 128;
     return int64_t{saved} * keys_of(leader) / kChunkKeys > kMargin * overhead;
   }
 

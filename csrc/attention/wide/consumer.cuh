@@ -1,210 +1,194 @@
-// A consumer is one of the two warpgroups that compute wide items. It takes 64 of an item's rows.
-//
-// As in FlashAttention 3, ping-pong barriers make the consumers alternate in issuing their wgmmas,
-// so the tensor cores work for one while the other computes its softmax. An item of at most 64 rows
-// is solo: the consumer that is next runs it alone, and releases the other only at its end.
-// Meanwhile, the other finishes its previous item and loads the queries of its next.
+// A consumer computes a wide item on keys that the ring holds as 16-bit floats.
 #pragma once
 
-#include "attention/output.cuh"
 #include "attention/queries.cuh"
-#include "attention/wide/ring.cuh"
-#include "ptx/wgmma.cuh"
+#include "attention/wide/epilogue.cuh"
 
 namespace kvslice {
 
-template <class F>
-class Consumer {
- public:
-  __device__ Consumer(const AttentionArgs& args, Warpgroup group, const WorkItem& first)
-      : args_(args), consumer_(group.number), kv_head_(group.kv_head), items_(group, first) {}
+// Writes a warp's queries to its rows of the query tile. `first_byte(i)` is the offset in their row
+// of the first fragment's words 2i and 2i + 1. Each later fragment lies `kVectors` further on.
+template <class R, int kVectors, int kDimBlocks, class FirstByte>
+__device__ inline void store_queries(const Consumer& consumer,
+                                     const Fragment (&fragments)[kDimBlocks],
+                                     FirstByte first_byte) {
+  const int row = thread_index() / kWarp * kWarpRows + lane_row();
+#pragma unroll
+  for (int second = 0; second < 2; ++second) {
+    const uint32_t byte = first_byte(second);
+    const uint32_t first = R::QueryTile::offset(row, byte / kVectorBytes) + byte % kVectorBytes;
+#pragma unroll
+    for (int i = 0; i < 2 * kDimBlocks; ++i) {
+      const int dim_block = i / 2, half = i % 2;
+      char* to = R::queries(consumer.number) + R::QueryTile::right_of(first, kVectors * dim_block);
+      *reinterpret_cast<uint32_t*>(to + 8 * half * kLineBytes) =
+          fragments[dim_block].at[2 * second + half];
+    }
+  }
+  fence_for_wgmma();
+  sync_at(kGroupBarrier + consumer.number, kWarpgroup);
+}
 
-  __device__ void run() {
-    int leader = 0;
-    if (consumer_ != leader) ping_pong_arrive();
-#pragma unroll 1
-    do {
-      const Stages<R::kKeys> stages(item());
-      is_solo_ = rows_of(args_, item()) <= kGroupRows;
-      if (!is_solo_ || leader == consumer_) attend(stages);
-      first_stage_ += stages.count, leader ^= is_solo_;
-    } while (items_.advance(args_.plan));
-    if (leader == consumer_) ping_pong_sync();
+// This gives `run_stages` the weights of 16-bit keys. `F` describes the cache that they came from.
+template <class R, class F>
+class FloatKeys {
+ public:
+  using Half = typename F::Half;
+  using Products = Accumulator[R::kKeys / 8];
+  // Without a value's scale, the largest weight is a power of two only if the maximum is current.
+  static constexpr bool kGuessesMaxima = F::kIsCompact;
+  // This many runs of 16 keys are weighed during PV. Long heads have no registers for that.
+  static constexpr int kEarlyRuns = F::kSize < kLongestWholeHead ? R::kKeys / kMmaKeys / 2 : 0;
+
+  __device__ FloatKeys(Consumer& consumer, Softmax& softmax, const Queries<F>& queries,
+                       const Stages<R::kKeys>& stages)
+      : consumer_(consumer),
+        softmax_(softmax),
+        stages_(stages),
+        first_buffer_(consumer.key_buffers) {
+    consumer.key_buffers += R::kKeyParts * stages.count;
+    using Order = VectorOrder<F, kKeyRing>;
+    store_queries<R, Order::place(2)>(consumer, queries.fragments, [](int second) {
+      const uint32_t dimension = RowPointers<F>::dimension(0, second);
+      return Order::place(dimension / 8) * kVectorBytes + dimension % 8 * sizeof(uint16_t);
+    });
+  }
+
+  __device__ void await(int stage) const {
+#pragma unroll
+    for (int part = 0; part < R::kKeyParts; ++part) R::await_full(kKeyRing, buffer(stage, part));
+  }
+
+  __device__ void multiply(Products& products, int stage) const {
+    constexpr int kPartVectors = R::kRowBytes / kVectorBytes / R::kKeyParts;
+    const Operand queries = Operand::in<typename R::QueryTile>(R::queries(consumer_.number));
+    begin_wgmma();
+#pragma unroll
+    for (int vector = 0; vector < R::kKeyParts * kPartVectors; vector += 2) {
+      const Operand keys = Operand::in<typename R::KeyTile>(
+          R::stage(kKeyRing, buffer(stage, vector / kPartVectors)));
+      const Operand a = queries + R::QueryTile::right_of(0, vector),
+                    b = keys + R::KeyTile::right_of(0, vector % kPartVectors);
+      vector ? wgmma_transposed<Half, true>(products, a, b)
+             : wgmma_transposed<Half, false>(products, a, b);
+    }
+    commit_wgmma();
+  }
+
+  __device__ void take(Products& products, int stage) const {
+    fence_registers(products);
+    if (!holds_scales()) release_keys(stage);
+  }
+
+  // On a compact cache, this does what `weigh` does in one pass, and guesses that the row maxima
+  // and the row scales may stay.
+  struct Guess {
+    Softmax& softmax;
+    const float* const kv_scales;
+    bool is_possible;
+    float offsets[2], sums[2] = {};
+    uint32_t largest = 0;
+
+    __device__ Guess(const FloatKeys& keys, int stage)
+        : softmax(keys.softmax_), kv_scales(keys.scales(stage) + 4 * lane_column()) {
+      is_possible = softmax.are_unmasked(keys.stages_.key(stage), R::kKeys);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)  // The exponent also divides by the row scale.
+        offsets[half] = -softmax.states[half].row_max - __log2f(softmax.row_scales.of_row.at[half]);
+    }
+
+    template <int kFirstRun, int kStopRun>
+    __device__ void weigh(Fragment* weights, const Products& scores) {
+#pragma unroll
+      for (int column = 2 * kFirstRun; column < 2 * kStopRun; ++column) {
+        const auto four = load<4>(kv_scales + 16 * column);
+        uint32_t* const words = weights[column / 2].at + column % 2 * 2;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          float pair[2];
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            const float score = scores[column].at[2 * half + i] * four.at[i];
+            const float weight = power_of_two(fmaf(score, softmax.scales[half], offsets[half]));
+            sums[half] += weight, pair[i] = weight * four.at[2 + i];
+          }
+          words[half] = pack_pair<__half>(pair[0], pair[1]);
+        }
+        largest = __vimax3_u16x2(largest, words[0], words[1]);
+      }
+    }
+
+    __device__ bool try_to_keep() {
+      bool is_in_range = true;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        // A large offset would have rounded the row scale's part of it.
+        is_in_range &=
+            fabsf(offsets[i]) < 256 && unpack_pair<__half>(largest).at[i] <= RowScales::kLargest;
+        sums[i] *= softmax.row_scales.of_row.at[i];
+      }
+      return softmax.try_to_add(sums, is_in_range);
+    }
+  };
+
+  template <class Rescale, class BeforeRounding>
+  __device__ void weigh(WideWeights<R>& weights, Products& scores, int stage, Rescale rescale,
+                        BeforeRounding before_rounding) const {
+    softmax_.update<F>(scores, scales(stage), consumer_.args, consumer_.item(),
+                       consumer_.first_row(), stages_.key(stage), rescale);
+    fence_registers(scores);
+    before_rounding();
+#pragma unroll
+    for (int i = 0; i < R::kKeys / kMmaKeys; ++i) weights[i] = rounded<Half>(scores + 2 * i);
+  }
+
+  __device__ void release(int stage) const {
+    if (holds_scales()) __syncwarp(), release_keys(stage);
   }
 
  private:
-  using R = Ring<F>;
-  using Scores = Accumulator[R::kKeys / 8];
-  using Weights = Fragment[R::kKeys / kMmaKeys];
-  using Output = Accumulator[F::kSize / 8];
+  __device__ bool holds_scales() const { return R::kNeedsScalesHeld && consumer_.splits_keys; }
 
-  __device__ const WorkItem& item() const { return items_.current(); }
-  __device__ int first_row() const {
-    return (is_solo_ ? 0 : consumer_ * kGroupRows) + thread_index() / kWarp * kWarpRows;
+  __device__ const float* scales(int stage) const {
+    return reinterpret_cast<const float*>(R::scales(buffer(stage, 0)));
   }
 
-  __device__ void ping_pong_sync() const { sync_at(kPingPongBarrier + consumer_, 2 * kWarpgroup); }
-  __device__ void ping_pong_arrive() const {
-    arrive_at(kPingPongBarrier + 1 - consumer_, 2 * kWarpgroup);
-  }
-
-  // Waits for a stage's full barrier. Do not call this before the item's first `ping_pong_sync`,
-  // because until then the ring may be more than one phase behind. The caller must run
-  // `fence_for_wgmma`, because that fence would cost more in the producer.
-  __device__ Operand await_stage(bool is_value, int stage) const {
-    const uint32_t number = first_stage_ + stage;
-    R::full(is_value, number).await(R::phase(number));
-    return Operand::at(shared_address(R::stage(is_value, number)), R::Stage::kPanelBytes);
-  }
-
-  __device__ void release_stage(bool is_value, int stage) const {
-    if (threadIdx.x % kWarp == 0) R::empty(is_value, first_stage_ + stage).arrive(1 + is_solo_);
-  }
-
-  // Each stage's softmax overlaps with the previous stage's PV product.
-  __device__ void attend(const Stages<R::kKeys>& stages) const {
-    Softmax softmax = load_queries();
-    Scores scores;
-    Weights weights;
-    Output out = {};
-
-    ping_pong_sync();
-    const Operand first_keys = await_stage(kKeyRing, 0);
-    fence_for_wgmma();
-    start_scores(scores, first_keys);
-    if (!is_solo_) ping_pong_arrive();
-    await_wgmma<0>();
-    run_softmax(softmax, scores, 0, stages.key(0), [](const auto&) {});
-    round_weights(weights, scores);
-#pragma unroll 1
-    for (int stage = 1; stage < stages.count; ++stage) {
-      const Operand keys = await_stage(kKeyRing, stage),
-                    values = await_stage(kValueRing, stage - 1);
-      fence_for_wgmma();
-      if (!is_solo_) ping_pong_sync();
-      start_scores(scores, keys);
-      start_values(out, weights, values);
-      if (!is_solo_) ping_pong_arrive();
-      await_wgmma<1>();
-      Pack<float, 2> correction;
-      bool rescales = false;
-      run_softmax(softmax, scores, stage, stages.key(stage),
-                  [&](const auto& factors) { correction = factors, rescales = true; });
-      fence_registers(scores);
-      await_wgmma<0>();
-      fence_registers(out), fence_registers(weights);
-      release_stage(kValueRing, stage - 1);
-      if (rescales) scale_rows(out, correction);
-      round_weights(weights, scores);
-    }
-    const Operand last_values = await_stage(kValueRing, stages.count - 1);
-    fence_for_wgmma();
-    if (!is_solo_) ping_pong_sync();
-    start_values(out, weights, last_values);
-    ping_pong_arrive();
-    const Member members[] = {member_of(0), member_of(1)};
-    const float value_scale = scale_of(args_.value_scale, kv_head_);
-    await_wgmma<0>();
-    fence_registers(out), fence_registers(weights);
-    release_stage(kValueRing, stages.count - 1);
+  __device__ void release_keys(int stage) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float row_scale = F::kIsCompact ? softmax.row_scales.of_row.at[half] : 1;
-      write_row(softmax.row_state(half), out, half, members[half], value_scale * row_scale);
-    }
+    for (int part = 0; part < R::kKeyParts; ++part)
+      R::release(kKeyRing, buffer(stage, part), consumer_.stride());
   }
 
-  __device__ Softmax load_queries() const {
-    const RowPointers<F> pointers(args_, item(), kv_head_, first_row());
-    pdl_wait();
-    Queries<F> queries(args_, pointers);
-    const float scale = scale_of(args_.query_scale, kv_head_) * scale_of(args_.key_scale, kv_head_);
-    Softmax softmax(args_, item(), args_.scale * scale);
-    queries.convert(args_, softmax.scales);
-    const int row = thread_index() / kWarp * kWarpRows + lane_row();
-#pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      const uint32_t byte = RowPointers<F>::dimension(0, second) * sizeof(uint16_t);
-      const uint32_t first = R::QueryTile::offset(row, byte / kVectorBytes) + byte % kVectorBytes;
-#pragma unroll
-      for (int i = 0; i < 2 * Queries<F>::kDimBlocks; ++i) {
-        const int dim_block = i / 2, half = i % 2;
-        char* to = R::queries(consumer_) + R::QueryTile::right_of(first, 2 * dim_block);
-        *reinterpret_cast<uint32_t*>(to + 8 * half * kLineBytes) =
-            queries.fragments[dim_block].at[2 * second + half];
-      }
-    }
-    fence_for_wgmma();
-    return softmax;
+  __device__ uint32_t buffer(int stage, int part) const {
+    return first_buffer_ + R::kKeyParts * stage + part;
   }
 
-  __device__ void start_scores(Scores& scores, Operand keys) const {
-    using Half = typename F::Half;
-    constexpr int kColumnBytes = 16 * sizeof(Half), kPanelBlocks = kLineBytes / kColumnBytes;
-    constexpr int kQueryPanel = R::QueryTile::kPanelBytes, kKeyPanel = R::Stage::kPanelBytes;
-    const Operand queries = Operand::at(shared_address(R::queries(consumer_)), kQueryPanel);
-    begin_wgmma();
-    wgmma_transposed<Half, false>(scores, queries, keys);
-#pragma unroll
-    for (int dim_block = 1; dim_block < F::kSize / 16; ++dim_block) {
-      const int panel = dim_block / kPanelBlocks, column = dim_block % kPanelBlocks * kColumnBytes;
-      wgmma_transposed<Half, true>(scores, queries + (panel * kQueryPanel + column),
-                                   keys + (panel * kKeyPanel + column));
-    }
-    commit_wgmma();
-  }
-
-  template <class Rescale>
-  __device__ void run_softmax(Softmax& softmax, Scores& scores, int stage, int key,
-                              Rescale rescale) const {
-    fence_registers(scores);
-    release_stage(kKeyRing, stage);
-    const float* const kv_scales = R::kv_scales(first_stage_ + stage);
-    softmax.update<F>(scores, kv_scales, args_, item(), first_row(), key, rescale);
-  }
-
-  __device__ static void round_weights(Weights& weights, const Scores& scores) {
-#pragma unroll
-    for (int i = 0; i < R::kKeys / kMmaKeys; ++i) {
-      weights[i] = rounded<typename F::Half>(scores + 2 * i);
-    }
-  }
-
-  __device__ static void start_values(Output& out, Weights& weights, Operand values) {
-    constexpr int kPanels = F::kSize > 64 ? 2 : 1, kParts = F::kSize / 64 / kPanels;
-    fence_registers(out), fence_registers(weights);
-    begin_wgmma();
-#pragma unroll
-    for (int i = 0; i < R::kKeys / kMmaKeys * kParts; ++i) {
-      const int key_block = i / kParts, panel = i % kParts * kPanels;
-      wgmma<typename F::Half, 8 * kPanels>(
-          out + 8 * panel, weights[key_block],
-          values + (panel * R::Stage::kPanelBytes + key_block * kMmaKeys * kLineBytes));
-    }
-    commit_wgmma();
-  }
-
-  __device__ int row_of(int half) const { return first_row() + 8 * half + lane_row(); }
-
-  __device__ Member member_of(int half) const {
-    const int token = min(divide(row_of(half), args_.group).quotient, item().tokens - 1);
-    return args_.plan.members[item().first_member + token];
-  }
-
-  __device__ void write_row(const SoftmaxState& state, const Output& out, int half, Member member,
-                            float value_scale) const {
-    if (row_of(half) >= rows_of(args_, item())) return;
-    RowTarget(args_, item(), kv_head_, row_of(half), member, value_scale, state, lane_column() == 0)
-        .store_each<F::kSize / 8>(args_, 2 * lane_column(), 8, [&](int i) {
-          return Pack<float, 2>{{out[i].at[2 * half], out[i].at[2 * half + 1]}};
-        });
-  }
-
-  const AttentionArgs& args_;
-  const int consumer_, kv_head_;
-  PairItems<F> items_;
-  int first_stage_ = 0;  // This is the current item's first stage, counted over all items.
-  bool is_solo_;
+  const Consumer& consumer_;
+  Softmax& softmax_;
+  const Stages<R::kKeys> stages_;
+  const uint32_t first_buffer_;
 };
+
+// Returns the factor of the item's scores, before the queries' conversion adds its own.
+__device__ inline float score_scale(const AttentionArgs& args, int kv_head) {
+  return args.scale * (scale_of(args.query_scale, kv_head) * scale_of(args.key_scale, kv_head));
+}
+
+template <class F>
+__device__ inline void attend_wide(Consumer& consumer) {
+  using R = Ring<F>;
+  const AttentionArgs& args = consumer.args;
+  const RowPointers<F> pointers(args, consumer.item(), consumer.kv_head, consumer.first_row());
+  pdl_wait();
+  Queries<F> queries(args, pointers);
+  Softmax softmax(args, consumer.item(), score_scale(args, consumer.kv_head));
+  queries.convert(args, softmax.scales);
+  const Stages<R::kKeys> stages(consumer.item());
+  FloatKeys<R, F> keys(consumer, softmax, queries, stages);
+  WideOutput<F::kSize> out = {};
+  run_stages<R>(consumer, keys, stages.count, out);
+  if constexpr (F::kIsCompact) scale_rows(out, softmax.row_scales.of_row);
+  write_results<R, F>(consumer, softmax, out);
+}
 
 }  // namespace kvslice

@@ -11,23 +11,21 @@ namespace kvslice {
 template <class F>
 class Producer {
  public:
-  __device__ Producer(const AttentionArgs& args, Warpgroup group, const WorkItem& first)
-      : args_(args), kv_head_(group.kv_head), items_(group, first) {}
+  __device__ Producer(const AttentionArgs& args, int kv_head, PairItems items)
+      : args_(args), kv_head_(kv_head), items_(items) {}
 
   // The values lag one stage behind the keys, which is the order in which the consumers need them.
   __device__ void run() {
-    Run next = look_up(), previous = {};
+    look_up();
     pdl_wait();
+    Source previous = {};
 #pragma unroll 1
     for (int stage = 0; stage <= stages_ + F::kIsQuantized; ++stage) {
-      const Run own = next;
-      if (stage < stages_) next = look_up();
-      fill<kKeyRing>(stage, own);
+      const Source source = stage < stages_ ? take(stage) : Source{};
+      fill<kKeyRing>(stage, source);
       fill<kValueRing>(stage - 1, previous);
-      previous = own;
+      previous = source;
     }
-    commit_copies();
-    await_copies<0>();
   }
 
  private:
@@ -50,16 +48,42 @@ class Producer {
     }
   };
 
-  // Finds this thread's keys of the next stage, if there is one, and adds it to `stages_`.
-  __device__ Run look_up() {
+  // A warp's lanes hold the runs of its teams' upcoming stages.
+  static constexpr int kWarpTeams = kWarp / kTeam, kStagesAtOnce = kWarp / kWarpTeams;
+
+  // Finds the runs of an item's next stages, if there are any, and adds them to `stages_`. This
+  // issues the loads, and does not wait for them.
+  __device__ void look_up() {
     const WorkItem& item = items_.current();
     if (item_stage_ == Stages<R::kKeys>(item).count) {
-      if (!items_.advance(args_.plan)) return {};
+      if (!items_.advance(args_.plan)) return;
       item_stage_ = 0;
     }
-    ++stages_;
-    const int key = Stages<R::kKeys>(item).key(item_stage_++);
-    return Run::at(args_, item, key + thread_index() / kTeam * kMmaKeys);
+    const Stages<R::kKeys> stages(item);
+    const int count = min(stages.count - item_stage_, kStagesAtOnce);
+    const uint32_t thread = thread_index();
+    // Stage s lies in the lanes of s modulo `kStagesAtOnce`.
+    const int ahead = (thread % kWarp / kWarpTeams - stages_) % kStagesAtOnce;
+    const int team = thread / kWarp * kWarpTeams + thread % kWarpTeams;
+    if (ahead < count)
+      own_ = Run::at(args_, item, stages.key(item_stage_ + ahead) + team * kMmaKeys);
+    stages_ += count, item_stage_ += count;
+  }
+
+  // This is a team's run, with its block checked.
+  struct Source {
+    Run run;
+    bool is_whole;  // No thread of the warp has a row to zero.
+  };
+
+  __device__ Source take(uint32_t stage) {
+    const int lane = stage * kWarpTeams + thread_index() % kWarp / kTeam;
+    Run run = {__shfl_sync(kAllLanes, own_.block, lane), __shfl_sync(kAllLanes, own_.rows, lane)};
+    const bool is_whole =
+        __all_sync(kAllLanes, run.is_whole() && uint32_t(run.block) < args_.blocks.limit);
+    if (__builtin_expect(!is_whole, 0)) run.block = checked(args_.blocks, run.block);
+    if (__builtin_expect(stage + 1 == stages_, 0)) look_up();
+    return {run, is_whole};
   }
 
   __device__ bool exists(int stage) const { return uint32_t(stage) < stages_; }
@@ -69,9 +93,9 @@ class Producer {
   __device__ static int raw_number(bool is_value, int stage) { return 2 * stage + 3 * is_value; }
 
   template <bool kIsValue>
-  __device__ void fill(int stage, const Run& run) const {
+  __device__ void fill(int stage, const Source& source) const {
     if constexpr (F::kIsQuantized) {
-      if (exists(stage)) copy<kIsValue>(stage, run);
+      if (exists(stage)) copy<kIsValue>(stage, source);
       commit_copies();
       await_copies<R::kRaw - 1>();
       // The copy that has now arrived is the one whose raw number is `kRaw` - 1 lower.
@@ -79,30 +103,38 @@ class Producer {
       const int ready = stage + (3 * kIsValue - (R::kRaw - 1) - 3 * kConvertsValues) / 2;
       if (exists(ready)) convert<kConvertsValues>(ready);
     } else if (exists(stage)) {
-      R::empty(kIsValue, stage).await(R::phase(stage) + 1);
-      copy<kIsValue>(stage, run);
+      R::await_empty(kIsValue, stage);
+      copy<kIsValue>(stage, source);
       R::full(kIsValue, stage).arrive_after_copies();
     }
   }
 
   template <bool kIsValue>
+  __device__ void copy(int stage, const Source& source) const {
+    __builtin_expect(source.is_whole, 1) ? copy<kIsValue, true>(stage, source.run)
+                                         : copy<kIsValue, false>(stage, source.run);
+  }
+
+  template <bool kIsValue, bool kIsWhole>
   __device__ void copy(int stage, const Run& run) const {
     const CopyLayout<kIsValue> layout;
     const PagedCache& cache = kIsValue ? args_.value : args_.key;
-    const int block = checked(args_.blocks, run.block);
-    const uint32_t count = run.valid_rows(block);
-    const char* from = cache.data + kv_head_ * cache.head + Run::block_offset(cache, block);
+    const uint32_t count = run.valid_rows(run.block);
+    const char* from = cache.data + kv_head_ * cache.head + Run::block_offset(cache, run.block) +
+                       run.offset(cache, 0);
     if constexpr (F::kIsCompact && !kIsValue) {
+      const uint32_t to = shared_address(R::scales(stage));
 #pragma unroll
       for (uint32_t done = 0; done < kTileScales; done += kTeam) {
         const uint32_t scale = done + layout.thread % kTeam;
         copy_word_async(
-            shared_address(R::kv_scales(stage) + layout.thread / kTeam * kTileScales + scale),
-            from + run.offset(cache, 0) + Run::kScalesOffset + scale * sizeof(float),
-            scale % kMmaKeys - run.begin() < count);
+            to + (layout.thread / kTeam * kTileScales + scale_place(scale)) * sizeof(float),
+            from + Run::kScalesOffset + scale * sizeof(float),
+            kIsWhole || scale % kMmaKeys - run.begin() < count);
       }
     }
-    from += run.offset(cache, layout.row) + layout.vector * kVectorBytes;
+    const uint32_t row_bytes = F::kIsCompact ? layout.kVectors * kVectorBytes : cache.slot;
+    from += layout.row * row_bytes + layout.vector * kVectorBytes;
     const uint32_t first = layout.row - run.begin();
     const uint32_t to = shared_address(R::stage(kIsValue, stage)) +
                         R::Stage::offset(layout.stage_row, layout.vector);
@@ -110,56 +142,55 @@ class Producer {
     const uint64_t policy = l2_policy(rows_of(args_, items_.current()) <= kGroupRows);
 #pragma unroll
     for (uint32_t rows = 0; rows < kMmaKeys; rows += layout.kRowsAtOnce) {
+      const bool is_valid = kIsWhole || first + rows < count;
       if constexpr (F::kIsQuantized) {
         copy_async(shared_address(R::raw(raw_number(kIsValue, stage))) + layout.raw_offset(rows),
-                   from, first + rows < count);
+                   from, is_valid);
       } else {
-        copy_async_with(R::Stage::below(to, rows), from, first + rows < count, policy);
+        copy_async_with(R::Stage::below(to, rows), from, is_valid, policy);
       }
-      from += layout.kRowsAtOnce * cache.slot;
+      from += layout.kRowsAtOnce * row_bytes;
     }
   }
 
-  // Converts a raw buffer to float16, so each vector becomes two adjacent ones. Threads that write
-  // to an odd panel store their second vector first, which avoids bank conflicts with the others.
+  // Converts a raw buffer to float16, so each vector becomes two.
   template <bool kIsValue>
   __device__ static void convert(int stage) {
-    const CopyLayout<kIsValue> layout;
-    constexpr int kNibbles = F::kHeadVectors / layout.kVectors;
+    using Layout = CopyLayout<kIsValue>;
+    using Order = VectorOrder<F, kIsValue>;
+    const Layout layout;
+    constexpr int kNibbles = F::kHeadVectors / Layout::kVectors;
     const char* const from = R::raw(raw_number(kIsValue, stage));
     char* const to = R::stage(kIsValue, stage);
-    const bool is_swapped = layout.kVectors > 4 && layout.vector / 4 % 2;
-    const uint32_t first = R::Stage::offset(layout.stage_row, 2 * layout.vector + is_swapped);
-    auto next = load_words<kVectorBytes>(from + layout.raw_offset(0));
-    R::empty(kIsValue, stage).await(R::phase(stage) + 1);
+    const uint32_t first = R::Stage::offset(layout.stage_row, Order::place(2 * layout.vector));
+    convert_vectors<kMmaKeys / Layout::kRowsAtOnce>(
+        [&](int pass) { return from + layout.raw_offset(pass * Layout::kRowsAtOnce); },
+        [&] { R::await_empty(kIsValue, stage); },
+        [&](int pass, const Fragment& bytes) {
 #pragma unroll
-    for (uint32_t rows = 0; rows < kMmaKeys; rows += layout.kRowsAtOnce) {
-      const auto bytes = next;
-      if (rows + layout.kRowsAtOnce < kMmaKeys) {
-        next = load_words<kVectorBytes>(from + layout.raw_offset(rows + layout.kRowsAtOnce));
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * kNibbles; ++i) {
-        const int half = i % 2, nibble = i / 2;
-        const auto converted = [&](int j) {
-          const uint32_t word = is_swapped ? bytes.at[2 - 2 * half + j] : bytes.at[2 * half + j];
-          return kIsValue ? F::template decode_value<false>(word, nibble) : F::decode_key(word);
-        };
-        const auto low = converted(0), high = converted(1);
-        const uint32_t place =
-            R::Stage::right_of(R::Stage::below(first, rows), 2 * nibble * layout.kVectors + half);
-        store(reinterpret_cast<uint32_t*>(to + place),
-              Fragment{{low.at[0], low.at[1], high.at[0], high.at[1]}});
-      }
-    }
+          for (int i = 0; i < 2 * kNibbles; ++i) {
+            const int half = i % 2, nibble = i / 2;
+            const auto converted = [&](int j) {
+              const uint32_t word = bytes.at[2 * half + j];
+              return kIsValue ? F::template decode_value<false>(word, nibble) : F::decode_key(word);
+            };
+            const auto low = converted(0), high = converted(1);
+            const uint32_t place =
+                R::Stage::right_of(R::Stage::below(first, pass * Layout::kRowsAtOnce),
+                                   Order::place(2 * nibble * Layout::kVectors + half));
+            store(reinterpret_cast<uint32_t*>(to + place),
+                  Fragment{{low.at[0], low.at[1], high.at[0], high.at[1]}});
+          }
+        });
     R::full(kIsValue, stage).arrive();
   }
 
   const AttentionArgs& args_;
   const int kv_head_;
-  PairItems<F> items_;
+  PairItems items_;
   // These count the stages looked up so far, in total and in the current item.
   int stages_ = 0, item_stage_ = 0;
+  Run own_ = {};
 };
 
 }  // namespace kvslice

@@ -38,7 +38,7 @@ from tests.backends.cuda.steps import batch, build, engine, setting, speculating
 from tests.backends.cuda.test_compact import LARGE_STEPS, unregistered  # noqa: F401
 from tests.backends.cuda.test_fusion import SPLITS, Block, vllms_ops_on_the_cpu  # noqa: F401
 from vllm_kvslice.backends import compact
-from vllm_kvslice.backends.cuda import fusion, paging, router
+from vllm_kvslice.backends.cuda import facts, fusion, paging, router
 from vllm_kvslice.backends.cuda.adapters.compact import BACKENDS, KVSliceCompactImpl, choose
 from vllm_kvslice.backends.cuda.support import slicing
 from vllm_kvslice.backends.recent.pages import fit_windows
@@ -175,12 +175,13 @@ def bits(generator, count):
     return generator.choices((0, 1), k=count)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_traffic_reads_each_key_from_the_right_cache(seed, monkeypatch):
     """It has long and short chunks, hits in the same step, offloading, and rejected drafts."""
     rng, live, prompts = random.Random(seed), [], [[]]
     monkeypatch.setattr(router, "_MIN_MIXED_BYTES", (1, 2**30)[seed % 2])
     monkeypatch.setattr(slicing, "_COMPACT_WORKSPACE_BYTES", 2**29 if seed < 2 else 1)
+    monkeypatch.setattr(facts, "_has_wide_items", lambda: seed >= 4)
     with serving(setting("config.scheduler_config.max_num_batched_tokens", 250)) as running:
         worker = Worker(running)
         for number in range(20):
@@ -210,7 +211,24 @@ def test_any_traffic_reads_each_key_from_the_right_cache(seed, monkeypatch):
             if number % 4 == 3:
                 for _ in range(2):
                     worker.manager.free(live.pop(rng.randrange(len(live))))
-    assert set(worker.paths) >= {"decode", "slice"}
+    assert worker.paths["decode"] and (worker.paths["slice"] or seed >= 4)
+
+
+@pytest.mark.parametrize(
+    ("has_wide_items", "tokens", "path"),
+    [(False, 96, "decode"), (False, 97, "slice"), (True, 512, "decode"), (True, 513, "slice")],
+)
+def test_a_turn_is_gathered_only_if_decode_attention_is_unfit(
+    has_wide_items, tokens, path, monkeypatch
+):
+    monkeypatch.setattr(facts, "_has_wide_items", lambda: has_wide_items)
+    with serving(setting("config.scheduler_config.max_num_batched_tokens", 600)) as running:
+        worker = Worker(running)
+        request = worker.admit("0", bits(random.Random(0), 200 + tokens))
+        worker.run([worker.schedule(request, 200)])
+        worker.paths.clear()
+        worker.run([worker.schedule(request, tokens)])
+    assert set(worker.paths) & {"decode", "slice"} == {path}
 
 
 def test_a_hit_on_a_whole_offloaded_prompt_keeps_its_last_tile():

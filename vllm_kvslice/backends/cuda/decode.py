@@ -11,6 +11,7 @@ from vllm_kvslice.backends.cuda.bound import BoundLayer, KeysAndValues
 from vllm_kvslice.backends.cuda.router import most_decode_tokens
 from vllm_kvslice.backends.cuda.step import Step
 from vllm_kvslice.backends.cuda.support.verdicts import SHARE, Support
+from vllm_kvslice.backends.cuda.tiles import own_rows
 from vllm_kvslice.limits import BLOCK_MULTIPLE
 
 # Layers attend one after another, so all layers on a device share a buffer for partial results.
@@ -106,9 +107,12 @@ class DecodeCall:
         if self.plan is None or is_new_pass or self.recent_table is not table:
             self.first_layer, self.forward_pass, self.recent_table = layer, forward_pass, table
             self.make_plan(kv_cache.shape[2], recent.kv_cache.shape[2] if recent else 0)
-        self.launch(layer, query, kv_cache, output)
+        rows = own_rows(layer, self.max_query_len, own, self.tokens) if recent else {}
+        self.launch(layer, query, kv_cache, output, **rows)
 
-    def launch(self, layer: BoundLayer, query: Tensor, kv_cache: Tensor, output: Tensor) -> None:
+    def launch(
+        self, layer: BoundLayer, query: Tensor, kv_cache: Tensor, output: Tensor, **rows: Any
+    ) -> None:
         assert self.plan is not None
         if self.tokens < query.shape[0]:
             query, output = query[: self.tokens], output[: self.tokens]
@@ -122,4 +126,5 @@ class DecodeCall:
             q_scale=layer.q_scale if query.itemsize == 1 else None,
             recent=layer.recent and layer.recent_views(),
             **layer.options,
+            **rows,
         )

@@ -12,9 +12,10 @@ from typing import Any
 from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 
-from vllm_kvslice import formats
+from vllm_kvslice import formats, ops
 from vllm_kvslice.backends.cuda import private
 from vllm_kvslice.backends.cuda.support import features as has
 from vllm_kvslice.backends.cuda.support.features import Engine, Feature, LayerKind, Reason
@@ -91,7 +92,14 @@ def of_engine(config: Any) -> Engine:
         decode_len=1 + config.num_speculative_tokens + private.extra_draft_slots(speculation),
         caches_prefixes=bool(config.cache_config.enable_prefix_caching),
         generates=model is None or model.runner_type != "pooling",
+        has_wide_items=_has_wide_items(),
     )
+
+
+@cache
+def _has_wide_items() -> bool:
+    is_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
+    return is_hopper and "sm_90a" in ops.built_architectures()
 
 
 def _not_compiled(config: Any) -> Reason | None:

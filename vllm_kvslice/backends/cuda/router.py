@@ -22,7 +22,7 @@ _MIN_MIXED_BYTES = 32 * 2**20
 # Prefills up to these totals join the decodes' launch, which saves the host a second launch. For
 # larger ones, FlashAttention's faster matrix products matter more.
 _MAX_JOINING_TOKENS, _MAX_JOINING_FLOPS = 512, 48e9
-# For queries up to this long, dequantising a compact cache first costs more than it saves.
+# For queries up to this long, dequantising 8-bit keys first costs more than it saves.
 _MAX_UNGATHERED_QUERY = 192
 
 _FEW_KEYS = Reason(
@@ -71,6 +71,12 @@ class Router:
         self.longest_decode = support.engine.longest_decode
         self.most_tokens = most_decode_tokens(support.engine)
         self.vllm_can_read = support.kind.format.vllm_can_read
+        self.longest_joining, self.longest_ungathered = _MAX_JOINING_TOKENS, _MAX_UNGATHERED_QUERY
+        if recent_tokens := support.kind.format.recent_tokens:
+            # Only a wide item can read a query that is too long for the cache of recent tokens.
+            if not support.engine.has_wide_items:
+                self.longest_joining = recent_tokens
+            self.longest_ungathered = self.longest_joining
         self.has_multimodal_mask = features.MULTIMODAL_MASK in support.kind.features
         self.switched_off = {
             path: Reason(verdict.label, verdict.reason)
@@ -171,11 +177,10 @@ class Router:
         kind, prefills = self.support.kind, range(first, batch.requests.stop)
         lengths = zip(batch.query_lens[first:], self._keys(batch, prefills), strict=True)
         flops = 4 * kind.query_heads * kind.head_size * sum(q * keys for q, keys in lengths)
-        saves_a_gather = not self.vllm_can_read and batch.max_query_len <= _MAX_UNGATHERED_QUERY
+        saves_a_gather = not self.vllm_can_read and batch.max_query_len <= self.longest_ungathered
         return (
             kind.head_size <= LONGEST_WIDE_HEAD
-            # Decode attention reads a query's own keys from the cache for recent tokens.
-            and batch.max_query_len <= (kind.format.recent_tokens or batch.max_query_len)
+            and batch.max_query_len <= self.longest_joining
             and batch.count_tokens(prefills) <= _MAX_JOINING_TOKENS
             and (saves_a_gather or flops <= _MAX_JOINING_FLOPS)
             and self._fits(batch.requests, batch.tokens)

@@ -21,7 +21,7 @@ from vllm_kvslice.backends.cuda.support.verdicts import DECODE, FUSION, SLICE, W
 from vllm_kvslice.limits import SHORT_QUERY
 from vllm_kvslice.ops import compact, int4
 from vllm_kvslice.ops.slices import gather_slots
-from vllm_kvslice.ops.tolerances import TOLERANCE
+from vllm_kvslice.ops.tolerances import TOLERANCE, eight_bit_query
 
 # A write takes keys, values, slots and an fp8 scale, and returns the cache that it has written.
 Write = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -33,6 +33,7 @@ _SCALE = 0.25  # Every backend divides exactly by a power of two.
 _PREFIX_KEYS, _OWN_KEYS = 384, 64
 # This many requests share each prefix. With 1 to 8 tokens each, they reach every kernel variant.
 _GROUPS = (1, 3, 6, 16)
+_DEVIATION = 2  # This is the standard deviation of the logits.
 # These replace the layer's own window and cap, which are too large to affect so small a step.
 _WINDOW, _SOFT_CAP = 300, 3.0
 
@@ -53,7 +54,7 @@ def run(
     checks = {
         WRITE: write_check,
         FUSION: (partial(fusion_error, kind, device), TOLERANCE[torch.bfloat16]),
-        DECODE: (partial(decode_error, kind, device), tolerance(kind)),
+        DECODE: (partial(decode_error, kind, device), decode_tolerance(kind)),
     }
     for path, (measure, limit) in checks.items():
         if support.allows(path) and (reason := failure(measure, limit)):
@@ -99,8 +100,13 @@ def failure(measure: Callable[[], float], limit: float = 0) -> Reason | None:
 
 
 def tolerance(kind: LayerKind) -> float:
-    """Return the largest error that `decode_error` may find."""
+    """Return the error that rounding to the layer's type may cause."""
     return TOLERANCE[getattr(torch, kind.dtype)]
+
+
+def decode_tolerance(kind: LayerKind) -> float:
+    """Return the largest error that `decode_error` may find."""
+    return tolerance(kind) + (eight_bit_query(_DEVIATION) if kind.format is formats.INT4 else 0)
 
 
 def _normal(*shape: int) -> Tensor:
@@ -266,7 +272,7 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
             key_cache,
             value_cache,
             plan,
-            scale=2 * size**-0.5,
+            scale=_DEVIATION * size**-0.5,
             sinks=sinks.to(where) if features.SINKS in kind.features else None,
             softcap=_SOFT_CAP if features.SOFT_CAP in kind.features else 0,
             recent=recent,

@@ -20,6 +20,15 @@ def needs_own_rows(layer: BoundLayer, max_query_len: int) -> bool:
     return max_query_len > layer.support.kind.format.recent_tokens
 
 
+def own_rows(
+    layer: BoundLayer, max_query_len: int, own: KeysAndValues, tokens: int
+) -> dict[str, Tensor]:
+    """Return the ops' arguments for the step's own keys and values, if they need them."""
+    if not needs_own_rows(layer, max_query_len):
+        return {}
+    return {"key": own[0][:tokens], "value": own[1][:tokens]}
+
+
 class EncodeCall:
     """This call encodes the tiles that a step completes, for all its requests.
 
@@ -38,9 +47,6 @@ class EncodeCall:
         self, layer: BoundLayer, query: Tensor, kv_cache: Tensor, output: Tensor, own: KeysAndValues
     ) -> None:
         (table, seq_lens, starts), tokens = self.step.on_device, self.step.tokens
-        rows: dict[str, Tensor] = {}
-        if needs_own_rows(layer, self.step.max_query_len):
-            rows = {"key": own[0][:tokens], "value": own[1][:tokens]}
         ops.encode_tiles(
             layer.views(kv_cache)[0],
             *layer.recent_views(),
@@ -49,7 +55,7 @@ class EncodeCall:
             seq_lens if self.real_lengths is None else self.real_lengths,
             starts,
             tokens=tokens,
-            **rows,
+            **own_rows(layer, self.step.max_query_len, own, tokens),
         )
 
 

@@ -24,14 +24,15 @@ class Rates(NamedTuple):
     l2: float  # bytes a second at which FlashAttention reads a prefix that all requests share
     # By the data sheet, a matrix product with fp8 weights is this many times as fast.
     fp8: float = 2
+    has_wide_items: bool = False
 
 
 # The unmeasured GPUs are assumed to reach the same share of their data sheets' rates as Hopper.
 RATES = {
     "A100": Rates(1.8e12, 205e12, 3.5e12, fp8=1),
     "L40S": Rates(0.78e12, 240e12, 3.5e12),
-    "H100": Rates(3.0e12, 650e12, 7.2e12),
-    "H200": Rates(4.27e12, 650e12, 7.2e12),
+    "H100": Rates(3.0e12, 650e12, 7.2e12, has_wide_items=True),
+    "H200": Rates(4.27e12, 650e12, 7.2e12, has_wide_items=True),
     "B200": Rates(7.2e12, 1480e12, 12e12),
 }
 MEASURED = ("H100", "H200")
@@ -58,7 +59,7 @@ _OURS_COMPACT = {
     "kvslice_int8": Kernel(0.93, 0.64, shared=0.6, latency=5e-6),
     "kvslice_k8v4": Kernel(0.85, 0.65, shared=0.6, latency=5e-6),
     # The latency is fitted to a server's short steps, so it includes the launch that encodes tiles.
-    "kvslice_int4": Kernel(0.92, 0.6, shared=0.55, latency=20e-6),
+    "kvslice_int4": Kernel(0.92, 0.85, shared=0.7, latency=20e-6),
 }
 
 _HOPPER_MULTIPROCESSORS = 132
@@ -73,14 +74,16 @@ _HOST_STEP, _HOST_REQUEST = 2e-3, 30e-6
 _STOCK_HOST_LAYER, _OUR_HOST_LAYER, _IN_PIECEWISE_GRAPHS = 0.6e-3, 0.5e-3, 0.5
 
 
-def _router(layer: Mapping[str, Any], engine: Mapping[str, Any], paths: set[str]) -> Router:
+def _router(
+    layer: Mapping[str, Any], engine: Mapping[str, Any], paths: set[str], rates: Rates
+) -> Router:
     """Return the router that a server would have for these layers, with every option on."""
     limits = "max_num_batched_tokens", "max_model_len", "max_num_seqs", "max_cudagraph_capture_size"
     shape = layer["query_heads"], layer["kv_heads"], layer["head_size"], layer["window"]
     return Router(
         Support(
             replace(settings.load(), decode=True, prefill=True),
-            Engine(*(engine[name] for name in limits)),
+            replace(Engine(*(engine[n] for n in limits)), has_wide_items=rates.has_wide_items),
             LayerKind(*shape, format=memory.cache_format(layer)),
             # The layers' features have already decided which paths are available.
             tuple((path, Reason(OFF, "")) for path in (DECODE, SLICE) if path not in paths),
@@ -97,7 +100,8 @@ class Kind:
         self.count, self.window, self.rates = layer["count"], layer["window"], rates
         available = {n for n, path in layer["paths"].items() if path["available"] is not False}
         self.paths = set() if is_stock else available
-        self.router = _router(layer, engine, self.paths) if self.paths & {DECODE, SLICE} else None
+        is_routed = self.paths & {DECODE, SLICE}
+        self.router = _router(layer, engine, self.paths, rates) if is_routed else None
         self.key_bytes, self.kv_heads = memory.key_bytes(layer), layer["kv_heads"] or 1
         self.pair_flops = 4 * (layer["query_heads"] or 0) * (layer["head_size"] or 0)
         # A gather reads each key from the cache, and writes it in 16 bits.

@@ -81,6 +81,7 @@ class Engine:
     decode_len: int = 1  # A CUDA graph of decodes holds queries up to this long.
     caches_prefixes: bool = True
     generates: bool = True  # This is False for a pooling model.
+    has_wide_items: bool = False  # Decode attention has those only on Hopper.
 
     @property
     def longest_decode(self) -> int:
