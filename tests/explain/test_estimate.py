@@ -75,7 +75,7 @@ def qwen3_5_4b(caches=HYBRID):
 def recorded(name, **changes):
     if not (folder := os.environ.get("KVSLICE_TEST_TRACES")):
         pytest.skip("set KVSLICE_TEST_TRACES to a folder with rag, chat and agents.jsonl")
-    options = trace.Options(max_output=1024, **TRACES[name] | changes)
+    options = trace.Options(**{"max_output": 1024} | TRACES[name] | changes)
     return trace.load(Path(folder, f"{name}.jsonl"), options)
 
 
@@ -175,10 +175,10 @@ def test_int4_on_long_outputs_is_as_close_as_the_manual_says(gib, measured):
     assert int4_over_fp8("reasoning", gib) == pytest.approx(measured, rel=0.12)
 
 
-def test_it_predicts_2x_for_sessions_that_only_the_int4_cache_holds():
-    sessions = {"sessions": 6, "turns": 12, "concurrency": 6}
+def test_it_predicts_the_gain_on_sessions_that_only_the_int4_cache_holds():
+    sessions = {"sessions": 7, "turns": 5, "concurrency": 7, "max_output": 128}
     assert int4_over_fp8("agents", 25, **sessions) < 1.3
-    assert int4_over_fp8("agents", 12.5, **sessions) > 2
+    assert int4_over_fp8("agents", 12.5, **sessions) == pytest.approx(2.70, rel=0.05)
 
 
 def test_int4_gains_most_on_long_outputs_and_its_figure_has_a_caveat():
