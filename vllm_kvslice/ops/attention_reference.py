@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_kvslice.formats import CacheFormat
+from vllm_kvslice.formats import INT4, CacheFormat
 from vllm_kvslice.limits import MAX_SOFTCAP
 from vllm_kvslice.ops import compact, recent
 from vllm_kvslice.ops._checks import (
@@ -211,7 +211,9 @@ def paged_attention(
         shapes.check("tokens kv_heads head_size", [query.dtype], key=key, value=value)
         lengths, boundaries, starts = _planned(plan, len(block_table))
         if key is not None and value is not None:
-            recent_cache = recent_cache.with_own_rows(key, value, lengths, starts)
+            recent_cache = recent_cache.with_own_rows(
+                key, value, lengths, starts, INT4.recent_tokens
+            )
         recents = recent_cache, boundaries
     exact_lse = attend(*layer, scale, scales, sinks, softcap, cache_format, recents)
     if lse is not None:

@@ -38,14 +38,14 @@ class RecentCache(NamedTuple):
     own_rows: Mapping[int, tuple[int, Tensor, Tensor]] = {}
 
     def with_own_rows(
-        self, key: Tensor, value: Tensor, lengths: list[int], starts: list[int]
+        self, key: Tensor, value: Tensor, lengths: list[int], starts: list[int], longer_than: int
     ) -> "RecentCache":
-        """Let each query that is too long for this cache read its own keys from the step's."""
+        """Let each query of over `longer_than` tokens read its own rows from `key` and `value`."""
         own = {}
         for request, (length, (start, stop)) in enumerate(
             zip(lengths, pairwise(starts), strict=True)
         ):
-            if (tokens := min(stop - start, length)) > INT4.recent_tokens:
+            if (tokens := min(stop - start, length)) > longer_than:
                 rows = slice(stop - tokens, stop)
                 own[request] = length - tokens, key[rows], value[rows]
         return self._replace(own_rows=own)
@@ -101,21 +101,17 @@ def encode_tiles(
     require_starts(starts, tokens, tokens)
     longest = min(block_table.shape[1] * block_size, recent_table.shape[1] * recent_size)
     require_within("seq_lens", seq_lens, longest + 1)
-    for row, (length, (start, stop)) in enumerate(
-        zip(seq_lens.tolist(), pairwise(starts), strict=True)
-    ):
+    lengths = seq_lens.tolist()
+    if key is not None and value is not None:
+        recent = recent.with_own_rows(key, value, lengths, starts, longer_than=0)
+    for row, (length, (start, stop)) in enumerate(zip(lengths, pairwise(starts), strict=True)):
         context = max(length - (stop - start), 0)
         first, end = context // TILE * TILE, length // TILE * TILE
         if first < context and recent_table[row, first // recent_size] == NOT_HELD:
             first += TILE
         if first >= end:
             continue
-        if key is None or value is None:
-            keys, values = recent.read(row, range(first, end))
-        else:
-            own = slice(stop - length + max(first, context), stop - length + end)
-            keys, values = recent.read(row, range(first, context))
-            keys, values = torch.cat([keys, key[own]]), torch.cat([values, value[own]])
+        keys, values = recent.read(row, range(first, end))
         positions = torch.arange(first, end, device=kv_cache.device)
         blocks = block_table[row, positions // block_size].long()
         require_within("block_table", blocks, len(kv_cache))
