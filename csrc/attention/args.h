@@ -18,6 +18,7 @@ constexpr int kMaxLength = 1 << 26;   // This keeps the arithmetic on keys withi
 // One mma covers this many keys. It divides the block size, so those keys lie in one block.
 constexpr int kMmaKeys = 16;
 
+// A sliding window of up to this many keys is short. See `keeps_tiles_whole`.
 constexpr int kShortWindow = 256;
 
 constexpr float kLog2E = 1.44269504088896341f;

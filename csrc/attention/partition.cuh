@@ -1,4 +1,4 @@
-// A partition has these duties besides its work items.
+// Every partition runs this code before its narrow items, in each of the attention kernels.
 #pragma once
 
 #include "attention/output.cuh"

@@ -72,8 +72,8 @@ struct Softmax {
     return key >= unmasked_begin && key + count <= unmasked_end;
   }
 
-  // Adds to the row sums, if no row of the warp has outgrown its maximum, and returns whether it
-  // did.
+  // Adds weights to the row sums without updating the row maxima. If any lane of the warp has too
+  // large a sum, this changes nothing and returns false, and the caller must run the full softmax.
   __device__ bool try_to_add(const float (&sums)[2], bool is_in_range = true) {
     constexpr float kLargestSum = 0x1p18f;
     if (!__all_sync(kAllLanes, is_in_range && sums[0] + sums[1] <= kLargestSum)) return false;

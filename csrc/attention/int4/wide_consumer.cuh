@@ -21,7 +21,7 @@ class CodeKeys {
   using Half = __nv_bfloat16;
   using Products = Pack<int, 4>[R::kKeys / 8];
   static constexpr bool kGuessesMaxima = true;
-  static constexpr int kEarlyRuns = 0;  // Weighing keys during PV gains nothing here.
+  static constexpr int kEarlyRuns = 0;  // Overlapping the softmax with PV gains nothing here.
 
   // Each row of the query tile gets its high bytes, and then its low bytes.
   __device__ CodeKeys(Consumer& consumer, Softmax& softmax, const Queries<F>& queries, int count)
@@ -83,7 +83,8 @@ class CodeKeys {
     }
   }
 
-  // This does what `weigh` does in one pass, and guesses that the row maxima may stay.
+  // This computes the softmax weights in one pass, with the earlier stages' row maxima. If
+  // `try_to_keep` finds them too large, `weigh` computes them again.
   struct Guess {
     const CodeKeys& keys;
     const int stage;

@@ -35,9 +35,10 @@ class FloatKeys {
  public:
   using Half = typename F::Half;
   using Products = Accumulator[R::kKeys / 8];
-  // Without a value's scale, the largest weight is a power of two only if the maximum is current.
+  // Only on a compact cache may a row maximum lag. `Softmax::exponentiate` gives the reason.
   static constexpr bool kGuessesMaxima = F::kIsCompact;
-  // This many runs of 16 keys are weighed during PV. Long heads have no registers for that.
+  // The softmax of this many runs of 16 keys overlaps with the previous stage's PV product. Long
+  // heads have no registers for that.
   static constexpr int kEarlyRuns = F::kSize < kLongestWholeHead ? R::kKeys / kMmaKeys / 2 : 0;
 
   __device__ FloatKeys(Consumer& consumer, Softmax& softmax, const Queries<F>& queries,
@@ -80,8 +81,8 @@ class FloatKeys {
     if (!holds_scales()) release_keys(stage);
   }
 
-  // On a compact cache, this does what `weigh` does in one pass, and guesses that the row maxima
-  // and the row scales may stay.
+  // On a compact cache, this computes the softmax weights in one pass, with the earlier stages' row
+  // maxima and row scales. If `try_to_keep` finds them too large, `weigh` computes them again.
   struct Guess {
     Softmax& softmax;
     const float* const kv_scales;
