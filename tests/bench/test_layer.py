@@ -153,6 +153,22 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch):
     assert peer["microseconds"] and not ours["microseconds"] and "wrong" in bench.table
 
 
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_only_wide_items_on_int4_get_a_looser_bound(bench, monkeypatch, is_wide):
+    def off_by_2_percent(out, *args, right=ops.paged_attention, **options):
+        right(out, *args, **options)
+        out *= 1.02
+
+    def work_items(plan, right=ops.AttentionPlan.work_items):
+        return [item._replace(is_wide=is_wide) for item in right(plan)]
+
+    monkeypatch.setattr(ops, "paged_attention", off_by_2_percent)
+    monkeypatch.setattr(ops.AttentionPlan, "work_items", work_items)
+    report = bench(*HEADS, "1x320", "--kv-cache-dtype=kvslice_int8,kvslice_int4", status=1)
+    _, int8, int4 = report["results"][0]["figures"]
+    assert int8["failure"] and bool(int4["microseconds"]) == is_wide
+
+
 def test_a_peer_that_raises_loses_only_its_own_figure(bench, monkeypatch):
     monkeypatch.setattr(peers, "paged_attention", lambda *_: print("INFO vllm") or 1 / 0)
     peer, ours = bench(*HEADS, "1x320")["results"][0]["figures"]

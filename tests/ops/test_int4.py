@@ -130,7 +130,7 @@ def test_the_start_up_checks_pass_and_notice_a_wrong_kernel(monkeypatch, device)
     kind, where = LayerKind(4, 1, 64, format=INT4), torch.device(device)
     assert selfcheck.compact_error(kind, where) <= compact.ONE_CODE
     assert selfcheck.fusion_error(kind, where) <= selfcheck.tolerance(kind)
-    assert selfcheck.decode_error(kind, where) <= selfcheck.decode_tolerance(kind)
+    assert selfcheck.decode_error(kind, where) <= selfcheck.tolerance(kind)
 
     def with_keys_as_values(*args, recent, right=ops.paged_attention, **options):
         right(*args, recent=(recent[0], recent[0]) if args[4].share else recent, **options)
@@ -138,4 +138,25 @@ def test_the_start_up_checks_pass_and_notice_a_wrong_kernel(monkeypatch, device)
     monkeypatch.setattr(ops, "paged_attention", with_keys_as_values)
     monkeypatch.setattr(ops, "encode_tiles", lambda *_, **__: None)
     assert not selfcheck.compact_error(kind, where) <= compact.ONE_CODE
-    assert selfcheck.decode_error(kind, where) > selfcheck.decode_tolerance(kind)
+    assert selfcheck.decode_error(kind, where) > selfcheck.tolerance(kind)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_start_up_check_is_lenient_only_with_the_tokens_of_wide_items(monkeypatch, device):
+    from vllm_kvslice.backends.cuda import selfcheck
+    from vllm_kvslice.backends.cuda.support.features import LayerKind
+
+    kind, where = LayerKind(4, 1, 64, format=INT4), torch.device(device)
+
+    def with_token_0_off_by_2_percent(out, *args, right=ops.paged_attention, **options):
+        right(out, *args, **options)
+        out[0] *= 1.02 if args[3].share else 1
+
+    def all_wide(plan, right=ops.AttentionPlan.work_items):
+        return [item._replace(is_wide=True) for item in right(plan)]
+
+    monkeypatch.setattr(ops, "paged_attention", with_token_0_off_by_2_percent)
+    assert selfcheck.decode_error(kind, where) > selfcheck.tolerance(kind)
+    monkeypatch.setattr(ops.AttentionPlan, "work_items", all_wide)
+    assert selfcheck.decode_error(kind, where) <= selfcheck.tolerance(kind)

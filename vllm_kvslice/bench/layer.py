@@ -96,17 +96,16 @@ def _check(figure: Figure, layer: Layer, path: str) -> list[_Checked]:
         calls[0]()
         figure.error = layer.cache.error()
         ops.raise_if_faulted()
-        if figure.error <= _tolerance(layer.cache.format, path):
+        if figure.error <= _tolerance(layer, path):
             return [_Checked(figure, layer, path, calls)]
         figure.failure = "the result is wrong"
     return []
 
 
-def _tolerance(cache_format: formats.CacheFormat, path: str) -> float:
-    if cache_format == formats.FP8_E4M3 and path != DECODE:
-        return _FP8_TOLERANCE
-    may_round_query = cache_format == formats.INT4 and path == DECODE
-    return TOLERANCE[torch.bfloat16] + may_round_query * eight_bit_query(1)
+def _tolerance(layer: Layer, path: str) -> float:
+    if path == DECODE:
+        return TOLERANCE[torch.bfloat16] + layer.rounds_query * eight_bit_query(1)
+    return _FP8_TOLERANCE if layer.cache.format == formats.FP8_E4M3 else TOLERANCE[torch.bfloat16]
 
 
 def _time(checked: list[_Checked], options: Options) -> None:

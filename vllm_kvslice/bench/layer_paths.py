@@ -35,6 +35,7 @@ class Layer:
     def __init__(self, cache: Cache, chunk_size: int | None = None) -> None:
         self.cache, self.inputs, self.chunk_size = cache, cache.inputs, chunk_size
         self.planners: list[Call] = []  # These plan again for the calls of decode attention.
+        self.rounds_query = False  # This says whether their plans round any query to 8 bits.
 
     @cached_property
     def _flash_version(self) -> int:
@@ -125,6 +126,8 @@ class Layer:
         tensors = cache.query, cache.kv_cache, inputs.out, inputs.own_rows(table)
         call.attend(self._bind(table), *tensors)
         if isinstance(call, decode.DecodeCall):
+            if call.plan and not self.planners:  # The tables differ only in their blocks.
+                self.rounds_query = bool(call.plan.tokens_with_8_bit_query())
             size = inputs.shape.block_size
             recent_size = size if cache.format.recent_tokens else 0
             self.planners.append(partial(call.make_plan, size, recent_size))

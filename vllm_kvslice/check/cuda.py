@@ -55,7 +55,7 @@ def _decode(layer: LayerKind, share: bool) -> Finding:
         error = selfcheck.decode_error(layer, torch.device("cuda"), share)
     finally:
         torch.set_num_threads(threads)
-    return within(error, selfcheck.decode_tolerance(layer))
+    return within(error, selfcheck.tolerance(layer))
 
 
 def _compact_write(layer: LayerKind) -> Finding:

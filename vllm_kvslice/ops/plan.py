@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vllm_kvslice.formats import CacheFormat
+from vllm_kvslice.formats import INT4, CacheFormat
 from vllm_kvslice.ops import attention_reference
 from vllm_kvslice.ops._library import define, extension_status
 from vllm_kvslice.ops.attention_reference import WorkItem, own_item
@@ -65,6 +65,11 @@ class AttentionPlan:
             self.block_table, self.tokens, self.max_query_len, self.query_heads, self.kv_heads,
             self.head_size, self.block_size, self.cache_format.number, self.window, self.share,
         )  # fmt: skip
+
+    def tokens_with_8_bit_query(self) -> list[int]:
+        """Return the tokens that a wide item on `kvslice_int4` serves. This waits for the GPU."""
+        items = self.work_items() if self.cache_format is INT4 else []
+        return sorted({token for item in items if item.is_wide for token in item.visible})
 
     def work_items(self) -> list[WorkItem]:
         """Return the plan as plain data. On CUDA this waits for the GPU."""

@@ -141,13 +141,13 @@ def test_a_wrong_kernel_switches_off_all_that_rests_on_it(monkeypatch, op, off):
 def test_the_decode_check_covers_the_layers_features(monkeypatch):
     right = ops.paged_attention
     kind = LayerKind(4, 2, 64, window=128, features=(features.SINKS,), format=formats.FP8_E4M3)
-    assert selfcheck.decode_error(kind, CPU) <= selfcheck.decode_tolerance(kind)
+    assert selfcheck.decode_error(kind, CPU) <= selfcheck.tolerance(kind)
 
     def without_sinks(*args, sinks, **options):
         right(*args, sinks=None if args[4].share else sinks, **options)
 
     monkeypatch.setattr(ops, "paged_attention", without_sinks)
-    assert selfcheck.decode_error(kind, CPU) > selfcheck.decode_tolerance(kind)
+    assert selfcheck.decode_error(kind, CPU) > selfcheck.tolerance(kind)
 
 
 def test_only_a_kernels_own_failure_counts_against_it():

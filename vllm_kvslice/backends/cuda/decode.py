@@ -107,7 +107,7 @@ class DecodeCall:
         if self.plan is None or is_new_pass or self.recent_table is not table:
             self.first_layer, self.forward_pass, self.recent_table = layer, forward_pass, table
             self.make_plan(kv_cache.shape[2], recent.kv_cache.shape[2] if recent else 0)
-        rows = own_rows(layer, self.max_query_len, own, self.tokens) if recent else {}
+        rows = own_rows(layer, self.max_query_len, own, self.tokens)
         self.launch(layer, query, kv_cache, output, **rows)
 
     def launch(

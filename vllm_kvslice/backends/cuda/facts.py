@@ -98,6 +98,7 @@ def of_engine(config: Any) -> Engine:
 
 @cache
 def _has_wide_items() -> bool:
+    """Predict the kernels' `has_wgmma`. Calling that would give `explain` a CUDA context."""
     is_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
     return is_hopper and "sm_90a" in ops.built_architectures()
 

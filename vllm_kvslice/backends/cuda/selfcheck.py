@@ -54,7 +54,7 @@ def run(
     checks = {
         WRITE: write_check,
         FUSION: (partial(fusion_error, kind, device), TOLERANCE[torch.bfloat16]),
-        DECODE: (partial(decode_error, kind, device), decode_tolerance(kind)),
+        DECODE: (partial(decode_error, kind, device), tolerance(kind)),
     }
     for path, (measure, limit) in checks.items():
         if support.allows(path) and (reason := failure(measure, limit)):
@@ -104,20 +104,15 @@ def tolerance(kind: LayerKind) -> float:
     return TOLERANCE[getattr(torch, kind.dtype)]
 
 
-def decode_tolerance(kind: LayerKind) -> float:
-    """Return the largest error that `decode_error` may find."""
-    return tolerance(kind) + (eight_bit_query(_DEVIATION) if kind.format is formats.INT4 else 0)
-
-
 def _normal(*shape: int) -> Tensor:
     generator = torch.Generator("cpu").manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def _worst_error(found: Tensor, expected: Tensor) -> float:
-    """Return the largest relative error of any row."""
+def _worst_error(found: Tensor, expected: Tensor, allowance: Tensor | float = 0) -> float:
+    """Return the largest relative error of any row, after subtracting that row's allowance."""
     found, expected = (each.cpu().float().flatten(1) for each in (found, expected))
-    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1) - allowance
     return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
 
 
@@ -216,7 +211,10 @@ def fusion_error(kind: LayerKind, device: torch.device) -> float:
 
 
 def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> float:
-    """Return decode attention's error for its worst token. The cache's unused bytes are NaN."""
+    """Return decode attention's error for its worst token. The cache's unused bytes are NaN.
+
+    If the plan rounds a token's query to 8 bits, the error that this may cause is not counted.
+    """
     kv_heads, size = min(kind.kv_heads, 2), kind.head_size
     heads = kv_heads * (kind.query_heads // kind.kv_heads)
     prefixes = [prefix for prefix, count in enumerate(_GROUPS) for _ in range(count)]
@@ -242,7 +240,7 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
         write = int4.write if has_recent else partial(compact.write, kind.format)
         write(key, value, cache, torch.arange(len(key), device="cpu"))
 
-    def attend(where: torch.device | str, shares: bool) -> Tensor:
+    def attend(where: torch.device | str, shares: bool) -> tuple[Tensor, ops.AttentionPlan]:
         step = table, lengths, [0, *accumulate(tokens)]
         inputs = [torch.tensor(each, dtype=torch.int32, device=where) for each in step]
         plan = ops.plan_attention(
@@ -277,6 +275,9 @@ def decode_error(kind: LayerKind, device: torch.device, share: bool = True) -> f
             softcap=_SOFT_CAP if features.SOFT_CAP in kind.features else 0,
             recent=recent,
         )
-        return out
+        return out, plan
 
-    return _worst_error(attend(device, share), attend("cpu", False))
+    (found, plan), (expected, _) = attend(device, share), attend("cpu", False)
+    allowance = torch.zeros(len(query), dtype=torch.float32, device="cpu")
+    allowance[plan.tokens_with_8_bit_query()] = eight_bit_query(_DEVIATION)
+    return _worst_error(found, expected, allowance)

@@ -17,7 +17,7 @@ from vllm_kvslice.ops.slices import SKIPPED, ZEROS, gather_slots
 
 
 def needs_own_rows(layer: BoundLayer, max_query_len: int) -> bool:
-    return max_query_len > layer.support.kind.format.recent_tokens
+    return 0 < layer.support.kind.format.recent_tokens < max_query_len
 
 
 def own_rows(
