@@ -110,6 +110,14 @@ def test_many_short_prefills_get_fewer_splits_once_an_option_is_on(
     assert (metadata.scheduler_metadata is None) == bool(splits)
 
 
+@pytest.mark.parametrize(
+    ("tiles", "requests", "splits"), [(48, 1, 2), (48, 2, 3), (66, 1, 2), (200, 1, 1), (1, 1, 128)]
+)
+def test_one_requests_splits_fit_the_gpu_at_once(tiles, requests, splits, monkeypatch):
+    monkeypatch.setattr(prefill, "_multiprocessors", lambda device: 132)
+    assert prefill._splits(torch.empty(tiles * 16, 8, 0), requests) == splits
+
+
 def test_a_first_step_of_ours_leaves_later_schedules_their_window():
     with engine(WINDOW) as running:
         build(running, batch(*DECODES))

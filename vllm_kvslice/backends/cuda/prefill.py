@@ -192,7 +192,7 @@ class PrefillCall:
                 window_size=[kind.window - 1, 0] if kind.window else [-1, -1],
                 return_softmax_lse=True,
                 # On vLLM's formats only long queries come here, and those fill the GPU unsplit.
-                num_splits=1 if kind.format.vllm_can_read else _splits(queries),
+                num_splits=1 if kind.format.vllm_can_read else _splits(queries, len(part.pages)),
                 fa_version=_flash_version(),
                 **layout.flash_arguments,
                 **options,
@@ -252,10 +252,15 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if can_split else 0
 
 
-def _splits(queries: Tensor) -> int:
-    """Return enough splits to fill the GPU. Their results then take under two tiles for each SM."""
+def _splits(queries: Tensor, requests: int) -> int:
+    """Return enough splits to fill the GPU. Their results then take under two tiles for each SM.
+
+    One request's splits are equally long, so a few more than the SMs would double its time. Several
+    requests may have one more, which FlashAttention gives only to those with the most keys.
+    """
     tiles = -(-queries.shape[0] * queries.shape[1] // _FLASH_TILE_ROWS)
-    return min(_multiprocessors(queries.device) // tiles + 1, _FLASH_MAX_SPLITS)
+    fitting = _multiprocessors(queries.device) // tiles
+    return min(max(fitting + (requests > 1), 1), _FLASH_MAX_SPLITS)
 
 
 def capped_splits(kind: LayerKind, metadata: Any) -> int:
