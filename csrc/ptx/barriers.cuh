@@ -54,6 +54,18 @@ struct PhaseBarrier {
         "r"(phase % 2)
         : "memory");
   }
+
+  // Returns whether `await` would return at once.
+  __device__ bool has_ended(uint32_t phase) const {
+    uint32_t ended;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; "
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(address), "r"(phase % 2)
+        : "memory");
+    return ended;
+  }
 };
 
 }  // namespace kvslice

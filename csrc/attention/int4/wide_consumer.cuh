@@ -21,7 +21,6 @@ class CodeKeys {
   using Half = __nv_bfloat16;
   using Products = Pack<int, 4>[R::kKeys / 8];
   static constexpr bool kGuessesMaxima = true;
-  static constexpr int kEarlyRuns = 0;  // Overlapping the softmax with PV gains nothing here.
 
   // Each row of the query tile gets its high bytes, and then its low bytes.
   __device__ CodeKeys(Consumer& consumer, Softmax& softmax, const Queries<F>& queries, int count)
@@ -44,7 +43,8 @@ class CodeKeys {
     }
   }
 
-  __device__ void await(int stage) {
+  // Brings the products with the stage's centres into the first element of `centers_`.
+  __device__ void prepare(int stage) {
     const int in_group = uint32_t(stage) % Buffers::kGroupStages;
     if (__builtin_expect(in_group < consumer_.stride(), 0)) {
       const uint32_t centers = buffer(stage) - in_group - 1;
@@ -52,14 +52,15 @@ class CodeKeys {
       score_centers(R::stage(kKeyRing, centers));
       // If the group has only one stage, the other consumer may not come for these centres.
       const bool is_alone = in_group == 0 && stage + 1 == count_;
-      __syncwarp();
       R::release(kKeyRing, centers, is_alone ? consumer_.stride() : 1);
     } else if (in_group % (4 / Buffers::kTiles) < consumer_.stride()) {
 #pragma unroll
       for (int i = 1; i < Buffers::kGroupTiles / 4; ++i) centers_[i - 1] = centers_[i];
     }
-    R::await_full(kKeyRing, buffer(stage));
   }
+
+  __device__ bool has_arrived(int stage) const { return R::is_full(kKeyRing, buffer(stage)); }
+  __device__ void await(int stage) const { R::await_full(kKeyRing, buffer(stage)); }
 
   __device__ void multiply(Products& products, int stage) const {
     const Operand queries = Operand::in<typename R::QueryTile>(R::queries(consumer_.number));
@@ -153,7 +154,6 @@ class CodeKeys {
   }
 
   __device__ void release(int stage) const {
-    __syncwarp();
     R::release(kKeyRing, buffer(stage), consumer_.stride());
   }
 

@@ -143,7 +143,6 @@ class CodeProducer {
           }
         });
     R::full(kValueRing, value_buffers_++).arrive();
-    __syncwarp();
     R::release(kKeyRing, buffer);
   }
 

@@ -37,9 +37,6 @@ class FloatKeys {
   using Products = Accumulator[R::kKeys / 8];
   // Only on a compact cache may a row maximum lag. `Softmax::exponentiate` gives the reason.
   static constexpr bool kGuessesMaxima = F::kIsCompact;
-  // The softmax of this many runs of 16 keys overlaps with the previous stage's PV product. Long
-  // heads have no registers for that.
-  static constexpr int kEarlyRuns = F::kSize < kLongestWholeHead ? R::kKeys / kMmaKeys / 2 : 0;
 
   __device__ FloatKeys(Consumer& consumer, Softmax& softmax, const Queries<F>& queries,
                        const Stages<R::kKeys>& stages)
@@ -53,6 +50,16 @@ class FloatKeys {
       const uint32_t dimension = RowPointers<F>::dimension(0, second);
       return Order::place(dimension / 8) * kVectorBytes + dimension % 8 * sizeof(uint16_t);
     });
+  }
+
+  __device__ void prepare(int) const {}
+
+  __device__ bool has_arrived(int stage) const {
+    bool are_full = true;
+#pragma unroll
+    for (int part = 0; part < R::kKeyParts; ++part)
+      are_full &= R::is_full(kKeyRing, buffer(stage, part));
+    return are_full;
   }
 
   __device__ void await(int stage) const {

@@ -75,11 +75,13 @@ __device__ inline void start_values(WideOutput<R::kSize>& out, WideWeights<R>& w
 
 // Adds the next `count` stages to `out`, which is zero unless `kContinues` is set. `Keys` is
 // `FloatKeys` or `CodeKeys`, and has these functions for each stage:
-//   await     waits for the keys
-//   multiply  starts their product with the queries
-//   take      runs when that product is complete
-//   weigh     turns the products into softmax weights
-//   release   runs when the weights are complete
+//   prepare      runs first
+//   await        waits for the keys
+//   has_arrived  returns whether `await` would return at once
+//   multiply     starts the keys' product with the queries
+//   take         runs when that product is complete
+//   weigh        turns the products into softmax weights
+//   release      runs when the weights are complete
 //
 // The consumer runs `fence_for_wgmma` for what the producer has written, because that fence would
 // cost more in the producer.
@@ -87,7 +89,10 @@ template <class R, bool kContinues = false, class Keys>
 __device__ inline void run_stages(Consumer& consumer, Keys& keys, int count,
                                   WideOutput<R::kSize>& out) {
   using Half = typename Keys::Half;
-  constexpr int kRuns = R::kKeys / kMmaKeys, kEarlyRuns = Keys::kEarlyRuns;
+  constexpr int kRuns = R::kKeys / kMmaKeys;
+  // The softmax of this many runs of 16 keys overlaps with the previous stage's PV product. Long
+  // heads have no registers for that.
+  constexpr int kEarlyRuns = R::kSize < kLongestWholeHead ? kRuns / 2 : 0;
   const uint32_t first_buffer = consumer.value_buffers;
   consumer.value_buffers += count;
   int stage = (first_buffer + consumer.number) & consumer.splits_keys;
@@ -100,6 +105,7 @@ __device__ inline void run_stages(Consumer& consumer, Keys& keys, int count,
   };
   {
     typename Keys::Products products;
+    keys.prepare(stage);
     keys.await(stage);
     fence_for_wgmma();
     consumer.await_turn();
@@ -112,18 +118,27 @@ __device__ inline void run_stages(Consumer& consumer, Keys& keys, int count,
     keys.release(stage);
     if constexpr (kContinues) scale_rows(out, correction);
   }
+  bool has_arrived = false;
 #pragma unroll 1
   while (stage + consumer.stride() < count) {
     const uint32_t values = first_buffer + stage;
     stage += consumer.stride();
     typename Keys::Products products;
-    keys.await(stage);
-    R::await_full(kValueRing, values);
-    fence_for_wgmma();
+    keys.prepare(stage);
+    if (__builtin_expect(!has_arrived, 0)) {
+      keys.await(stage);
+      R::await_full(kValueRing, values);
+      fence_for_wgmma();
+    }
     consumer.await_turn();
     keys.multiply(products, stage);
     start_values<Half, R>(out, weights, values);
     consumer.end_turn();
+    // The warp is idle now, so it looks for the next iteration's buffers. It must not wait for
+    // them, because the producer may need one that this consumer still holds.
+    has_arrived =
+        keys.has_arrived(stage + consumer.stride()) & R::is_full(kValueRing, first_buffer + stage);
+    fence_for_wgmma();
     await_wgmma<1>();
     keys.take(products, stage);
     Pack<float, 2> correction;

@@ -76,7 +76,8 @@ struct Ring {
   }
 
   // Every producer thread arrives at the full barrier, and every consumer warp at the empty
-  // barrier. On kvslice_int4 the producer also reads the keys' buffers, so its warps arrive too.
+  // barrier. On kvslice_int4 all three warpgroups read the keys' buffers with ordinary loads, so
+  // there every thread arrives, and thereby orders its own loads before the next copy.
   __device__ static PhaseBarrier full(bool is_value, uint32_t number) {
     return barrier(2 * place(is_value, number));
   }
@@ -89,19 +90,22 @@ struct Ring {
   __device__ static void await_full(bool is_value, uint32_t number) {
     full(is_value, number).await(phase(is_value, number));
   }
+  __device__ static bool is_full(bool is_value, uint32_t number) {
+    return full(is_value, number).has_ended(phase(is_value, number));
+  }
   __device__ static void await_empty(bool is_value, uint32_t number) {
     empty(is_value, number).await(phase(is_value, number) + 1);
   }
-  __device__ static void release(bool is_value, uint32_t number, int warps = 1) {
-    if (threadIdx.x % kWarp == 0) empty(is_value, number).arrive(warps);
+  __device__ static void release(bool is_value, uint32_t number, int times = 1) {
+    if ((F::kHasCenters && !is_value) || threadIdx.x % kWarp == 0)
+      empty(is_value, number).arrive(times);
   }
 
   // Initialises the barriers. All threads of the block must call this.
   __device__ static void start() {
     const uint32_t i = threadIdx.x;
-    const int readers = F::kHasCenters && i < 2 * kKeyDepth ? 3 : 2;
-    if (i < 2 * (kKeyDepth + kValueDepth))
-      barrier(i).start(i % 2 ? readers * kGroupWarps : kWarpgroup);
+    const int readers = F::kHasCenters && i < 2 * kKeyDepth ? kPairThreads : 2 * kGroupWarps;
+    if (i < 2 * (kKeyDepth + kValueDepth)) barrier(i).start(i % 2 ? readers : kWarpgroup);
     __syncthreads();
   }
 
