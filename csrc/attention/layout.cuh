@@ -123,12 +123,9 @@ struct KernelTraits {
   }
 };
 
-// Returns the thread's index within its warpgroup. The volatile read keeps the compiler from
-// hoisting every address that depends on it out of the loops, which would exhaust the registers.
+// Returns the thread's index within its warpgroup.
 __device__ inline uint32_t thread_index() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return kHasWgmma ? index % kWarpgroup : index;
+  return kHasWgmma ? unhoisted_thread() % kWarpgroup : unhoisted_thread();
 }
 
 // This tells the compiler that the value is warp-uniform. It can then keep derived values in

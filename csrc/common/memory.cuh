@@ -16,6 +16,14 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 template <class T>
 constexpr int kPerVector = kVectorBytes / sizeof(T);
 
+// Returns `threadIdx.x`. The volatile read keeps the compiler from hoisting every address that
+// depends on it out of the loops, which would exhaust the registers.
+__device__ inline uint32_t unhoisted_thread() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 struct Division {
   uint32_t quotient, remainder;
 };

@@ -67,26 +67,39 @@ __device__ inline Pack<uint32_t, 2> e4m3_to_half(uint32_t bytes) {
   return words;
 }
 
-// Divides by `scale`, rounds to nearest even, and saturates.
+// This is a scale in the form that `to_fp8` divides by. That needs a positive scale, and a
+// remainder that neither overflows nor underflows. So a negative or extreme scale is first
+// multiplied, with the values, by an exact factor.
+struct Fp8Divisor {
+  bool has_factor;
+  float factor = 1, reciprocal, finite_scale;
+
+  __device__ Fp8Divisor(float scale) : has_factor(!(scale >= 0x1p-60f && scale <= 0x1p60f)) {
+    if (has_factor) {
+      const float magnitude = fabsf(scale);
+      factor = copysignf(magnitude < 0x1p-60f  ? 0x1p90f
+                         : magnitude > 0x1p60f ? 0x1p-70f
+                                               : 1,
+                         scale);
+      scale = __fmul_rn(scale, factor);
+    }
+    reciprocal = __frcp_rn(scale), finite_scale = fminf(scale, FLT_MAX);
+  }
+};
+
+// Divides by a scale, rounds to nearest even, and saturates.
 //
 // Multiplying by the reciprocal alone would give other bytes than a division does. One correction
 // with the exact remainder gives the correctly rounded quotient, in a third of a division's
-// instructions. That needs a positive scale, and a remainder that neither overflows nor underflows.
-// So a negative or extreme scale is first multiplied, with the values, by an exact factor. A
-// quotient above 2^20 saturates in both formats, and is not corrected.
+// instructions. A quotient above 2^20 saturates in both formats, and is not corrected.
 template <int N>
-__device__ inline Pack<uint8_t, N> to_fp8(Pack<float, N> x, float scale, CacheFormat format) {
-  if (!(scale >= 0x1p-60f && scale <= 0x1p60f)) {
-    const float magnitude = fabsf(scale);
-    const float factor = copysignf(magnitude < 0x1p-60f  ? 0x1p90f
-                                   : magnitude > 0x1p60f ? 0x1p-70f
-                                                         : 1,
-                                   scale);
-    scale = __fmul_rn(scale, factor);
+__device__ inline Pack<uint8_t, N> to_fp8(Pack<float, N> x, Fp8Divisor divisor,
+                                          CacheFormat format) {
+  const auto [has_factor, factor, reciprocal, finite_scale] = divisor;
+  if (has_factor) {
 #pragma unroll
     for (float& value : x.at) value = __fmul_rn(value, factor);
   }
-  const float reciprocal = __frcp_rn(scale), finite_scale = fminf(scale, FLT_MAX);
 #pragma unroll
   for (float& value : x.at) {
     const float estimate = __fmul_rn(value, reciprocal);
@@ -111,11 +124,12 @@ template <class Bits>
 struct Copy {
   using In = Bits;
   using Out = Bits;
+  using Divisor = float;
 
   __device__ static float scale(const Scale&, uint32_t) { return 1; }
 
   template <int N>
-  __device__ static Pack<Out, N> encode(const Pack<In, N>& x, float, CacheFormat) {
+  __device__ static Pack<Out, N> encode(const Pack<In, N>& x, Divisor, CacheFormat) {
     return x;
   }
 };
@@ -124,14 +138,15 @@ template <class Float>
 struct Quantize {
   using In = Float;
   using Out = uint8_t;
+  using Divisor = Fp8Divisor;
 
   __device__ static float scale(const Scale& scale, uint32_t head) {
     return scale.data[head * scale.head];
   }
 
   template <int N>
-  __device__ static Pack<Out, N> encode(const Pack<In, N>& x, float scale, CacheFormat format) {
-    return to_fp8(convert<float>(x), scale, format);
+  __device__ static Pack<Out, N> encode(const Pack<In, N>& x, Divisor divisor, CacheFormat format) {
+    return to_fp8(convert<float>(x), divisor, format);
   }
 };
 

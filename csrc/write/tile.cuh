@@ -51,11 +51,13 @@ struct Tile {
         source[pass] = load_words<x>(address<const In>(side.rows, row_token, head, vector * x));
       }
     }
+    // The reciprocal may call a subroutine, for which the passes have too few spare registers.
+    const typename Codec::Divisor divisor = scale;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (own_rows >> pass & 1) {
         store(&memory[first_row + pass][lane * x],
-              Codec::encode(bit_cast<Pack<In, x>>(source[pass]), scale, write.format));
+              Codec::encode(bit_cast<Pack<In, x>>(source[pass]), divisor, write.format));
       }
     }
     __syncthreads();
@@ -71,9 +73,11 @@ struct Tile {
   // Writes row i to slot `first` + i, in whole sectors. A sector that the rows fill only in part is
   // read, modified and written, so no other thread block may write to this group of slots.
   __device__ void write_group(int first, uint32_t rows, uint32_t token) const {
-    const uint32_t row = threadIdx.x * kVectorRows % kGroupSlots;
-    const auto column = [](int pass) {
-      return (pass * kTileThreads + threadIdx.x) * kVectorRows / kGroupSlots * (x / kVectorRows);
+    // Only a copy has the registers to keep these addresses from one group to the next.
+    const uint32_t thread = std::is_same_v<In, Out> ? threadIdx.x : unhoisted_thread();
+    const uint32_t row = thread * kVectorRows % kGroupSlots;
+    const auto column = [&](int pass) {
+      return (pass * kTileThreads + thread) * kVectorRows / kGroupSlots * (x / kVectorRows);
     };
     const auto bits_of = [](uint32_t mask, uint32_t from, int count) {
       return mask >> from & ((1 << count) - 1);

@@ -71,12 +71,16 @@ struct Tiling {
 
 // This is the highest occupancy that leaves each thread enough registers for its loads in flight.
 template <class Codec, bool kIndexed>
-constexpr int kResidentBlocks = sizeof(typename Codec::In) / sizeof(typename Codec::Out) == 4 ? 4
-                                : kIndexed                                                    ? 6
-                                                                                              : 8;
+constexpr int resident_blocks() {
+  constexpr int kShrinkage = sizeof(typename Codec::In) / sizeof(typename Codec::Out);
+#if __CUDA_ARCH__ >= 1000
+  if (kIndexed && kShrinkage == 2) return 5;
+#endif
+  return kShrinkage == 4 ? 4 : kIndexed ? 6 : 8;
+}
 
 template <class Codec, bool kIndexed>
-__global__ void __launch_bounds__(kTileThreads, kResidentBlocks<Codec, kIndexed>)
+__global__ void __launch_bounds__(kTileThreads, resident_blocks<Codec, kIndexed>())
     write_tiles(const Write write, const Tiling keys, const Tiling values, const Divider tiles,
                 const GroupIndex index) {
   __shared__ alignas(kVectorBytes) TileMemory<typename Codec::Out> memory;
