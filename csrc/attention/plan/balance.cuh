@@ -91,11 +91,12 @@ class Queue {
   // split.
   __device__ void cut(int begin, int end) const {
     const Plan& plan = args_.plan;
-    for_each(begin, end, [&](int runner) { plan.items[runner] = first_item(runner); });
+    for_each(begin, end, [&](int runner) { write_first_item(runner); });
     for_each(0, tiles_, [&](int tile) {
       const int runner = quotas.runner_at(start_of(tile));
       plan.tile_splits[tile_item(tile).split] = quotas.runner_at(last_start(tile)) - runner + 1;
-      tile_item(tile) = part(tile, runner);
+      trim(tile_item(tile), tile, runner);
+      tile_item(tile).next = 0;
     });
   }
 
@@ -113,8 +114,7 @@ class Queue {
     return args_.shape.keeps_tiles_whole() ? keys(tile) : kChunkKeys << is_wide_;
   }
   __device__ int chunk(int tile) const {
-    return Costs{args_.shape}.chunk(tile_item(tile), is_wide_) *
-           divide_up(chunk_keys(tile), kChunkKeys);
+    return tile_item(tile).next * divide_up(chunk_keys(tile), kChunkKeys);
   }
   __device__ int chunks(int tile) const { return divide_up(keys(tile), chunk_keys(tile)); }
 
@@ -134,39 +134,43 @@ class Queue {
     return low;
   }
 
-  __device__ WorkItem first_item(int runner) const {
+  __device__ void write_first_item(int runner) const {
+    WorkItem& item = args_.plan.items[runner];
     int tile = tiles_before(quotas.start(runner));
     const int stop = tiles_before(quotas.start(runner + 1));
     if (tile > 0 && last_start(tile - 1) >= quotas.start(runner)) --tile;
-    if (tile == stop) return {};
-    WorkItem item = part(tile, runner);
+    if (tile == stop) {
+      item = {};
+      return;
+    }
+    item = tile_item(tile);
     item.next = index_of(tile + 1), item.stop = index_of(stop);
-    return item;
+    trim(item, tile, runner);
   }
 
-  // Returns the work item that is one runner's part of a tile.
-  __device__ WorkItem part(int tile, int runner) const {
-    WorkItem item = tile_item(tile);
+  // Trims `item`, which is a tile or its copy, to one runner's part. It works in place, because the
+  // 64-bit divisions leave no registers for a whole item.
+  __device__ void trim(WorkItem& item, int tile, int runner) const {
     const int64_t start = start_of(tile), cost = chunk(tile), all = chunks(tile);
     const auto chunks_within = [&](int64_t span) -> int {
       return min(divide_up(max(span, int64_t{0}), cost), all);
     };
-    const int first = chunks_within(quotas.start(runner) - start);
-    const int stop = chunks_within(quotas.start(runner + 1) - start);
-    const int first_key = item.begin & -kMmaKeys;
-    item.begin = max(item.begin, first_key + first * chunk_keys(tile));
-    item.end = min(item.end, first_key + stop * chunk_keys(tile));
-    item.split = runner - quotas.runner_at(start);
+    const int begin = tile_item(tile).begin, end = tile_item(tile).end, step = chunk_keys(tile);
     // A wide item on kvslice_int4 reads so few bytes that it needs no help from L2.
-    if (is_wide_ ? args_.shape.is_int4() : !is_shared(item)) return item;
+    const bool uses_l2 = is_wide_ ? !args_.shape.is_int4() : is_shared(tile_item(tile));
+    const int64_t from = quotas.start(runner) - start, to = quotas.start(runner + 1) - start;
+    const int first = chunks_within(from), stop = chunks_within(to);
+    item.begin = max(begin, (begin & -kMmaKeys) + first * step);
+    item.end = min(end, (begin & -kMmaKeys) + stop * step);
+    item.split = runner - quotas.runner_at(start);
+    if (!uses_l2) return;
 
     // Other tiles may read the same keys for other tokens. The start offset makes every tile read a
     // given chunk at the same time, modulo one period, so that most of those reads hit L2.
     const int64_t period = min(quotas.usual, all * cost);
-    const int64_t time = max(start - quotas.start(runner), int64_t{0});
+    const int64_t time = max(-from, int64_t{0});
     const int skipped = chunks_within((time + period - first * cost % period) % period);
-    if (first + skipped < stop) item.start_offset = skipped * chunk_keys(tile);
-    return item;
+    if (first + skipped < stop) item.start_offset = skipped * step;
   }
 
   const PlanArgs& args_;
@@ -184,8 +188,9 @@ class Balancer {
 
   __device__ void run() {
     wide_.tiles() ? assign_both() : assign_narrow(0);
-    narrow_.cut(0, plan_.partitions);
+    // The wide queue has the simpler quotas, so cutting it first leaves more registers for both.
     wide_.cut(plan_.partitions, plan_.first_items());
+    narrow_.cut(0, plan_.partitions);
   }
 
  private:
@@ -193,13 +198,14 @@ class Balancer {
   static constexpr int kHandover = 150;  // This is the cost of switching from wide to narrow items.
 
   // Puts the narrow tiles first, and returns their number. Until a tile is split, its `split` field
-  // holds the tile's original index, which its members refer to.
+  // holds the tile's original index, which its members refer to, and `next` holds the cost of 64 of
+  // its keys.
   __device__ static int sort_tiles(const PlanArgs& args, int tiles) {
     const Plan& plan = args.plan;
     const auto is_narrow = [&](int tile) { return !Costs{args.shape}.is_wide(plan.tiles[tile]); };
     return prefix_sum(tiles, is_narrow, [&](int tile, int narrow) {
       WorkItem item = plan.tiles[tile];
-      item.split = tile;
+      item.split = tile, item.next = Costs{args.shape}.chunk(item, !is_narrow(tile));
       plan.items[plan.first_items() + (is_narrow(tile) ? narrow : tiles - 1 - (tile - narrow))] =
           item;
     });

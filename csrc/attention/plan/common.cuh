@@ -153,11 +153,11 @@ struct Costs {
 template <class Get, class Put>
 __device__ inline int64_t prefix_sum(int count, Get get, Put put) {
   __shared__ int64_t warp_sums[kMaxPlanThreads / kWarp];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int thread = unhoisted_thread(), lane = thread % kWarp, warp = thread / kWarp;
   int64_t total = 0;
 #pragma unroll 1
   for (int done = 0; done < count; done += blockDim.x) {
-    const int i = done + threadIdx.x;
+    const int i = done + thread;
     const int64_t own = i < count ? get(i) : 0, in_warp = inclusive_warp_sum(own);
     if (lane == kWarp - 1) warp_sums[warp] = in_warp;
     __syncthreads();

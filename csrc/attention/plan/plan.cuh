@@ -131,9 +131,10 @@ __global__ void __launch_bounds__(kMaxPlanThreads)
       list_own_tiles(args, tiles, has_sharing, before);
     }
   }
+  // Counting first frees the counts' registers for the balancer.
+  if (args.key_counts) count_keys(args.key_counts, tiles);
   Balancer(args, tiles.count).run();
   assign_partials(args, tiles);
-  if (args.key_counts) count_keys(args.key_counts, tiles);
   __threadfence();  // Later kernels read the plan before their PDL wait, so publish it now.
 }
 
