@@ -95,6 +95,17 @@ struct Queries {
     }
   }
 
+  // Copies rows 0 to 7 to new registers, with a shuffle that ptxas cannot remove. Products with 8
+  // and with 16 rows need the words in different orders. On Blackwell, ptxas would otherwise keep
+  // the first order for both, and long heads would spill.
+  __device__ void move_first_half() {
+#pragma unroll
+    for (int i = 0; i < 2 * kDimBlocks; ++i) {
+      uint32_t& word = fragments[i / 2].at[i % 2 * 2];
+      word = __shfl_xor_sync(kAllLanes, word, 0);
+    }
+  }
+
  private:
   __device__ void convert_e4m3(int half) {
 #pragma unroll
@@ -134,8 +145,15 @@ struct Queries {
 #pragma unroll
     for (int i = 0; i < 2 * kDimBlocks; ++i) {
       uint32_t& word = fragments[i / 2].at[i % 2 * 2 + half];
-      const auto pair = unpack_pair<__nv_bfloat16>(word);
-      word = pack_pair<__half>(pair.at[0] * factor, pair.at[1] * factor);
+      if constexpr (F::kSize > kLongestWholeHead) {
+        // This product is exact too. It keeps ptxas from unpacking the whole row while it waits for
+        // the factor, which would exhaust the registers.
+        const auto pair = __hmul2(bit_cast<__nv_bfloat162>(word), __float2bfloat162_rn(factor));
+        word = pack_pair<__half>(pair.x, pair.y);
+      } else {
+        const auto pair = unpack_pair<__nv_bfloat16>(word);
+        word = pack_pair<__half>(pair.at[0] * factor, pair.at[1] * factor);
+      }
     }
     return inverse;
   }

@@ -234,6 +234,10 @@ class NarrowAttention {
     const Layout layout(rows_of(args_, item));
     const int key_stride = layout.key_groups * Products::kKeys;
     queries.template convert<kHalves, QueryForm::kIntegers>(args_, softmax.scales);
+#if __CUDA_ARCH__ >= 1000
+    if constexpr (kHalves == 1 && F::kSize >= kLongestWholeHead && !F::kIsCompact)
+      queries.move_first_half();
+#endif
     typename Layout::Output out = {};
 
 #pragma unroll 1
