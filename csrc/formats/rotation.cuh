@@ -58,11 +58,11 @@ __device__ inline void hadamard(Element element) {
 // Applies the Hadamard transform to a head that is spread over `kLanes` adjacent lanes. The whole
 // warp must call this.
 template <int kLanes, int N>
-__device__ inline void hadamard(Pack<float, N>& x) {
+__device__ inline void hadamard(Pack<float, N>& x, uint32_t thread = threadIdx.x) {
   hadamard<N>([&](int i) -> float& { return x.at[i]; });
 #pragma unroll
   for (uint32_t delta = 1; delta < kLanes; delta *= 2) {
-    const float sign = threadIdx.x & delta ? -1 : 1;
+    const float sign = thread & delta ? -1 : 1;
 #pragma unroll
     for (float& each : x.at) each = fmaf(each, sign, __shfl_xor_sync(kAllLanes, each, delta));
   }

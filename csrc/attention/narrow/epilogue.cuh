@@ -82,7 +82,9 @@ __device__ inline void write_rows(const AttentionArgs& args, Group group, const 
   const int first = 16 * (kDimBlocks * layout.part() + first_block) + column;
   float value_scale = group.memory().value_scale;
   if constexpr (F::kIsRotated) {
-    hadamard<4 * kGroups>(values);
+    // A long head has no registers to hold the lanes' signs through the mainloop.
+    constexpr bool kIsLong = F::kIsCompact && F::kSize == kLongestWholeHead;
+    hadamard<4 * kGroups>(values, kIsLong ? unhoisted_thread() : threadIdx.x);
 #pragma unroll
     for (int i = 0; i < kQuads; ++i)
       flip_signs<kQuad>(values.at + kQuad * i, signs_from<0, F::kSize>(16 * kGroups * i | first));
