@@ -11,31 +11,13 @@ from vllm_kvslice import ops
 from vllm_kvslice.ops._library import _BINARY
 
 # With nvcc 13.0, only these kernels have a stack frame, where spilled registers go.
-EVERYWHERE = {
-    "attend_paged<unsigned char, 512>",
-    "plan_step",
-    "write_tiles<Quantize<__half>, true>",
-    "write_tiles<Quantize<__nv_bfloat16>, true>",
-}
-ON_BLACKWELL = {
-    "attend_paged<__half, 256>",
-    "attend_paged<__half, 512>",
-    "attend_paged<__nv_bfloat16, 256>",
-    "attend_paged<__nv_bfloat16, 512>",
-    "attend_paged<unsigned char, 256>",
-}
-ON_HOPPER = {
-    "attend_paged_in_pairs<Compact<4>, 256>",
-    "attend_paged_in_pairs<Compact<8>, 256>",
-    "attend_int4_in_pairs<__half, 128, true>",
-    "attend_int4_in_pairs<__nv_bfloat16, 128, true>",
-    "write_tiles<Quantize<__half>, false>",
-    "write_tiles<Quantize<__nv_bfloat16>, false>",
-}
 SPILLING = {
-    "sm_90a": EVERYWHERE | ON_HOPPER,
-    "sm_100": EVERYWHERE | ON_BLACKWELL,
-    "sm_120": EVERYWHERE | ON_BLACKWELL,
+    "sm_90a": {
+        "attend_int4_in_pairs<__half, 128, true>",
+        "attend_int4_in_pairs<__nv_bfloat16, 128, true>",
+    },
+    "sm_100": set(),
+    "sm_120": set(),
 }
 
 
