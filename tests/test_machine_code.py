@@ -10,16 +10,6 @@ import pytest
 from vllm_kvslice import ops
 from vllm_kvslice.ops._library import _BINARY
 
-# With nvcc 13.0, only these kernels have a stack frame, where spilled registers go.
-SPILLING = {
-    "sm_90a": {
-        "attend_int4_in_pairs<__half, 128, true>",
-        "attend_int4_in_pairs<__nv_bfloat16, 128, true>",
-    },
-    "sm_100": set(),
-    "sm_120": set(),
-}
-
 
 def cuobjdump(*arguments):
     tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
@@ -37,12 +27,13 @@ def stack_bytes(architecture):
     return {name: int(size) for name, size in kernels}
 
 
-@pytest.mark.parametrize("architecture", SPILLING)
-def test_only_the_known_kernels_spill(architecture):
+@pytest.mark.parametrize("architecture", ["sm_90a", "sm_100", "sm_120"])
+def test_no_kernel_spills(architecture):
+    """Spilled registers go to a stack frame. This holds for nvcc 13.0."""
     if architecture not in ops.built_architectures():
         pytest.skip(f"no code for {architecture}")
-    spilling = {name: size for name, size in stack_bytes(architecture).items() if size}
-    assert spilling.keys() == SPILLING[architecture], spilling
+    frames = stack_bytes(architecture)
+    assert frames and not {name: size for name, size in frames.items() if size}
 
 
 @pytest.mark.slow

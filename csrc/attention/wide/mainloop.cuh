@@ -170,8 +170,7 @@ __device__ inline void run_stages(Consumer& consumer, Keys& keys, int count,
     }
     keys.release(stage);
   }
-  R::await_full(kValueRing, first_buffer + stage);
-  fence_for_wgmma();
+  if (!has_arrived) R::await_full(kValueRing, first_buffer + stage), fence_for_wgmma();
   consumer.await_turn();
   start_values<Half, R>(out, weights, first_buffer + stage);
   consumer.end_turn();

@@ -142,19 +142,21 @@ __device__ inline void convert_vectors(Source source, Await await_destination, C
 class PairItems {
  public:
   __device__ PairItems(int warpgroup, const WorkItem& first)
-      : warp_(warpgroup * kGroupWarps + uniform(thread_index() / kWarp)),
-        next_(first.next),
-        stop_(first.stop) {
+      : warp_(warpgroup * kGroupWarps + uniform(thread_index() / kWarp)) {
     enter(first);
   }
 
   __device__ const WorkItem& current() const { return own(); }
 
-  // Moves to the next item, and returns whether there was one.
+  // Moves to the next item, and returns whether there was one. The warp's copy of an item lists the
+  // remaining ones, which saves two registers.
   __device__ bool advance(const Plan& plan) {
-    if (next_ == stop_) return false;
+    const int next = own().next, stop = own().stop;
+    if (next == stop) return false;
+    WorkItem item = plan.items[next];
+    item.next = next + 1, item.stop = stop;
     __syncwarp();
-    enter(plan.items[next_++]);
+    enter(item);
     return true;
   }
 
@@ -176,7 +178,6 @@ class PairItems {
   }
 
   const int warp_;
-  int next_, stop_;
 };
 
 }  // namespace kvslice
