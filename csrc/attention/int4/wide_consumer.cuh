@@ -50,6 +50,7 @@ class CodeKeys {
       const uint32_t centers = buffer(stage) - in_group - 1;
       R::await_full(kKeyRing, centers);
       score_centers(R::stage(kKeyRing, centers));
+      __syncwarp();  // The epilogue reuses the warp's rows of the query tile.
       // If the group has only one stage, the other consumer may not come for these centres.
       const bool is_alone = in_group == 0 && stage + 1 == count_;
       R::release(kKeyRing, centers, is_alone ? consumer_.stride() : 1);
