@@ -12,6 +12,7 @@ from tests.backends.cuda.steps import flash_attention, schedule
 from vllm_kvslice import formats, ops
 from vllm_kvslice.backends.cuda import prefill, router
 from vllm_kvslice.bench import layer, layer_inputs, layer_models, peers
+from vllm_kvslice.bench.layer import copy_rate
 from vllm_kvslice.bench.layer_steps import Batch, Shape
 from vllm_kvslice.cli import bench_layer, main
 from vllm_kvslice.tools import device
@@ -206,3 +207,22 @@ def test_the_limit_counts_a_prefix_once_and_recent_tokens_in_16_bits():
     assert (inputs.tables[0][:, :2] == inputs.tables[0][0, :2]).all()
     expected = (128 + 3 * 192) * 136 + 3 * 64 * 512
     assert layer_inputs.Cache(inputs, formats.INT4).distinct_bytes() == expected
+
+
+def test_a_pause_between_copies_does_not_lower_the_copy_rate(monkeypatch):
+    milliseconds = iter([0, 1, 2, 5, 6, 7, 8, 9])
+
+    class Event(SimpleNamespace):
+        def record(self):
+            self.time = next(milliseconds)
+
+        def synchronize(self):
+            pass
+
+        def elapsed_time(self, end):
+            return end.time - self.time
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(layer, "_DEVICE", "cpu")
+    monkeypatch.setattr(layer, "CACHE_BYTES", 500)
+    assert copy_rate.__wrapped__() == 1e6

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -125,13 +126,15 @@ def _time(checked: list[_Checked], options: Options) -> None:
 
 @cache
 def copy_rate() -> float:
-    """Return the bytes that a large copy reads and writes in a second."""
+    """Return the bytes that a large copy reads and writes in a second.
+
+    Only the fastest copy counts, because a pause would make every kernel seem nearer its limit.
+    """
     source, target = torch.randint(256, (2, CACHE_BYTES), dtype=torch.uint8, device=_DEVICE)
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    target.copy_(source)
-    start.record()
-    for _ in range(_ROUNDS):
+    ends = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]
+    for end in ends:
         target.copy_(source)
-    end.record()
-    end.synchronize()
-    return 2 * CACHE_BYTES * _ROUNDS / start.elapsed_time(end) * 1e3
+        end.record()
+    ends[-1].synchronize()
+    milliseconds = min(start.elapsed_time(end) for start, end in pairwise(ends))
+    return 2 * CACHE_BYTES / milliseconds * 1e3
