@@ -129,6 +129,7 @@ def copy_rate() -> float:
     """Return the bytes that a large copy reads and writes in a second.
 
     Only the fastest copy counts, because a pause would make every kernel seem nearer its limit.
+    The copies run outside a CUDA graph, because on an H200 a graph copies 1 GiB a third slower.
     """
     source, target = torch.randint(256, (2, CACHE_BYTES), dtype=torch.uint8, device=_DEVICE)
     ends = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]
