@@ -47,10 +47,10 @@ def main():
         axes.vlines(error, min(speeds.values()), top, colour, alpha=0.3)
         for name, speed in speeds.items():
             axes.scatter(error, speed, c=colour, marker=MARKERS[name])
-        label = {"color": colour, "ha": "center", "bbox": {"color": "white", "pad": 0}}
-        is_below = cache == "kvslice_k8v4"  # Above, it would cover a point of kvslice_int4.
-        height = min(speeds.values()) - 0.15 if is_below else top + 0.08
-        axes.text(error, height, names.get(cache, cache), **label)
+        # If this label were centred, it would cover a point of kvslice_int4.
+        alignment = "left" if cache == "kvslice_k8v4" else "center"
+        label = {"color": colour, "ha": alignment, "bbox": {"color": "white", "pad": 0}}
+        axes.text(error, top + 0.08, names.get(cache, cache), **label)
     for name, marker in MARKERS.items():
         axes.scatter([], [], c="black", marker=marker, label=name)
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="stock vLLM")

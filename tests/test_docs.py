@@ -47,7 +47,7 @@ def test_the_readmes_figures_are_the_manuals():
     }
     for server, cache in servers.items():
         for column, workload in workloads.items():
-            assert readme[server][column] == (manual[workload].get(cache) or "not measured")
+            assert readme[server][column] == manual[workload][cache]
 
 
 def test_the_plot_finds_its_figures():
