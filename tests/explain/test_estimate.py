@@ -13,7 +13,7 @@ from vllm_kvslice.cli import main
 from vllm_kvslice.errors import UserError
 from vllm_kvslice.explain.estimate import report
 from vllm_kvslice.explain.estimate.costs import RATES, Server
-from vllm_kvslice.explain.estimate.schedule import Steps
+from vllm_kvslice.explain.estimate.schedule import Limits, Steps
 from vllm_kvslice.traces import trace
 from vllm_kvslice.traces.lines import Request
 
@@ -94,12 +94,12 @@ def as_trace(name):
 @pytest.mark.parametrize(
     ("name", "exact", "compact", "attended_over_read"),
     [
-        ("system-prompt", 2.64, 2.57, 21.7),
-        ("document", 3.11, 2.85, 35.0),
-        ("long-turns", 2.09, 2.18, None),
-        ("rollouts", 2.23, 2.14, None),
+        ("system-prompt", 2.53, 2.58, 21.7),
+        ("document", 3.21, 2.94, 35.0),
+        ("long-turns", 2.10, 2.22, None),
+        ("rollouts", 2.15, 2.25, None),
         ("steady", 2.09, 2.05, None),
-        ("busy", 1.15, 1.28, 1),
+        ("busy", 1.04, 1.19, 1),
         ("mixed", 1.10, 1.09, 1),
         ("ttft", 1.06, 1.05, 1),
     ],
@@ -117,9 +117,9 @@ def test_it_is_within_a_tenth_of_what_was_measured(name, exact, compact, attende
 @pytest.mark.parametrize(
     ("gpu", "name", "stock_seconds", "speedups"),  # in 16 bits, int8, k8v4 and vLLM's fp8
     [
-        ("H200", "rag", 22.7, (1.14, 1.23, 1.27, 1.14)),
-        ("H200", "chat", 28.3, (1.10, 1.25, 1.28, 1.05)),
-        ("H200", "agents", 50.2, (1.10, 1.58, 1.65, 1.54)),
+        ("H200", "rag", 22.4, (1.12, 1.19, 1.24, 1.09)),
+        ("H200", "chat", 28.2, (1.10, 1.23, 1.27, 1.05)),
+        ("H200", "agents", 50.0, (1.11, 1.58, 1.65, 1.55)),
         ("H100", "rag", 24.8, (None, 1.27, None, 1.27 / 1.08)),
         ("H100", "chat", 31.3, (None, 1.27, None, 1.27 / 1.14)),
         ("H100", "agents", 55.9, (None, 1.56, None, 1.56 / 1.03)),
@@ -149,12 +149,15 @@ def int4_over_fp8(name, gib, **changes):
 @pytest.mark.parametrize(
     ("name", "gib", "measured"),
     [
-        ("rag", 25, 1.107),
-        ("chat", 25, 1.247),
-        ("agents", 25, 1.130),
-        ("agents", 12.5, 1.381),
-        ("system-prompt", 25, 1.749),
-        ("decode32", 25, 0.950),
+        ("rag", 25, 1.025),
+        ("chat", 25, 1.219),
+        ("agents", 25, 1.134),
+        ("agents", 12.5, 1.387),
+        ("system-prompt", 25, 1.620),
+        ("reasoning", 25, 1.079),
+        ("busy", 25, 0.932),
+        ("decode32", 25, 0.915),
+        ("ttft", 25, 0.917),
     ],
 )
 def test_int4_is_within_a_twentieth_of_what_was_measured(name, gib, measured):
@@ -162,31 +165,31 @@ def test_int4_is_within_a_twentieth_of_what_was_measured(name, gib, measured):
 
 
 @pytest.mark.xfail(
-    reason="the estimate is 11% too high, perhaps because it ignores that run's preemptions",
+    reason="vLLM preempted requests in these runs, and the estimate leaves out preemption",
     raises=AssertionError,
     strict=True,
 )
-def test_int4_is_within_a_twentieth_on_a_small_cache_with_128_requests():
-    assert int4_over_fp8("rag", 12.5, concurrency=128) == pytest.approx(1.100, rel=0.05)
-
-
-@pytest.mark.parametrize(("gib", "measured"), [(25, 1.088), (12.5, 1.324)])
-def test_int4_on_long_outputs_is_as_close_as_the_manual_says(gib, measured):
-    assert int4_over_fp8("reasoning", gib) == pytest.approx(measured, rel=0.12)
+@pytest.mark.parametrize(
+    ("name", "changes", "measured"),
+    [("rag", {"concurrency": 128}, 1.082), ("reasoning", {}, 1.301)],
+)
+def test_int4_is_within_a_twentieth_on_a_cache_that_overflows(name, changes, measured):
+    assert int4_over_fp8(name, 12.5, **changes) == pytest.approx(measured, rel=0.05)
 
 
 def test_it_predicts_the_gain_on_sessions_that_only_the_int4_cache_holds():
     sessions = {"sessions": 7, "turns": 5, "concurrency": 7, "max_output": 128}
     assert int4_over_fp8("agents", 25, **sessions) < 1.3
-    assert int4_over_fp8("agents", 12.5, **sessions) == pytest.approx(2.70, rel=0.05)
+    assert int4_over_fp8("agents", 12.5, **sessions) == pytest.approx(2.75, rel=0.05)
 
 
-def test_int4_gains_most_on_long_outputs_and_its_figure_has_a_caveat():
-    explained = qwen3_4b(caches=WITH_INT4)
-    long, short = (report.build(explained, as_trace(name)) for name in ("reasoning", "decode32"))
-    assert long["speedup"]["kvslice_int4"] > long["speedup"]["kvslice_k8v4"]
-    assert short["speedup"]["kvslice_int4"] < short["speedup"]["kvslice_k8v4"]
-    assert "kvslice_int4 can be 20% high" in long["caveats"][-1]
+def test_int4_beats_int8_on_long_contexts_but_not_where_the_cpu_limits_it():
+    explained = qwen3_4b("H200", caches=WITH_INT4)
+    long, busy = (report.build(explained, as_trace(name)) for name in ("long-contexts", "busy"))
+    assert long["speedup"]["kvslice_int4"] > long["speedup"]["kvslice_int8"]
+    assert busy["speedup"]["kvslice_int4"] < busy["speedup"]["kvslice_int8"]
+    assert "depends on the CPU" in " ".join(busy["caveats"])
+    assert "depends on the CPU" not in " ".join(long["caveats"])
 
 
 def test_a_hybrid_models_larger_block_ends_prefix_hits_early():
@@ -256,7 +259,8 @@ def test_fp8_weights_speed_up_prefills_where_the_gpu_multiplies_in_fp8(gpu, is_f
 )
 def test_a_mixed_step_is_priced_as_the_router_divides_it(cache, keys, query, paths):
     explained = qwen3_4b(cache_dtype=cache)
-    ours, stock = (Server(explained, RATES["H100"], None, is_stock) for is_stock in (False, True))
+    limits = Limits(8192, 256, cache_tokens=2**18, caches_prefixes=True)
+    ours, stock = (Server(explained, RATES["H100"], limits, is_stock) for is_stock in (False, True))
     steps = Steps(1, 8, {None: 8 * keys}, 4 * keys, 0, keys, [(query, 8192)])
     assert [path for path, _ in ours.kinds[0].route(steps)] == paths
     ours.add(steps), stock.add(steps)
@@ -279,6 +283,8 @@ def test_each_pipeline_stage_holds_its_share_of_the_weights_and_the_cache():
         (qwen3_4b(layer={"window": 128}), "document", "a sliding window"),
         (qwen3_4b(layer={"flash_attention": None}), "document", "other than FlashAttention 3"),
         (qwen3_4b(), "steady", "depends on the CPU"),
+        (qwen3_4b(), "reasoning", "leaves out preemption"),
+        (qwen3_4b(cache_bytes=50 * 2**30), "reasoning", None),
         (qwen3_4b(has_connector=True), "document", "KV offloading"),
         (qwen3_4b(uncounted_memory=["that"]), "document", "doubtful, because this is not counted"),
     ],

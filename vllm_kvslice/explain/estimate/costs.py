@@ -1,7 +1,7 @@
 """This module estimates a step's time from its bytes and flops, or from the host's overhead.
 
 The step takes the longer of the GPU's time and the host's. Attention's efficiencies come from
-`kvslice bench layer`. The host's times come from steps that are too small to keep the GPU busy.
+`kvslice bench layer`. The host's times are fitted to servers whose GPU had to wait for the host.
 """
 
 from collections.abc import Mapping
@@ -49,11 +49,13 @@ class Kernel(NamedTuple):
     latency: float = 10e-6  # A call on very few keys takes this many seconds.
     # If true, the kernel spreads requests of uneven lengths evenly over the GPU.
     is_balanced: bool = True
+    l2: float = 1  # The kernel reaches this share of the L2 rate when it reads a prefix again.
+    host: float = 0  # Outside a CUDA graph, a call takes the host this many extra seconds.
 
 
 _STOCK = Kernel(0.91, 0.95)
-_FLASH_4_FP8 = Kernel(0.85, 1.2, is_balanced=False)
-_GATHERED = Kernel(0.91, 1.05)
+_FLASH_4_FP8 = Kernel(0.85, 1.2, is_balanced=False, l2=0.75, host=0.4e-3)
+_GATHERED = Kernel(0.91, 1.05, host=0.4e-3)
 _OURS = Kernel(0.97, 0.84, shared=1, latency=5e-6)
 _OURS_COMPACT = {
     "kvslice_int8": Kernel(0.93, 0.64, shared=0.6, latency=5e-6),
@@ -72,6 +74,9 @@ _HOST_STEP, _HOST_REQUEST = 2e-3, 30e-6
 # No full CUDA graph holds a step with a prefill, so the host launches each layer. Our calls cost
 # it less than vLLM's, and piecewise graphs halve the time.
 _STOCK_HOST_LAYER, _OUR_HOST_LAYER, _IN_PIECEWISE_GRAPHS = 0.6e-3, 0.5e-3, 0.5
+# A cache of recent tokens adds to these times. vLLM manages its blocks too, for each request in
+# each step, and a gather from both caches takes more launches.
+_RECENT_HOST_STEP, _RECENT_HOST_REQUEST, _RECENT_HOST_GATHER = 0.7e-3, 10e-6, 0.4e-3
 
 
 def _router(
@@ -110,12 +115,13 @@ class Kind:
         stored = memory.cache_format(layer)
         recent = max(stored.recent_tokens - stored.tile_tokens / 2, 0)
         self.recent_bytes = recent * (self.gather_bytes - 2 * self.key_bytes)
-        is_fp8 = memory.cache_format(layer) == formats.FP8_E4M3
+        self.has_recent = stored.recent_tokens > 0
+        is_fp8 = stored == formats.FP8_E4M3
         ours = _OURS_COMPACT.get(layer["cache_dtype"], _OURS)
         self.kernels = {
             STOCK: _FLASH_4_FP8 if is_fp8 and layer.get("flash_attention") == 4 else _STOCK,
             DECODE: ours if SHARE in self.paths else ours._replace(shared=0),
-            SLICE: _GATHERED,
+            SLICE: _GATHERED._replace(host=_GATHERED.host + self.has_recent * _RECENT_HOST_GATHER),
         }
 
     def route(self, steps: Steps) -> list[tuple[str, range]]:
@@ -162,7 +168,7 @@ class Kind:
             return kernel.latency + read / rate + products, shared
         # A neighbouring request has just read these keys, so they are still in L2.
         in_l2 = shared * steps.crowding
-        reading = (keys - in_l2) / rate + in_l2 / rates.l2
+        reading = (keys - in_l2) / rate + in_l2 / (rates.l2 * kernel.l2)
         if not kernel.is_balanced:
             # The longest request ends last. It gets twice its even share of the memory bandwidth
             # or, if that is more, the share of one SM for each KV head.
@@ -179,26 +185,33 @@ class Server:
         self.engine, self.rates, self.limits = answer["engine"], rates, limits
         layers = [layer for layer in answer["layers"] if not layer["draft"]]
         self.kinds = [Kind(layer, self.engine, self.rates, is_stock) for layer in layers]
+        self.has_recent = any(kind.has_recent for kind in self.kinds)
+        self.would_preempt = False
         self.seconds = self.attention = self.waiting = self.attended = self.read = 0.0
 
     def add(self, steps: Steps) -> None:
-        attention, layer = 0.0, _STOCK_HOST_LAYER
+        attention, launches, layer = 0.0, 0.0, _STOCK_HOST_LAYER
         for kind in self.kinds:
             keys = steps.repeats * kind.count * steps.keys[kind.window]
             self.attended, self.read = self.attended + keys, self.read + keys
             for path, requests in kind.route(steps):
                 seconds, spared = kind.price(steps, path, requests)
                 attention += kind.count * seconds
+                launches += kind.count * kind.kernels[path].host
                 self.read -= steps.repeats * kind.count * spared
                 layer = layer if path == STOCK else _OUR_HOST_LAYER
         if steps.tokens <= self.engine["max_cudagraph_capture_size"]:
             layer *= _IN_PIECEWISE_GRAPHS
         host = _HOST_STEP + _HOST_REQUEST * steps.decodes
-        host += layer * self.engine["layers"] * bool(steps.prefills)
+        if self.has_recent:
+            host += _RECENT_HOST_STEP + _RECENT_HOST_REQUEST * steps.decodes
+        if steps.prefills:
+            host += layer * self.engine["layers"] + launches
         gpu = attention + self._rest(steps)
         self.seconds += steps.repeats * max(gpu, host)
         self.attention += steps.repeats * attention
         self.waiting += steps.repeats * max(host - gpu, 0)
+        self.would_preempt |= steps.keys[None] - steps.shared_keys > self.limits.cache_tokens
 
     def _rest(self, steps: Steps) -> float:
         """Return the GPU's time in one step for everything but attention."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -89,7 +89,8 @@ def build(explained: Explained, trace: Trace) -> dict[str, Any]:
         "caveats": [
             *_unmeasured(explained, gpu),
             *(f"{doubt}, so the figures are doubtful." for doubt in trace.doubts()),
-            *_caveats(explained, has_text, asked.waiting / asked.seconds),
+            *_bottlenecks([stock, asked, *others.values()]),
+            *_caveats(explained, has_text),
         ],
     }
 
@@ -170,7 +171,18 @@ def _unmeasured(explained: Explained, gpu: str) -> Iterator[str]:
         yield f"The estimate is fitted to one dense model, and less sure for: {', '.join(outside)}."
 
 
-def _caveats(explained: Explained, has_text: bool, idle_share: float) -> Iterator[str]:
+def _bottlenecks(servers: Sequence[Server]) -> Iterator[str]:
+    """Warn of the two limits that the estimate models least well."""
+    if (idle := max(each.waiting / each.seconds for each in servers)) > _MUCH_WAITING:
+        yield f"The GPU would be idle up to {idle:.0%} of the time, so the gain depends on the CPU."
+    if any(each.would_preempt for each in servers):
+        yield (
+            "The outputs would outgrow the cache, and the estimate leaves out preemption. A "
+            "smaller format may then gain more."
+        )
+
+
+def _caveats(explained: Explained, has_text: bool) -> Iterator[str]:
     engine = explained["engine"]
     if engine["has_connector"]:
         yield (
@@ -179,8 +191,6 @@ def _caveats(explained: Explained, has_text: bool, idle_share: float) -> Iterato
         )
     if uncounted := engine["uncounted_memory"]:
         yield f"The cache's size is doubtful, because this is not counted: {', '.join(uncounted)}."
-    if idle_share > _MUCH_WAITING:
-        yield f"The GPU would be idle {idle_share:.0%} of the time, so the gain depends on the CPU."
     refused = defaultdict(list)
     for name, answer in explained["caches"].items():
         if error := answer.get("error"):
@@ -189,7 +199,5 @@ def _caveats(explained: Explained, has_text: bool, idle_share: float) -> Iterato
         yield f"There is no figure for {' or '.join(names)}: {cause.rstrip('.')}."
     if any("error" not in each for name, each in explained["caches"].items() if name != "auto"):
         yield "Smaller formats change the answers: judge that with `kvslice eval --kv-cache-dtype`."
-    if "error" not in explained["caches"].get(formats.INT4.name, {"error": None}):
-        yield f"Above 100 requests at once, the speed-up of {formats.INT4.name} can be 20% high."
     if has_text:
         yield f"The estimate counts {_BYTES_A_TOKEN} bytes of logged text as a token."
