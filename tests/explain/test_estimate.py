@@ -139,6 +139,28 @@ def test_a_hybrid_model_gains_little_on_recorded_traffic(name, measured):
     assert found["kvslice_int8"] == pytest.approx(measured, rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "measured"),
+    [
+        ("rag", {"requests": 128}, 0.93),
+        ("chat", {"requests": 24, "concurrency": 8}, 1.02),
+        ("agents", {"turns": 3, "concurrency": 2}, 1.01),
+        ("system-prompt", None, 1.08),
+    ],
+)
+def test_a_hybrid_models_estimate_is_as_close_as_the_manual_says(name, changes, measured):
+    work = (
+        recorded(name, max_output=256, max_length=72000, **changes) if changes else as_trace(name)
+    )
+    explained = qwen3_5_4b(HYBRID | {"kvslice_int8": (16_640, 28_753_920, 320)})
+    assert 1 <= report.build(explained, work)["speedup"]["kvslice_int8"] / measured <= 1.25
+
+
+def caches_in_caveat(found, words):
+    caveat = " ".join(each for each in found["caveats"] if words in each)
+    return {name for name in WITH_INT4 if name in caveat}
+
+
 def int4_over_fp8(name, gib, **changes):
     work = recorded(name, **changes) if name in TRACES else as_trace(name)
     explained = qwen3_4b("H200", caches=WITH_INT4, cache_bytes=int(gib * 2**30))
@@ -177,6 +199,30 @@ def test_int4_is_within_a_twentieth_on_a_cache_that_overflows(name, changes, mea
     assert int4_over_fp8(name, 12.5, **changes) == pytest.approx(measured, rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("name", "gib", "changes", "preempted"),
+    [
+        ("rag", 25, {}, {"auto"}),
+        ("chat", 25, {}, {"auto"}),
+        ("agents", 25, {}, set()),
+        ("rag", 12.5, {"concurrency": 128}, set(WITH_INT4)),
+    ],
+)
+def test_it_names_the_caches_on_which_vllm_preempts(name, gib, changes, preempted):
+    explained = qwen3_4b("H200", caches=WITH_INT4, cache_bytes=int(gib * 2**30))
+    found = report.build(explained, recorded(name, **changes))
+    assert caches_in_caveat(found, "leaves out preemption") == preempted
+
+
+def test_mamba_states_count_towards_an_overflow():
+    def overflows(state_bytes):
+        explained = qwen3_4b(caches={"auto": (32_768, state_bytes, 320)}, cache_bytes=9 * 2**30)
+        caveats = report.build(explained, as_trace("reasoning"))["caveats"]
+        return "leaves out preemption" in " ".join(caveats)
+
+    assert overflows(HYBRID["auto"][1]) and not overflows(0)
+
+
 def test_it_predicts_the_gain_on_sessions_that_only_the_int4_cache_holds():
     sessions = {"sessions": 7, "turns": 5, "concurrency": 7, "max_output": 128}
     assert int4_over_fp8("agents", 25, **sessions) < 1.3
@@ -188,8 +234,9 @@ def test_int4_beats_int8_on_long_contexts_but_not_where_the_cpu_limits_it():
     long, busy = (report.build(explained, as_trace(name)) for name in ("long-contexts", "busy"))
     assert long["speedup"]["kvslice_int4"] > long["speedup"]["kvslice_int8"]
     assert busy["speedup"]["kvslice_int4"] < busy["speedup"]["kvslice_int8"]
-    assert "depends on the CPU" in " ".join(busy["caveats"])
-    assert "depends on the CPU" not in " ".join(long["caveats"])
+    idle = caches_in_caveat(busy, "depends on the CPU")
+    assert "kvslice_int4" in idle and "auto" not in idle
+    assert not caches_in_caveat(long, "depends on the CPU")
 
 
 def test_a_hybrid_models_larger_block_ends_prefix_hits_early():

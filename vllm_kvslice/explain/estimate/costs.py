@@ -186,8 +186,8 @@ class Server:
         layers = [layer for layer in answer["layers"] if not layer["draft"]]
         self.kinds = [Kind(layer, self.engine, self.rates, is_stock) for layer in layers]
         self.has_recent = any(kind.has_recent for kind in self.kinds)
-        self.would_preempt = False
         self.seconds = self.attention = self.waiting = self.attended = self.read = 0.0
+        self.peak_cache_use = 0.0
 
     def add(self, steps: Steps) -> None:
         attention, launches, layer = 0.0, 0.0, _STOCK_HOST_LAYER
@@ -211,7 +211,7 @@ class Server:
         self.seconds += steps.repeats * max(gpu, host)
         self.attention += steps.repeats * attention
         self.waiting += steps.repeats * max(host - gpu, 0)
-        self.would_preempt |= steps.keys[None] - steps.shared_keys > self.limits.cache_tokens
+        self.peak_cache_use = max(self.peak_cache_use, steps.cache_use)
 
     def _rest(self, steps: Steps) -> float:
         """Return the GPU's time in one step for everything but attention."""

@@ -172,13 +172,20 @@ def _unmeasured(explained: Explained, gpu: str) -> Iterator[str]:
 
 
 def _bottlenecks(servers: Sequence[Server]) -> Iterator[str]:
-    """Warn of the two limits that the estimate models least well."""
-    if (idle := max(each.waiting / each.seconds for each in servers)) > _MUCH_WAITING:
-        yield f"The GPU would be idle up to {idle:.0%} of the time, so the gain depends on the CPU."
-    if any(each.would_preempt for each in servers):
+    """Warn of the two limits that the estimate models least well, and name the caches at them."""
+
+    def names(found: Iterable[Server]) -> str:
+        return " or ".join(dict.fromkeys(each.engine["cache_dtype"] for each in found))
+
+    if idle := names(each for each in servers if each.waiting > _MUCH_WAITING * each.seconds):
         yield (
-            "The outputs would outgrow the cache, and the estimate leaves out preemption. A "
-            "smaller format may then gain more."
+            f"With --kv-cache-dtype {idle}, the GPU would be idle over {_MUCH_WAITING:.0%} of the "
+            "time, so the gain depends on the CPU."
+        )
+    if full := names(each for each in servers if each.peak_cache_use > 1):
+        yield (
+            f"With --kv-cache-dtype {full}, the outputs would outgrow the cache. The estimate "
+            "leaves out preemption, so a smaller format may gain more."
         )
 
 

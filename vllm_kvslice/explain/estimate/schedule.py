@@ -48,6 +48,8 @@ class Steps(NamedTuple):
     crowding: float
     longest: int  # the longest prompt among the decodes
     prefills: Sequence[tuple[int, int]]  # Each prefill has a query length and a context length.
+    # The requests need this share of the cache in the run's last step. Outputs can take it past 1.
+    cache_use: float = 0
 
     @property
     def tokens(self) -> int:
@@ -240,4 +242,6 @@ class Scheduler:
             by_chance = cache.shared_squares / (decodes - 1)
             crowding = min(max(by_chance, self._neighbours_keys) / cache.shared, 1)
         longest = self._lengths[-1] if decodes else 0
-        return Steps(repeats, decodes, keys, shared, crowding, longest, prefills)
+        needed = cache.held + self._extra_room + self._generated() + decodes * repeats
+        cache_use = needed / self._limits.cache_tokens
+        return Steps(repeats, decodes, keys, shared, crowding, longest, prefills, cache_use)
