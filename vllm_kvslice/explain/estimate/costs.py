@@ -187,17 +187,17 @@ class Server:
         self.kinds = [Kind(layer, self.engine, self.rates, is_stock) for layer in layers]
         self.has_recent = any(kind.has_recent for kind in self.kinds)
         self.seconds = self.attention = self.waiting = self.attended = self.read = 0.0
-        self.peak_cache_use = 0.0
+        self.overflows = False
 
     def add(self, steps: Steps) -> None:
-        attention, launches, layer = 0.0, 0.0, _STOCK_HOST_LAYER
+        attention, host_for_calls, layer = 0.0, 0.0, _STOCK_HOST_LAYER
         for kind in self.kinds:
             keys = steps.repeats * kind.count * steps.keys[kind.window]
             self.attended, self.read = self.attended + keys, self.read + keys
             for path, requests in kind.route(steps):
                 seconds, spared = kind.price(steps, path, requests)
                 attention += kind.count * seconds
-                launches += kind.count * kind.kernels[path].host
+                host_for_calls += kind.count * kind.kernels[path].host
                 self.read -= steps.repeats * kind.count * spared
                 layer = layer if path == STOCK else _OUR_HOST_LAYER
         if steps.tokens <= self.engine["max_cudagraph_capture_size"]:
@@ -206,12 +206,12 @@ class Server:
         if self.has_recent:
             host += _RECENT_HOST_STEP + _RECENT_HOST_REQUEST * steps.decodes
         if steps.prefills:
-            host += layer * self.engine["layers"] + launches
+            host += layer * self.engine["layers"] + host_for_calls
         gpu = attention + self._rest(steps)
         self.seconds += steps.repeats * max(gpu, host)
         self.attention += steps.repeats * attention
         self.waiting += steps.repeats * max(host - gpu, 0)
-        self.peak_cache_use = max(self.peak_cache_use, steps.cache_use)
+        self.overflows |= steps.overflows
 
     def _rest(self, steps: Steps) -> float:
         """Return the GPU's time in one step for everything but attention."""

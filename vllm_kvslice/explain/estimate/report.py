@@ -172,7 +172,7 @@ def _unmeasured(explained: Explained, gpu: str) -> Iterator[str]:
 
 
 def _bottlenecks(servers: Sequence[Server]) -> Iterator[str]:
-    """Warn of the two limits that the estimate models least well, and name the caches at them."""
+    """Name the caches with which the CPU would limit the server, or vLLM would preempt."""
 
     def names(found: Iterable[Server]) -> str:
         return " or ".join(dict.fromkeys(each.engine["cache_dtype"] for each in found))
@@ -182,7 +182,7 @@ def _bottlenecks(servers: Sequence[Server]) -> Iterator[str]:
             f"With --kv-cache-dtype {idle}, the GPU would be idle over {_MUCH_WAITING:.0%} of the "
             "time, so the gain depends on the CPU."
         )
-    if full := names(each for each in servers if each.peak_cache_use > 1):
+    if full := names(each for each in servers if each.overflows):
         yield (
             f"With --kv-cache-dtype {full}, the outputs would outgrow the cache. The estimate "
             "leaves out preemption, so a smaller format may gain more."

@@ -48,8 +48,7 @@ class Steps(NamedTuple):
     crowding: float
     longest: int  # the longest prompt among the decodes
     prefills: Sequence[tuple[int, int]]  # Each prefill has a query length and a context length.
-    # The requests need this share of the cache in the run's last step. Outputs can take it past 1.
-    cache_use: float = 0
+    overflows: bool = False  # If true, the outputs have outgrown the cache by the run's last step.
 
     @property
     def tokens(self) -> int:
@@ -195,7 +194,7 @@ class Scheduler:
     def _admit(self, job: _Job, sequences: int) -> bool:
         request, cache, limits = job.request, self._cache, self._limits
         job.extra_room = request.samples * limits.extra_room(request.length, self._windowed_keys)
-        room = limits.cache_tokens - self._generated() - self._extra_room - job.extra_room
+        room = self._room_for_prompts() - job.extra_room
         if sequences and (
             sequences + request.samples > limits.sequences
             or (
@@ -215,6 +214,9 @@ class Scheduler:
         job.neighbours_keys = common + (request.samples - 1) * request.prompt_tokens
         self._newest = job
         return True
+
+    def _room_for_prompts(self) -> int:
+        return self._limits.cache_tokens - self._generated() - self._extra_room
 
     def _generated(self) -> int:
         return self._decodes * self._step - self._first_steps
@@ -242,6 +244,5 @@ class Scheduler:
             by_chance = cache.shared_squares / (decodes - 1)
             crowding = min(max(by_chance, self._neighbours_keys) / cache.shared, 1)
         longest = self._lengths[-1] if decodes else 0
-        needed = cache.held + self._extra_room + self._generated() + decodes * repeats
-        cache_use = needed / self._limits.cache_tokens
-        return Steps(repeats, decodes, keys, shared, crowding, longest, prefills, cache_use)
+        overflows = cache.held + decodes * repeats > self._room_for_prompts()
+        return Steps(repeats, decodes, keys, shared, crowding, longest, prefills, overflows)
