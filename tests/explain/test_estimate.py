@@ -50,6 +50,13 @@ def test_mamba_states_count_towards_an_overflow():
     assert overflows(HYBRID["auto"][1]) and not overflows(0)
 
 
+def test_int4_beats_k8v4_on_long_outputs_but_not_on_short_decodes():
+    explained = qwen3_4b(caches=WITH_INT4)
+    long, short = (report.build(explained, as_trace(name)) for name in ("reasoning", "decode32"))
+    assert long["speedup"]["kvslice_int4"] > long["speedup"]["kvslice_k8v4"]
+    assert short["speedup"]["kvslice_int4"] < short["speedup"]["kvslice_k8v4"]
+
+
 def test_int4_beats_int8_on_long_contexts_but_not_where_the_cpu_limits_it():
     long, busy = map(with_every_cache, ("long-contexts", "busy"))
     assert long["speedup"]["kvslice_int4"] > long["speedup"]["kvslice_int8"]

@@ -100,17 +100,31 @@ def test_int4_is_within_a_twentieth_of_what_was_measured(name, gib, measured):
     assert int4_over_fp8(name, gib) == pytest.approx(measured, rel=0.05)
 
 
-@pytest.mark.xfail(
-    reason="vLLM preempted requests in these runs, and the estimate leaves out preemption",
+leaves_out_preemption = pytest.mark.xfail(
+    reason="vLLM preempted requests in this run, and the estimate leaves out preemption",
     raises=AssertionError,
     strict=True,
 )
-@pytest.mark.parametrize(
-    ("name", "changes", "measured"),
-    [("rag", {"concurrency": 128}, 1.082), ("reasoning", {}, 1.301)],
+
+
+@leaves_out_preemption
+def test_int4_is_within_a_twentieth_on_a_small_cache_with_128_requests():
+    assert int4_over_fp8("rag", 12.5, concurrency=128) == pytest.approx(1.082, rel=0.05)
+
+
+@leaves_out_preemption
+def test_int4_is_within_12_percent_on_long_outputs_and_a_small_cache():
+    assert int4_over_fp8("reasoning", 12.5) == pytest.approx(1.301, rel=0.12)
+
+
+@pytest.mark.xfail(
+    reason="the estimate puts int4 1% behind int8, where it measured 7% ahead",
+    raises=AssertionError,
+    strict=True,
 )
-def test_int4_is_within_a_twentieth_on_a_cache_that_overflows(name, changes, measured):
-    assert int4_over_fp8(name, 12.5, **changes) == pytest.approx(measured, rel=0.05)
+def test_int4_beats_int8_on_long_outputs():
+    found = with_every_cache("reasoning")["speedup"]
+    assert found["kvslice_int4"] > found["kvslice_int8"]
 
 
 def test_it_predicts_the_gain_on_sessions_that_only_the_int4_cache_holds():
