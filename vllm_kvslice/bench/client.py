@@ -16,6 +16,7 @@ import aiohttp
 
 from vllm_kvslice.bench.workloads import Call
 from vllm_kvslice.servers.server import Server, refusal, session
+from vllm_kvslice.tools import interrupts
 from vllm_kvslice.traces.trace import sessions_of
 
 # An API server that receives hundreds of long prompts parses them all before it passes the first to
@@ -96,7 +97,7 @@ def time_requests(server: Server, calls: Sequence[Call], concurrency: int) -> Ti
         times = [pair for index in sorted(timed) for pair in timed[index]]
         return Timing([first for first, _ in times], [last for _, last in times], total)
 
-    return asyncio.run(send_all())
+    return interrupts.run_async(send_all)
 
 
 def _body(model: str, call: Call) -> bytes:

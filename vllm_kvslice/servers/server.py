@@ -20,7 +20,7 @@ from vllm_kvslice.servers import server_arguments, server_log
 from vllm_kvslice.servers.counters import Counters
 from vllm_kvslice.servers.paths import Paths
 from vllm_kvslice.servers.server_arguments import HOST, VLLM_SERVE
-from vllm_kvslice.tools import secrets
+from vllm_kvslice.tools import interrupts, secrets
 from vllm_kvslice.tools.process import child, keep
 
 _POLL_SECONDS = 0.25
@@ -159,7 +159,7 @@ def _fetch(url: str, data: bytes | None = None, seconds: float | None = None) ->
         async with session(seconds) as client, client.request(method, url, data=data) as response:
             return response.status, await response.read()
 
-    return asyncio.run(fetch())
+    return interrupts.run_async(fetch)
 
 
 def refusal(body: str) -> str:

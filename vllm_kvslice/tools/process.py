@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_kvslice import settings
-from vllm_kvslice.tools import secrets
+from vllm_kvslice.tools import interrupts, secrets
 
 _STOP_SECONDS = 15
 # The shell starts a watcher in the new process group, and then executes the program. The watcher
@@ -41,37 +41,31 @@ def child(
     variables = settings.child_environment(environment)
     variables.pop("PROMETHEUS_MULTIPROC_DIR", None)  # Servers that share it mix their counters.
     hidden = secrets.among(variables, command)
-    with tempfile.NamedTemporaryFile(prefix="kvslice-", suffix=".log", delete=False) as output:
-        process = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHED, "kvslice", *command],
-            env=variables,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    log_file = Path(output.name)
-    # `kill` and a closed terminal act as Ctrl-C, so that the caller can still report and tidy up.
-    signals = (signal.SIGTERM, signal.SIGHUP)
-    unhandled = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
-    try:
-        for number in unhandled:
-            signal.signal(number, signal.default_int_handler)
-        yield process, log_file
-    except Exception:
-        keep(log_file)
-        raise
-    finally:
-        if log_file not in _logs_to_keep:
-            log_file.unlink(missing_ok=True)
+    with interrupts.raised():  # After `kill`, the caller can then still report and tidy up.
+        with tempfile.NamedTemporaryFile(prefix="kvslice-", suffix=".log", delete=False) as output:
+            process = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHED, "kvslice", *command],
+                env=variables,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        log_file = Path(output.name)
         try:
-            _stop(process)
+            yield process, log_file
+        except Exception:
+            keep(log_file)
+            raise
         finally:
-            with suppress(FileNotFoundError):  # A log that is kept ends up in bug reports.
-                text = log_file.read_text("utf-8", "replace")
-                log_file.write_text(secrets.scrub(text, hidden), "utf-8")
-        for number in unhandled:
-            signal.signal(number, signal.SIG_DFL)
+            if log_file not in _logs_to_keep:
+                log_file.unlink(missing_ok=True)
+            try:
+                _stop(process)
+            finally:
+                with suppress(FileNotFoundError):  # A log that is kept ends up in bug reports.
+                    text = log_file.read_text("utf-8", "replace")
+                    log_file.write_text(secrets.scrub(text, hidden), "utf-8")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
