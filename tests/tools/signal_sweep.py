@@ -56,7 +56,7 @@ if __name__ == "__main__":
     signal.signal(number, signal.SIG_DFL)  # `nohup` and `&` ignore some signals.
     client(target)  # The first request also imports modules.
     gc.disable()  # Each request's garbage is collected after it, and not during the next.
-    with interrupts.raised():
+    with interrupts.as_keyboard_interrupt():
         for sent in itertools.count():
             faulthandler.dump_traceback_later(60, exit=True)
             if not signal_during(lambda: client(target), number, sent + 1):

@@ -44,7 +44,7 @@ def test_a_signal_does_not_wait_for_the_work_to_end(has_started):
             signal.raise_signal(signal.SIGTERM)
         return slow()
 
-    with interrupts.raised():
+    with interrupts.as_keyboard_interrupt():
         with pytest.raises(KeyboardInterrupt):
             interrupts.run_async(work)
         assert signal.getsignal(signal.SIGTERM) == signal.default_int_handler
@@ -58,12 +58,12 @@ def test_an_ignored_signal_stays_ignored():
 
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # `nohup` does this.
     try:
-        with interrupts.raised():
+        with interrupts.as_keyboard_interrupt():
             assert interrupts.run_async(work) == "done"
     finally:
         signal.signal(signal.SIGHUP, before)
 
 
 def test_work_can_run_in_another_thread():
-    with interrupts.raised(), ThreadPoolExecutor(1) as pool:
+    with interrupts.as_keyboard_interrupt(), ThreadPoolExecutor(1) as pool:
         assert pool.submit(interrupts.run_async, lambda: asyncio.sleep(0, 7)).result() == 7

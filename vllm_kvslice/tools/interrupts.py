@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def raised() -> AbstractContextManager[None]:
+def as_keyboard_interrupt() -> AbstractContextManager[None]:
     """Raise `KeyboardInterrupt` for each stop signal that would end the process at once."""
     return _replacing(signal.SIG_DFL, signal.default_int_handler)
 
@@ -52,7 +52,8 @@ def run_async(work: Callable[[], Awaitable[_Result]]) -> _Result:
 @contextmanager
 def _replacing(old: Any, new: Any) -> Iterator[None]:
     """Give the handler `new` to each stop signal that has the handler `old`, for this block."""
-    is_main = threading.current_thread() is threading.main_thread()  # No other gets signals.
+    # Python lets only the main thread set a signal handler.
+    is_main = threading.current_thread() is threading.main_thread()
     numbers = [number for number in _STOP_SIGNALS if is_main and signal.getsignal(number) == old]
     try:
         for number in numbers:

@@ -41,7 +41,8 @@ def child(
     variables = settings.child_environment(environment)
     variables.pop("PROMETHEUS_MULTIPROC_DIR", None)  # Servers that share it mix their counters.
     hidden = secrets.among(variables, command)
-    with interrupts.raised():  # After `kill`, the caller can then still report and tidy up.
+    # An exception lets the caller report and tidy up after `kill`.
+    with interrupts.as_keyboard_interrupt():
         with tempfile.NamedTemporaryFile(prefix="kvslice-", suffix=".log", delete=False) as output:
             process = subprocess.Popen(
                 ["/bin/sh", "-c", _WATCHED, "kvslice", *command],
